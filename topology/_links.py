@@ -1,0 +1,153 @@
+"""Places, and square tables of links: between the ranks of one host, or between hosts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ._errors import UsageError
+from ._estimates import ESTIMATES, KINDS
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+    Floats = NDArray[np.float64]
+    Ints = NDArray[np.intp]
+    Bools = NDArray[np.bool_]
+
+MAX_RANKS = 1 << 16
+
+
+class Place(NamedTuple):
+    """Where a rank runs."""
+
+    host: str
+    numa: int | None = None
+    device: str = "cpu"
+
+
+class Links(NamedTuple):
+    """Read-only matrices, indexed [source, destination]. The diagonal means nothing."""
+
+    bandwidth: Floats
+    latency: Floats
+    kind: NDArray[np.uint8]  # indexes KINDS
+
+    @classmethod
+    def build(cls, size: int, bandwidth: ArrayLike, latency: ArrayLike, kind: ArrayLike, what: str) -> Links:
+        """Check figures that are each a matrix or one number. One number takes no room at any size."""
+        return cls(
+            _figures(bandwidth, size, f"{what}bandwidth", 1e-3, 1e18),
+            _figures(latency, size, f"{what}latency", 0.0, 1e6),
+            np.broadcast_to(np.asarray(kind, np.uint8), (size, size)),
+        )
+
+    def take(self, members: Sequence[int]) -> Links:
+        """The links among some members, renumbered."""
+
+        def cut(matrix: NDArray[Any]) -> NDArray[Any]:
+            if is_constant(matrix):
+                return np.broadcast_to(matrix[0, 0], (len(members), len(members)))
+            return matrix[np.ix_(members, members)]
+
+        return Links(*map(cut, self))
+
+
+def is_constant(matrix: NDArray[Any]) -> bool:
+    """Whether a matrix is stored as one number."""
+    return not any(matrix.strides)
+
+
+def _figures(values: ArrayLike, size: int, what: str, least: float, most: float) -> Floats:
+    try:
+        matrix = np.array(values)
+    except ValueError:
+        raise UsageError(f"{what} must be a {size} x {size} matrix, but its rows differ in length.") from None
+    if matrix.dtype.kind not in "iuf":
+        raise UsageError(f"{what} must hold only numbers.")
+    if matrix.shape not in ((), (size, size)):
+        raise UsageError(f"{what} must be a number or a {size} x {size} matrix, not of shape {matrix.shape}.")
+    matrix = matrix.astype(np.float64, copy=False)
+    if matrix.ndim:
+        np.fill_diagonal(matrix, matrix[0, 1] if size > 1 else 0)
+    bad = ~((matrix == 0) | ((matrix >= least) & (matrix <= most)))
+    if bad.any():
+        if matrix.ndim:
+            np.fill_diagonal(bad, False)
+        at = tuple(np.argwhere(bad)[0])
+        where = "".join(f"[{index}]" for index in at)
+        zero = "0 (no link) or " if least else ""
+        raise UsageError(f"{what}{where} is {matrix[at]:g}; it must be {zero}from {least:g} to {most:g}.")
+    if matrix.ndim and (matrix == matrix[0, 0]).all():
+        matrix = matrix[0, 0].copy()
+    return np.broadcast_to(matrix, (size, size))
+
+
+def estimated(size: int, kind: ArrayLike, width: ArrayLike = 1) -> Links:
+    """Links with the default figures of their kinds; `width` counts bonded links."""
+    figures = np.array(list(ESTIMATES.values()))[np.asarray(kind)]
+    return Links.build(size, figures[..., 0] * np.asarray(width), figures[..., 1], kind, "")
+
+
+def estimated_within(places: Sequence[Place]) -> Links:
+    """Default links among one host's ranks: PCIe between two GPUs, shared memory otherwise."""
+    numa = np.array([-1 if place.numa is None else place.numa for place in places])
+    gpu = np.array([place.device != "cpu" for place in places])
+    if len(set(numa.tolist()) - {-1}) < 2 and gpu.all() == gpu.any():
+        return estimated(len(places), KINDS.index("pcie" if gpu[0] else "shared_memory"))
+    far = (numa[:, None] != numa) & (numa[:, None] >= 0) & (numa >= 0)
+    names = ("shared_memory", "cross_numa", "pcie", "cross_pcie")
+    return estimated(len(places), np.array([*map(KINDS.index, names)])[far + 2 * (gpu[:, None] & gpu)])
+
+
+def integer(value: object, what: str, least: int, most: int) -> int:
+    """`value` as an int, if it is one in the given range."""
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = least - 1
+    if isinstance(value, bool) or not least <= number <= most:
+        raise UsageError(f"{what} must be an integer from {least} to {most}, not {value!r}.")
+    return number
+
+
+def checked_places(places: Iterable[Place]) -> tuple[Place, ...]:
+    """Places as a tuple; plain tuples of the same fields are accepted."""
+    if not isinstance(places, Iterable):
+        raise UsageError(f"places must be a sequence of Place, not {places!r}.")
+    result = []
+    for rank, given in enumerate(places):
+        if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
+            raise UsageError(f"the place of rank {rank} must be Place(host, numa, device), not {given!r}.")
+        host, numa, device = Place(*given)
+        if not (isinstance(host, str) and isinstance(device, str) and host and device):
+            raise UsageError(
+                f"the host and device of rank {rank} must be names, not {host!r} and {device!r}."
+            )
+        if numa is not None:
+            numa = integer(numa, f"the NUMA node of rank {rank}", 0, 1 << 20)
+        result.append(Place(host, numa, device))
+    integer(len(result), "the number of ranks", 1, MAX_RANKS)
+    return tuple(result)
+
+
+def ranks_by_host(places: Sequence[Place]) -> dict[str, list[int]]:
+    """Each host's ranks, with hosts in the order of their first rank."""
+    hosts: dict[str, list[int]] = {}
+    for rank, place in enumerate(places):
+        hosts.setdefault(place.host, []).append(rank)
+    return hosts
+
+
+def unreachable(linked: Bools) -> int | None:
+    """A member that member 0 cannot reach, if there is one."""
+    seen = np.zeros(len(linked), bool)
+    seen[0] = True
+    frontier = seen.copy()
+    while frontier.any():
+        frontier = linked[frontier].any(axis=0) & ~seen
+        seen |= frontier
+    return None if seen.all() else int(seen.argmin())

@@ -1,0 +1,175 @@
+"""Plans: every planner's variants, priced for one message size and ranked."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from ._cost import price
+from ._errors import UsageError
+from ._hierarchy import PLANNERS, Layout, layouts
+from ._links import integer
+from ._load import Fabric, Profile
+from ._model import Topology
+from ._schedule import Phase, Schedule
+
+OPERATIONS = ("all_reduce", "broadcast", "reduce_scatter", "all_gather")
+ALGORITHMS = tuple(PLANNERS)
+
+_CACHED_CATALOGUES = 32  # per topology; a broadcast has one for each root
+
+
+class _Recipe(NamedTuple):
+    """A feasible variant, for any message size."""
+
+    algorithm: str
+    variant: str
+    profiles: list[Profile]
+    single_fold: bool
+
+
+class Plan:
+    """One way to run one collective, with its predicted time in `seconds`.
+
+    `single_fold` is true when no partial result is ever sent or stored: each element is reduced in one step
+    from all ranks' original values, or the operation reduces nothing.
+    """
+
+    def __init__(
+        self, catalogue: _Catalogue, recipe: _Recipe, nbytes: int, segment_bytes: int | None
+    ) -> None:
+        self.topology = catalogue.topology
+        self.operation = catalogue.operation
+        self.root = catalogue.root
+        self.nbytes = nbytes
+        self.algorithm, self.variant, self._profiles, self.single_fold = recipe
+        self._segment_bytes = segment_bytes
+        self._prices, self._segments = price(recipe.profiles, self.topology.size, nbytes, segment_bytes)
+        self.seconds = catalogue.fabric.overheads.call if recipe.profiles else 0.0
+        for phase in self._prices:
+            self.seconds += phase.seconds
+        # The shared-memory core's rank-order arithmetic is a promise, so it wins whatever the prediction.
+        self._in_core = (
+            catalogue.one_cpu_host and self.algorithm == "all_to_all" and self.variant != "relayed"
+        )
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        phases = [(profile.phase, p.pace) for profile, p in zip(self._profiles, self._prices, strict=True)]
+        return Schedule(self.topology.size, self._segments, phases)
+
+    @cached_property
+    def links(self) -> frozenset[tuple[int, int]]:
+        """The (source, destination) pairs of ranks that carry data."""
+        return self.schedule.links()
+
+    def explain(self) -> str:
+        """What the plan does, where its time goes, and how the alternatives compare."""
+        from ._explain import explain
+
+        return explain(self)
+
+    def __repr__(self) -> str:
+        what = f"{self.operation} of {self.nbytes} bytes by {self.algorithm} ({self.variant})"
+        return f"<Plan: {what}, {self.seconds:.3g} s>"
+
+
+class _Catalogue:
+    """The recipes for one operation on one topology, each planner's built on first use."""
+
+    def __init__(self, topology: Topology, operation: str, root: int) -> None:
+        self.topology, self.operation, self.root = topology, operation, root
+        if "fabric" not in topology._cache:
+            topology._cache["fabric"] = Fabric(topology)
+        self.fabric: Fabric = topology._cache["fabric"]
+        self.one_cpu_host = len(topology.hosts) == 1 and all(p.device == "cpu" for p in topology.places)
+        self._layouts = layouts(topology, operation, root)
+        self._local: dict[int, Profile | None] = {  # the phases that all of a layout's variants share
+            id(phase): self.fabric.profile(phase)
+            for layout in self._layouts
+            for phase in (*layout.before, *layout.after)
+            if phase.levels
+        }
+        self._recipes: dict[tuple[str, bool], list[_Recipe]] = {}
+
+    def recipes(self, algorithm: str, insist: bool) -> list[_Recipe]:
+        if (algorithm, insist) not in self._recipes:
+            found = [] if not insist else self.recipes(algorithm, False)
+            self._recipes[algorithm, insist] = found or [
+                recipe for layout in self._layouts for recipe in self._feasible(layout, algorithm, insist)
+            ]
+        return self._recipes[algorithm, insist]
+
+    def _feasible(self, layout: Layout, algorithm: str, insist: bool) -> list[_Recipe]:
+        if self.topology.size == 1:
+            return [_Recipe(algorithm, "alone", [], True)]
+        found = []
+        for variant, phases in layout.recipes(algorithm, insist):
+            profiles = [self._local.get(id(phase)) or self.fabric.profile(phase) for phase in phases]
+            if all(profiles):
+                found.append(_Recipe(algorithm, variant, [*filter(None, profiles)], self._folds_once(phases)))
+        return found
+
+    def _folds_once(self, phases: list[Phase]) -> bool:
+        return sum(phase.levels for phase in phases if phase.reduce) <= 1
+
+
+def _ranked(
+    topology: Topology,
+    operation: str,
+    nbytes: int,
+    algorithm: str | None,
+    root: int,
+    segment_bytes: int | None,
+) -> list[Plan]:
+    if not isinstance(topology, Topology):
+        raise UsageError(f"topology must be a Topology, not {topology!r}. Topology.load reads a file.")
+    if operation not in OPERATIONS:
+        raise UsageError(f"operation must be one of {', '.join(OPERATIONS)}, not {operation!r}.")
+    if algorithm is not None and algorithm not in ALGORITHMS:
+        raise UsageError(f"algorithm must be None or one of {', '.join(ALGORITHMS)}, not {algorithm!r}.")
+    nbytes = integer(nbytes, "nbytes", 0, 1 << 62)
+    root = integer(root, "root", 0, topology.size - 1)
+    if segment_bytes is not None:
+        segment_bytes = integer(segment_bytes, "segment_bytes", 1, 1 << 62)
+
+    catalogues: dict[tuple[str, int], _Catalogue] = topology._cache.setdefault("catalogues", {})
+    key = (operation, root if operation == "broadcast" else 0)
+    catalogue = catalogues.get(key)
+    if catalogue is None:
+        if len(catalogues) >= _CACHED_CATALOGUES:
+            catalogues.clear()
+        catalogue = catalogues[key] = _Catalogue(topology, *key)
+    plans = [
+        Plan(catalogue, recipe, nbytes, segment_bytes)
+        for name in ((algorithm,) if algorithm else ALGORITHMS)
+        for recipe in catalogue.recipes(
+            name, insist=algorithm is not None or (catalogue.one_cpu_host and name == "all_to_all")
+        )
+    ]
+    return sorted(plans, key=lambda plan: (not plan._in_core, plan.seconds, not plan.single_fold))
+
+
+def candidates(
+    topology: Topology, operation: str, nbytes: int, *, root: int = 0, segment_bytes: int | None = None
+) -> list[Plan]:
+    """The feasible variants of all three algorithms: the one that `plan` chooses, then the rest by time."""
+    chosen, *others = _ranked(topology, operation, nbytes, None, root, segment_bytes)
+    return [chosen, *sorted(others, key=lambda plan: plan.seconds)]
+
+
+def plan(
+    topology: Topology,
+    operation: str,
+    nbytes: int,
+    algorithm: str | None = None,
+    *,
+    root: int = 0,
+    segment_bytes: int | None = None,
+) -> Plan:
+    """The best plan, or the best variant of `algorithm`. The same arguments give the same plan anywhere.
+
+    `nbytes` is the full vector: all-gather's output, reduce-scatter's input. `segment_bytes` sets the
+    largest message, in place of the size that the cost model would choose.
+    """
+    return _ranked(topology, operation, nbytes, algorithm, root, segment_bytes)[0]
