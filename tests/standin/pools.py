@@ -1,0 +1,46 @@
+"""Poisons memory as it returns to CuPy's pools, which may hand it out again at once."""
+
+import ctypes
+
+from . import build
+
+POISON = 0xA5
+
+
+class _PinnedBlock:
+    """Pinned memory from the pool, overwritten as soon as nothing refers to it."""
+
+    def __init__(self, pooled):
+        self.pooled = pooled
+        self.ptr = pooled.ptr
+        self.size = pooled.size()
+
+    def __del__(self, memset=ctypes.memset, poison=POISON):  # globals may be gone at exit
+        memset(self.ptr, poison, self.size)
+
+
+def install():
+    import cupy
+
+    address = stream_handle = ctypes.c_ssize_t
+    poison = build.function(
+        "standin_poison", ctypes.py_object, address, ctypes.c_size_t, ctypes.c_int, stream_handle
+    )
+    pool, pinned_pool = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    in_use = {}
+
+    def allocate(size, device):
+        pooled = pool.malloc(size)
+        in_use[pooled.ptr] = pooled, size, cupy.cuda.get_current_stream()
+        return pooled.ptr
+
+    def free(pointer, device):
+        # The next array on the allocating stream could overwrite the block this early, and no earlier.
+        _pooled, size, stream = in_use.pop(pointer)
+        poison(pointer, size, device, stream.ptr)
+
+    def allocate_pinned(size):
+        return cupy.cuda.PinnedMemoryPointer(_PinnedBlock(pinned_pool.malloc(size)), 0)
+
+    cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(allocate, free).malloc)
+    cupy.cuda.set_pinned_memory_allocator(allocate_pinned)
