@@ -10,8 +10,8 @@ from math import ceil, sqrt
 from typing import NamedTuple
 
 from ._estimates import MAX_FOLD_BYTES
-from ._load import Profile
 from ._parts import UNITS
+from ._profile import Profile
 from ._schedule import Pace
 
 _WIDEST_ELEMENT = 16

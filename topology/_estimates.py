@@ -42,6 +42,8 @@ GPU = Overheads(call=7.5e-6, step=0.0, message=0.0, fold=1 / 500e9)
 
 # How much longer a NIC takes to receive the same bytes from several hosts at once than from one.
 INCAST = 1.1
+# The same for several hosts in turn, whose turns overlap when they drift out of step. A ring pays neither.
+DRIFT = 1.03
 
 # The most that a rank receives for reduction in one step, which bounds an executor's scratch space.
 MAX_FOLD_BYTES = 4 << 20

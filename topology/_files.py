@@ -30,7 +30,10 @@ def load(path: str | os.PathLike[str]) -> Topology:
         if too_large or len(data) > MAX_FILE_BYTES:
             raise UsageError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
         text = data.decode("utf-8-sig")
-        topology = _from_json(text) if text.lstrip().startswith("{") else _nvidia_smi.read(text)
+        if not text.strip():
+            raise UsageError("the file is empty.")
+        is_json = text.lstrip().startswith("{") or f'"{FORMAT}"' in text
+        topology = _from_json(text) if is_json else _nvidia_smi.read(text)
     except OSError as error:
         raise UsageError(f"cannot read the topology {name}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -147,17 +150,14 @@ def _from_json(text: str) -> Topology:
         document = json.loads(text, object_pairs_hook=_no_repeats)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"malformed JSON: {error}") from None
-    if document.get("format") != FORMAT:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UsageError(f'this JSON is not a topology: its "format" must be "{FORMAT}".')
     if document.get("version") != VERSION:
-        raise UsageError(f"the format version is {document.get('version')!r}; this release reads {VERSION}.")
+        raise UsageError(f"the format version is {document.get('version')!r}; expected the number {VERSION}.")
     _fields(document, "the file", ("format", "version", "ranks", "between_hosts"), ("within_hosts",))
     if not isinstance(document["ranks"], list):
         raise UsageError('"ranks" must be a list.')
-    places = checked_places(
-        Place(**_fields(entry, f"rank {rank}", ("host",), ("numa", "device")))
-        for rank, entry in enumerate(document["ranks"])
-    )
+    places = checked_places(_place(rank, entry) for rank, entry in enumerate(document["ranks"]))
     hosts = ranks_by_host(places)
     between = _fields(document["between_hosts"], '"between_hosts"', ("bandwidth", "latency"))
     given = _fields(document.get("within_hosts", {}), '"within_hosts"', (), tuple(hosts))
@@ -170,6 +170,13 @@ def _from_json(text: str) -> Topology:
                 len(ranks), entry["bandwidth"], entry["latency"], kind, f"host {host}: "
             )
     return Topology(places, within, network(len(hosts), between["bandwidth"], between["latency"]))
+
+
+def _place(rank: int, entry: object) -> Place:
+    fields = _fields(entry, f"rank {rank}", ("host",), ("numa", "device"))
+    if isinstance(fields.get("numa"), float) and fields["numa"].is_integer():
+        fields["numa"] = int(fields["numa"])  # some JSON writers have only floats
+    return Place(**fields)
 
 
 def _kinds(names: Any, size: int, host: str) -> int | list[list[int]]:

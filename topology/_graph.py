@@ -59,16 +59,16 @@ class Graph:
 
     @cached_property
     def complete(self) -> bool:
-        return np.count_nonzero(self.linked) == self.size * (self.size - 1)
+        return int(self.linked.sum()) == self.size * (self.size - 1)
 
     @cached_property
     def even(self) -> bool:
         """Whether all pairs have a fast link, so that no route is worth a detour."""
-        return np.count_nonzero(self.fast) == self.size * (self.size - 1)
+        return int(self.fast.sum()) == self.size * (self.size - 1)
 
     @cached_property
     def has_slow_links(self) -> bool:
-        return np.count_nonzero(self.fast) < np.count_nonzero(self.linked)
+        return bool((self.fast != self.linked).any())
 
     @cached_property
     def ring(self) -> list[int] | None:
@@ -89,7 +89,9 @@ class Graph:
         return member
 
     def _unvisited(self, root: int) -> Bools:
-        return np.arange(self.size) != root
+        free = np.ones(self.size, bool)
+        free[root] = False
+        return free
 
     def _claim(self, links: Bools, member: int, free: Bools) -> int | None:
         """Take the free neighbour with the best link."""

@@ -17,7 +17,7 @@ from ._estimates import KINDS
 from ._graph import Graph, Task, send_down
 from ._links import Links
 from ._model import Topology
-from ._parts import UNITS, Part, block, cut, join
+from ._parts import UNITS, block, cut, join
 from ._patterns import Direct, Listed, Move, Pattern, Ring
 from ._schedule import Phase
 

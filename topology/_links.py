@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     Bools = NDArray[np.bool_]
 
 MAX_RANKS = 1 << 16
+# Planning holds a matrix over the hosts, and one over each host's ranks.
+MAX_HOSTS = 1 << 13
+MAX_RANKS_PER_HOST = 1 << 12
 
 
 class Place(NamedTuple):
@@ -39,9 +43,10 @@ class Links(NamedTuple):
     @classmethod
     def build(cls, size: int, bandwidth: ArrayLike, latency: ArrayLike, kind: ArrayLike, what: str) -> Links:
         """Check figures that are each a matrix or one number. One number takes no room at any size."""
+        speeds = _figures(bandwidth, size, f"{what}bandwidth", 1e-3, 1e18)
         return cls(
-            _figures(bandwidth, size, f"{what}bandwidth", 1e-3, 1e18),
-            _figures(latency, size, f"{what}latency", 0.0, 1e6),
+            speeds,
+            _figures(latency, size, f"{what}latency", 0.0, 1e6, speeds),
             np.broadcast_to(np.asarray(kind, np.uint8), (size, size)),
         )
 
@@ -53,7 +58,7 @@ class Links(NamedTuple):
                 return np.broadcast_to(matrix[0, 0], (len(members), len(members)))
             return matrix[np.ix_(members, members)]
 
-        return Links(*map(cut, self))
+        return Links(cut(self.bandwidth), cut(self.latency), cut(self.kind))
 
 
 def is_constant(matrix: NDArray[Any]) -> bool:
@@ -61,7 +66,10 @@ def is_constant(matrix: NDArray[Any]) -> bool:
     return not any(matrix.strides)
 
 
-def _figures(values: ArrayLike, size: int, what: str, least: float, most: float) -> Floats:
+def _figures(
+    values: ArrayLike, size: int, what: str, least: float, most: float, bandwidth: Floats | None = None
+) -> Floats:
+    """Entries on the diagonal, or where `bandwidth` has no link, may hold anything: infinity, say."""
     try:
         matrix = np.array(values)
     except ValueError:
@@ -71,18 +79,21 @@ def _figures(values: ArrayLike, size: int, what: str, least: float, most: float)
     if matrix.shape not in ((), (size, size)):
         raise UsageError(f"{what} must be a number or a {size} x {size} matrix, not of shape {matrix.shape}.")
     matrix = matrix.astype(np.float64, copy=False)
-    if matrix.ndim:
-        np.fill_diagonal(matrix, matrix[0, 1] if size > 1 else 0)
     bad = ~((matrix == 0) | ((matrix >= least) & (matrix <= most)))
+    if matrix.ndim:
+        if bandwidth is not None:
+            matrix[bad & (bandwidth == 0)] = 0
+        bad &= matrix != 0
+        np.fill_diagonal(bad, False)
     if bad.any():
-        if matrix.ndim:
-            np.fill_diagonal(bad, False)
         at = tuple(np.argwhere(bad)[0])
         where = "".join(f"[{index}]" for index in at)
         zero = "0 (no link) or " if least else ""
         raise UsageError(f"{what}{where} is {matrix[at]:g}; it must be {zero}from {least:g} to {most:g}.")
-    if matrix.ndim and (matrix == matrix[0, 0]).all():
-        matrix = matrix[0, 0].copy()
+    if matrix.ndim:
+        np.fill_diagonal(matrix, matrix[0, 1] if size > 1 else 0)
+        if (matrix == matrix[0, 0]).all():
+            matrix = matrix[0, 0].copy()
     return np.broadcast_to(matrix, (size, size))
 
 
@@ -123,15 +134,22 @@ def checked_places(places: Iterable[Place]) -> tuple[Place, ...]:
         if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
             raise UsageError(f"the place of rank {rank} must be Place(host, numa, device), not {given!r}.")
         host, numa, device = Place(*given)
-        if not (isinstance(host, str) and isinstance(device, str) and host and device):
-            raise UsageError(
-                f"the host and device of rank {rank} must be names, not {host!r} and {device!r}."
-            )
+        if not (isinstance(host, str) and host):
+            raise UsageError(f"the host of rank {rank} must be a name, not {host!r}.")
+        if not (isinstance(device, str) and _is_device(device)):
+            raise UsageError(f'the device of rank {rank} must be "cpu" or like "cuda:0", not {device!r}.')
         if numa is not None:
             numa = integer(numa, f"the NUMA node of rank {rank}", 0, 1 << 20)
         result.append(Place(host, numa, device))
     integer(len(result), "the number of ranks", 1, MAX_RANKS)
+    counts = Counter(place.host for place in result)
+    integer(len(counts), "the number of hosts", 1, MAX_HOSTS)
+    integer(max(counts.values()), "the number of ranks on one host", 1, MAX_RANKS_PER_HOST)
     return tuple(result)
+
+
+def _is_device(name: str) -> bool:
+    return name in ("cpu", "cuda") or (name.startswith("cuda:") and name[5:].isdecimal())
 
 
 def ranks_by_host(places: Sequence[Place]) -> dict[str, list[int]]:

@@ -36,6 +36,8 @@ def read(text: str) -> Topology:
 
     cells: dict[str, list[str]] = {}
     for number, (name, *row) in rows[headers[0] + 1 :]:
+        if len(cells) == len(gpus) and "X" not in row:
+            continue  # a remark under the matrix
         if name not in gpus or name in cells:
             raise UsageError(f"line {number}: {name} has {'a second row' if name in cells else 'no column'}.")
         if len(row) < len(gpus):
@@ -65,6 +67,7 @@ def _is_header(words: list[str]) -> bool:
 
 
 def _numa(titles: list[str], row: list[str]) -> int | None:
-    """Older drivers have no such column, and some print N/A or a range."""
-    cell = dict(zip(titles, row, strict=False)).get("NUMA Affinity", "")
+    """Older drivers have no such column, and some print N/A, a range, or nothing for a cell."""
+    cells = dict(zip(titles, row, strict=True)) if len(titles) == len(row) else {}
+    cell = cells.get("NUMA Affinity", "")
     return int(cell) if re.fullmatch(r"[0-9]{1,4}", cell) else None

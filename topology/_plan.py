@@ -9,8 +9,8 @@ from ._cost import price
 from ._errors import UsageError
 from ._hierarchy import PLANNERS, Layout, layouts
 from ._links import integer
-from ._load import Fabric, Profile
 from ._model import Topology
+from ._profile import Fabric, Profile
 from ._schedule import Phase, Schedule
 
 OPERATIONS = ("all_reduce", "broadcast", "reduce_scatter", "all_gather")
@@ -93,6 +93,7 @@ class _Catalogue:
         self._recipes: dict[tuple[str, bool], list[_Recipe]] = {}
 
     def recipes(self, algorithm: str, insist: bool) -> list[_Recipe]:
+        """With `insist`, variants that are slow to plan are tried if there are no others."""
         if (algorithm, insist) not in self._recipes:
             found = [] if not insist else self.recipes(algorithm, False)
             self._recipes[algorithm, insist] = found or [
@@ -107,11 +108,12 @@ class _Catalogue:
         for variant, phases in layout.recipes(algorithm, insist):
             profiles = [self._local.get(id(phase)) or self.fabric.profile(phase) for phase in phases]
             if all(profiles):
-                found.append(_Recipe(algorithm, variant, [*filter(None, profiles)], self._folds_once(phases)))
+                found.append(_Recipe(algorithm, variant, [*filter(None, profiles)], _folds_once(phases)))
         return found
 
-    def _folds_once(self, phases: list[Phase]) -> bool:
-        return sum(phase.levels for phase in phases if phase.reduce) <= 1
+
+def _folds_once(phases: list[Phase]) -> bool:
+    return sum(phase.levels for phase in phases if phase.reduce) <= 1
 
 
 def _ranked(
@@ -140,12 +142,11 @@ def _ranked(
         if len(catalogues) >= _CACHED_CATALOGUES:
             catalogues.clear()
         catalogue = catalogues[key] = _Catalogue(topology, *key)
+    required = algorithm or ("all_to_all" if catalogue.one_cpu_host else None)
     plans = [
         Plan(catalogue, recipe, nbytes, segment_bytes)
         for name in ((algorithm,) if algorithm else ALGORITHMS)
-        for recipe in catalogue.recipes(
-            name, insist=algorithm is not None or (catalogue.one_cpu_host and name == "all_to_all")
-        )
+        for recipe in catalogue.recipes(name, insist=name == required)
     ]
     return sorted(plans, key=lambda plan: (not plan._in_core, plan.seconds, not plan.single_fold))
 

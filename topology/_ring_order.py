@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import fsum
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -76,6 +77,9 @@ def _heuristic(bandwidth: Floats) -> list[int] | None:
             high = middle
         else:
             best, low = order, int(np.searchsorted(floors, _slowest(bandwidth, order), "right"))
+    if best is plain:  # its slowest link cannot be avoided, but another order may need fewer such links
+        other = _any_cycle(bandwidth >= reached, bandwidth) or plain
+        return min(plain, other, key=lambda order: fsum((1 / bandwidth[order, np.roll(order, -1)]).tolist()))
     return best
 
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from ._errors import UsageError
 from ._estimates import ESTIMATES, KINDS
-from ._links import MAX_RANKS, Links, Place, estimated, estimated_within, integer, ranks_by_host
+from ._links import MAX_HOSTS, MAX_RANKS, Links, Place, estimated, estimated_within, integer, ranks_by_host
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from ._links import Floats
 
-MAX_SPARSE_RANKS = 1 << 13  # a sparse shape is stored as a full matrix
 _MOST_NVLINKS = 18  # on one GPU. A row of labels that adds up to more counts the same links again.
 _PCIE_LABELS = {"PIX": "pcie", "PXB": "pcie", "PHB": "pcie", "NODE": "pcie"}
 _PCIE_LABELS |= {"SYS": "cross_pcie", "SOC": "cross_pcie"}  # SOC is the older spelling
@@ -24,7 +23,7 @@ _PCIE_LABELS |= {"SYS": "cross_pcie", "SOC": "cross_pcie"}  # SOC is the older s
 
 def places(hosts: int, ranks_per_host: int) -> list[Place]:
     """Made-up hosts with consecutive ranks."""
-    hosts = integer(hosts, "the number of hosts", 1, MAX_RANKS)
+    hosts = integer(hosts, "the number of hosts", 1, MAX_HOSTS)
     ranks_per_host = integer(ranks_per_host, "the number of ranks per host", 1, MAX_RANKS // hosts)
     return [Place(f"host{host}") for host in range(hosts) for _ in range(ranks_per_host)]
 
@@ -39,7 +38,7 @@ def network(hosts: int, bandwidth: ArrayLike | None, latency: ArrayLike | None) 
 
 def sparse(size: int, neighbour: Callable[[int], int], bandwidth: float | None) -> Floats:
     """A bandwidth matrix that links each rank both ways to `neighbour(rank)`."""
-    ranks = range(integer(size, "size", 1, MAX_SPARSE_RANKS))
+    ranks = range(integer(size, "size", 1, MAX_HOSTS))
     others = [neighbour(rank) for rank in ranks]
     matrix = np.zeros((size, size))
     matrix[ranks, others] = matrix[others, ranks] = network(2, bandwidth, None).bandwidth[0, 1]
@@ -52,7 +51,7 @@ def labelled(labels: Sequence[Sequence[str]], size: int) -> Links:
         raise UsageError(f"the GPU link labels must form a {size} x {size} matrix, one row per rank.")
     kind, width = np.zeros((size, size), np.uint8), np.ones((size, size))
     for a, row in enumerate(labels):
-        for b, label in enumerate(map(str, row)):
+        for b, label in enumerate(str(cell).strip() for cell in row):
             if label in _PCIE_LABELS:
                 kind[a, b] = KINDS.index(_PCIE_LABELS[label])
             elif label.startswith("NV") and label[2:].isdecimal() and len(label) < 6 and int(label[2:]):

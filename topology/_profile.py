@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ._estimates import CPU, GPU, INCAST, KINDS
+from ._estimates import CPU, DRIFT, GPU, INCAST, KINDS
 from ._links import is_constant
 from ._model import Topology
 from ._patterns import Traffic
 from ._schedule import Phase
 
 if TYPE_CHECKING:
-    from ._links import Floats, Ints
+    from ._links import Bools, Floats, Ints
 
 
 class Load(NamedTuple):
@@ -101,12 +101,9 @@ class Fabric:
             level, source, target, units, _ = traffic if remote.all() else (c[remote] for c in traffic)
             source, target = self.host[source], self.host[target]
             bandwidth = _look_up(self.between.bandwidth, source, target)
-            receiver = level * self.hosts + target
-            sender = np.zeros(levels * self.hosts, np.intp)
-            sender[receiver] = source
-            crowded = np.zeros(levels * self.hosts, bool)
-            crowded[receiver[sender[receiver] != source]] = True
-            incoming = units / self.nic_in[target] * np.where(crowded[receiver], INCAST, 1.0)
+            crowding = np.where(_has_rivals(source, target), DRIFT, 1.0)
+            crowding[_has_rivals(source, level * self.hosts + target)] = INCAST
+            incoming = units / self.nic_in[target] * crowding
             wire = np.maximum.reduce(
                 [
                     peak(level, source * self.hosts + target, self.hosts**2, units / bandwidth),
@@ -141,6 +138,15 @@ class Fabric:
 
 def _look_up(matrix: Floats, rows: Ints, columns: Ints) -> Floats:
     return np.full(len(rows), matrix[0, 0]) if is_constant(matrix) else matrix[rows, columns]
+
+
+def _has_rivals(sender: Ints, receiver: Ints) -> Bools:
+    """For each move, whether its receiver also hears from another sender."""
+    one_sender = np.zeros(receiver.max() + 1, np.intp)
+    one_sender[receiver] = sender
+    crowded = np.zeros(len(one_sender), bool)
+    crowded[receiver[one_sender[receiver] != sender]] = True
+    return crowded[receiver]
 
 
 def _best_links(bandwidth: Floats) -> tuple[Floats, Floats]:
