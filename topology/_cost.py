@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from math import ceil, sqrt
 from typing import NamedTuple
 
-from ._estimates import MAX_FOLD_BYTES
+from ._estimates import MAX_FOLD_BYTES, NETWORK_PIECE_BYTES, NETWORK_START_UP_SHARE
 from ._parts import UNITS
 from ._profile import Profile
 from ._schedule import Pace
@@ -31,10 +31,7 @@ def price(
 ) -> tuple[list[Price], int]:
     """Each phase at its best pace, and the number of segments that those paces need."""
     unit = nbytes / (size * UNITS)
-    floors = []
-    for profile in profiles:
-        needed = (profile.steady or profile.load).folded_units * unit / MAX_FOLD_BYTES
-        floors.append(_power_of_two(max(needed, profile.largest * unit / (segment_bytes or float("inf")))))
+    floors = [_fewest_slices(profile, unit, segment_bytes) for profile in profiles]
     prices = [_best(p, unit, floor, segment_bytes is None) for p, floor in zip(profiles, floors, strict=True)]
     segments = _segments(profiles, prices)
     # Chunks hold whole elements, so a slice just under the limit may round to just over it.
@@ -45,6 +42,18 @@ def price(
             prices[index] = _best(profile, unit, 2 * slices, False)
             segments = _segments(profiles, prices)
     return prices, segments
+
+
+def _fewest_slices(profile: Profile, unit: float, segment_bytes: int | None) -> int:
+    """What the limits on scratch space and on message size demand."""
+    load, largest, wanted = profile.steady or profile.load, profile.largest * unit, 0.0
+    if segment_bytes:
+        wanted = largest / segment_bytes
+    elif profile.remote:
+        wanted = largest / NETWORK_PIECE_BYTES
+        if load.start:
+            wanted = min(wanted, NETWORK_START_UP_SHARE * load.wire * unit / load.start)
+    return _power_of_two(max(wanted, load.folded_units * unit / MAX_FOLD_BYTES))
 
 
 def _segments(profiles: Sequence[Profile], prices: Sequence[Price]) -> int:

@@ -45,5 +45,10 @@ INCAST = 1.1
 # The same for several hosts in turn, whose turns overlap when they drift out of step. A ring pays neither.
 DRIFT = 1.03
 
+# Over TCP, exchanges of several MiB per message fall well short of the link's rate. Messages between hosts
+# are cut down towards this size, until starting their steps takes about this share of their transfer time.
+NETWORK_PIECE_BYTES = 512 << 10
+NETWORK_START_UP_SHARE = 0.05
+
 # The most that a rank receives for reduction in one step, which bounds an executor's scratch space.
 MAX_FOLD_BYTES = 4 << 20

@@ -45,9 +45,9 @@ class Plan:
         self.algorithm, self.variant, self._profiles, self.single_fold = recipe
         self._segment_bytes = segment_bytes
         self._prices, self._segments = price(recipe.profiles, self.topology.size, nbytes, segment_bytes)
-        self.seconds = catalogue.fabric.overheads.call if recipe.profiles else 0.0
-        for phase in self._prices:
-            self.seconds += phase.seconds
+        call = catalogue.fabric.overheads.call if recipe.profiles else 0.0
+        total = call + sum(phase.seconds for phase in self._prices)
+        self.seconds = float(f"{total:.12g}")  # so that equal costs tie, and the ring, listed first, wins
         # The shared-memory core's rank-order arithmetic is a promise, so it wins whatever the prediction.
         self._in_core = (
             catalogue.one_cpu_host and self.algorithm == "all_to_all" and self.variant != "relayed"

@@ -122,6 +122,13 @@ def test_a_gigabit_pipeline_uses_pieces_of_a_few_hundred_kib():
     assert 128 << 10 <= 16 * MIB / len(schedule.steps(0)) <= 512 << 10
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_messages_on_a_slow_network_stay_short(algorithm):
+    schedule = plan(Topology.fully_connected(4, GIGABIT), "all_reduce", 16 * MIB, algorithm).schedule
+    chunks = max(send.stop - send.start for step in schedule.steps(0) for send in step.sends)
+    assert chunks * 16 * MIB / (4 * schedule.segments) <= 512 << 10
+
+
 def test_a_thousand_ranks_take_few_steps_that_match_their_peers():
     schedule = plan(Topology.cluster(128, 8), "all_reduce", MIB).schedule
     steps = schedule.numbered_steps(517)
