@@ -1,0 +1,87 @@
+"""Checked, fast collective operations for NumPy, torch and CuPy tensors."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._init import init
+from ._operations.copies import all_gather, barrier, broadcast
+from ._operations.exchanges import all_to_all, gather, scatter
+from ._operations.messages import probe, recv, send, send_recv
+from ._operations.objects import all_gather_object, broadcast_object
+from ._operations.reductions import all_reduce, reduce, reduce_scatter
+from ._operations.shared import shared_zeros
+from .comm import Communicator, ReduceOp
+from .comm._calls import Handle
+from .comm._errors import (
+    BackendUnavailableError,
+    CollectiveTimeoutError,
+    DistributedError,
+    LaunchError,
+    MismatchError,
+    PeerLostError,
+    UsageError,
+)
+from .comm._mpi import MPICommunicator
+from .comm._pool import empty_pool
+from .comm._threads import NoOpCommunicator
+
+# The rest loads on first use, which keeps the import quick and free of torch.
+_LAZY = {
+    "Device": ".comm._device",
+    "default_device": ".comm._inventory",
+    "devices": ".comm._inventory",
+}
+_SUBMODULES = ("testing", "torch_backend")
+
+if _TYPE_CHECKING:
+    from .comm._device import Device
+    from .comm._inventory import default_device, devices
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f".{name}", __name__)
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(_import_module(_LAZY[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "BackendUnavailableError",
+    "CollectiveTimeoutError",
+    "Communicator",
+    "Device",
+    "DistributedError",
+    "Handle",
+    "LaunchError",
+    "MPICommunicator",
+    "MismatchError",
+    "NoOpCommunicator",
+    "PeerLostError",
+    "ReduceOp",
+    "UsageError",
+    "all_gather",
+    "all_gather_object",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "default_device",
+    "devices",
+    "empty_pool",
+    "gather",
+    "init",
+    "probe",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+    "send_recv",
+    "shared_zeros",
+]

@@ -1,0 +1,66 @@
+"""Adapters that give NumPy arrays, torch tensors and CuPy arrays one face."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from collectives.comm._dtypes import DType
+from collectives.comm._errors import UsageError
+
+from .host import HostTensor, wrap_subclass
+from .tensor import CUPY, NUMPY, TORCH, Tensor
+
+_Wrap = Callable[[Any], Tensor]
+_LIBRARIES = {TORCH: ("torch", "Tensor"), CUPY: ("cupy", "ndarray")}
+_wrappers: dict[type, _Wrap | None] = {np.ndarray: HostTensor}
+
+
+def _adapter(library: int) -> Any:
+    return import_module(".host" if library == NUMPY else f".{_LIBRARIES[library][0]}", __name__)
+
+
+def _find_wrapper(kind: type) -> _Wrap | None:
+    """A library that has not been imported cannot have made the object."""
+    if issubclass(kind, np.ndarray):
+        return wrap_subclass
+    for library, (module, name) in _LIBRARIES.items():
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            wrapper: _Wrap = _adapter(library).wrap
+            return wrapper
+    return None
+
+
+def try_wrap(x: object) -> Tensor | None:
+    kind = type(x)
+    if kind not in _wrappers:
+        _wrappers[kind] = _find_wrapper(kind)
+    wrapper = _wrappers[kind]
+    return wrapper(x) if wrapper else None
+
+
+def wrap(x: object, name: str = "x") -> Tensor:
+    tensor = try_wrap(x)
+    if tensor is None:
+        raise UsageError(
+            f"{name} must be a NumPy array, a torch tensor or a CuPy array, not {type(x).__name__}. "
+            "For other values, use broadcast_object or all_gather_object"
+        )
+    return tensor
+
+
+def allocate(library: int, shape: tuple[int, ...], dtype: DType, device: str) -> Tensor:
+    """An uninitialised tensor of that library."""
+    if library == NUMPY:
+        return HostTensor(np.empty(shape, dtype.numpy))
+    try:
+        adapter = _adapter(library)
+    except ImportError as error:
+        name = _LIBRARIES[library][0]
+        raise UsageError(
+            f"the data is a {name} tensor, and {name} cannot be imported here; pass out="
+        ) from error
+    tensor: Tensor = adapter.allocate(shape, dtype, device)
+    return tensor

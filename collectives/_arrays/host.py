@@ -1,0 +1,59 @@
+"""NumPy arrays, and any other host tensor that can be seen as one."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectives.comm._buffer import Buffer, host_scratch
+from collectives.comm._dtypes import dtype_of
+from collectives.comm._errors import UsageError
+
+from .tensor import NUMPY, Tensor, check_distinct_elements
+
+
+class HostTensor(Tensor):
+    __slots__ = ("_own", "array")
+    library = NUMPY
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.source = self.array = array
+        self.shape = array.shape
+        self.dtype = dtype = dtype_of(array.dtype)
+        dense = array.flags.c_contiguous and array.dtype.isnative
+        self._own = Buffer(array.ravel(), dtype) if dense else None
+
+    def read(self, on_device: bool = False) -> Buffer:
+        if self._own:
+            return self._own
+        packed = self.reserve()
+        packed.owner.reshape(self.shape)[...] = self.array
+        return packed
+
+    def reserve(self, on_device: bool = False) -> Buffer:
+        return self._own or host_scratch(self.array.size, self.dtype)
+
+    def commit(self, buffer: Buffer) -> None:
+        if buffer is not self._own:
+            self.array[...] = buffer.owner.reshape(self.shape)
+
+    def new(self, shape: tuple[int, ...]) -> Tensor:
+        return HostTensor(np.empty(shape, self.dtype.numpy))
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return self.array.ctypes.data, self.array.strides
+
+    def check_writable(self, name: str) -> None:
+        if not self._own:
+            check_distinct_elements(name, self.shape, self.array.strides, self.dtype.itemsize)
+        if not self.array.flags.writeable:
+            raise UsageError(f"{name} is read-only. Pass a copy of it")
+
+
+def wrap_subclass(x: NDArray[Any]) -> Tensor:
+    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+        raise UsageError("a masked array would lose its mask. Pass x.filled(...), or x.data and x.mask")
+    tensor = HostTensor(np.asarray(x))
+    tensor.source = x
+    return tensor

@@ -1,0 +1,96 @@
+"""What the operations need from a user's tensor, whatever its library, device and layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any
+
+from collectives.comm._agreement import spell_tensor
+from collectives.comm._buffer import Buffer
+from collectives.comm._dtypes import DType
+from collectives.comm._errors import UsageError
+
+NUMPY, TORCH, CUPY = range(3)  # as in the message header
+
+
+class Tensor(ABC):
+    """`source` is the user's object. Wrapping it reads none of its data.
+
+    Data goes out through `read`, and comes in through `reserve` and then `commit`. Their buffers are in C
+    order and native byte order: the tensor's own memory where that will do, and otherwise a copy. They
+    are in host memory unless `on_device` is set.
+    """
+
+    __slots__ = ("dtype", "shape", "source")
+    source: Any
+    dtype: DType
+    shape: tuple[int, ...]
+    library: int
+    device = "cpu"
+    needs_gradients = False
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, on_device: bool = False) -> Buffer: ...
+
+    @abstractmethod
+    def reserve(self, on_device: bool = False) -> Buffer: ...
+
+    @abstractmethod
+    def commit(self, buffer: Buffer) -> None:
+        """Give the tensor the contents of `buffer`, which may be any buffer of its size and dtype."""
+
+    @abstractmethod
+    def new(self, shape: tuple[int, ...]) -> "Tensor":
+        """An uninitialised tensor of the same library, dtype and device."""
+
+    @abstractmethod
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        """The address of the first element, and the strides in bytes."""
+
+    @abstractmethod
+    def check_writable(self, name: str) -> None: ...
+
+    def identity(self) -> Hashable:
+        """Equal for tensors that are the very same elements."""
+        return self.device, self.layout(), self.shape, self.dtype
+
+    def extent(self) -> tuple[int, int]:
+        """The first address that it covers, and the one after the last."""
+        address, strides = self.layout()
+        reaches = [stride * (length - 1) for stride, length in zip(strides, self.shape, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return address + low, address + high + self.dtype.itemsize
+
+    def may_overlap(self, other: "Tensor") -> bool:
+        (start, stop), (other_start, other_stop) = self.extent(), other.extent()
+        return self.device == other.device and start < other_stop and other_start < stop
+
+    def check_detached(self, name: str = "x") -> None:
+        if self.needs_gradients:
+            raise UsageError(
+                f"{name} needs gradients, and the result would have none. Pass {name}.detach() to send it as "
+                "data, or use differentiable=True (all_reduce, all_gather, reduce_scatter and all_to_all)"
+            )
+
+    def __str__(self) -> str:
+        return spell_tensor(self.dtype, self.shape)
+
+
+def check_distinct_elements(name: str, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:
+    """Refuse a target in which two positions may be one element, as after `expand` or `broadcast_to`."""
+    extent = itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
+        if stride < extent and 0 not in shape:
+            raise UsageError(
+                f"{name} cannot be written, because its elements overlap (shape {tuple(shape)}, strides "
+                f"{tuple(strides)} bytes). Pass a copy of it"
+            )
+        extent += stride * (length - 1)

@@ -1,0 +1,118 @@
+"""torch tensors. Imported when the first one turns up."""
+
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from collectives.comm._buffer import Buffer
+from collectives.comm._dtypes import DType, dtype_named, dtype_of
+from collectives.comm._errors import UsageError
+from collectives.comm._extension import HAVE_CORE, core
+
+from .host import HostTensor
+from .tensor import TORCH, Tensor
+
+_BITS = {1: torch.uint8, 2: torch.int16}  # NumPy and torch have no common name for these floats
+
+
+@cache
+def dtype_of_torch(dtype: torch.dtype) -> DType:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def _needs_detour(dtype: DType) -> bool:
+    return dtype.narrow and dtype.name != "float16"
+
+
+def as_array(x: torch.Tensor, dtype: DType) -> NDArray[Any]:
+    """The memory of a detached host tensor, with its strides."""
+    return x.view(_BITS[dtype.itemsize]).numpy().view(dtype.numpy) if _needs_detour(dtype) else x.numpy()
+
+
+def from_array(array: NDArray[Any]) -> torch.Tensor:
+    dtype = dtype_of(array.dtype)
+    if _needs_detour(dtype):
+        return torch.from_numpy(array.view(np.uint8 if dtype.itemsize == 1 else np.int16)).view(
+            torch_dtype(dtype)
+        )
+    return torch.from_numpy(array)
+
+
+class TorchHostTensor(HostTensor):
+    __slots__ = ("_lazy", "needs_gradients")
+    library = TORCH
+
+    def __init__(self, x: torch.Tensor) -> None:
+        tracked = x.requires_grad
+        self.needs_gradients = tracked and torch.is_grad_enabled()
+        data = x.detach() if tracked else x
+        self._lazy = x.is_neg() or x.is_conj()  # its memory does not hold its values
+        super().__init__(
+            as_array(data.resolve_neg().resolve_conj() if self._lazy else data, dtype_of_torch(x.dtype))
+        )
+        self.source = x
+
+    def commit(self, buffer: Buffer) -> None:
+        super().commit(buffer)
+        if self._lazy:
+            self.source.data.copy_(from_array(self.array))
+        torch.autograd.graph.increment_version(self.source)
+
+    def new(self, shape: tuple[int, ...]) -> Tensor:
+        return allocate(shape, self.dtype, "cpu")
+
+
+class Linear(torch.autograd.Function):
+    """A linear map, given as a function and its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, function: Any, transpose: Any) -> Any:
+        ctx.transpose = transpose
+        return function(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return ctx.transpose(gradient), None, None
+
+
+def wrap(x: torch.Tensor) -> Tensor:
+    if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+        kind = (
+            "nested"
+            if x.is_nested
+            else "quantized"
+            if x.is_quantized
+            else str(x.layout).removeprefix("torch.")
+        )
+        raise UsageError(f"{kind} tensors are not supported. Pass a dense one, for example from to_dense()")
+    if x.is_meta:
+        raise UsageError("a tensor on the meta device has no data")
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UsageError(f"a {type(x).__name__} does not hold its own data. Pass the plain tensor inside it")
+    return TorchHostTensor(x)
+
+
+def allocate(shape: tuple[int, ...], dtype: DType, device: str) -> Tensor:
+    return wrap(torch.empty(shape, dtype=torch_dtype(dtype), device=device))
+
+
+if HAVE_CORE and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    core.register_tensor_types(
+        torch.Tensor.__dlpack_c_exchange_api__,
+        torch.Tensor,
+        torch.nn.Parameter,
+        torch.Tensor.is_neg,
+        torch.Tensor.is_conj,
+        attrgetter("requires_grad"),
+        torch._C._increment_version,
+        torch.Tensor.new_empty,
+    )

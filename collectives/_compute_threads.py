@@ -1,0 +1,28 @@
+"""Keeps the ranks of one host from each starting a compute thread for every core."""
+
+import os
+import sys
+
+_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def cap_compute_threads(share: float) -> None:
+    """Limit torch and BLAS to this rank's share of the cores, unless the user has chosen a count."""
+    if any(os.environ.get(name) for name in _SETTINGS):
+        return
+    import psutil
+    from threadpoolctl import ThreadpoolController
+
+    from collectives.comm._member import usable_cores
+
+    limit = max(1, int(share + 1e-6))
+    defaults = {len(usable_cores()), psutil.cpu_count(), psutil.cpu_count(logical=False)}
+    torch = sys.modules.get("torch")
+    if torch and torch.get_num_threads() not in defaults:
+        return
+    os.environ.update(dict.fromkeys(_SETTINGS, str(limit)))  # for libraries that load later
+    if torch and torch.get_num_threads() > limit:
+        torch.set_num_threads(limit)
+    for library in ThreadpoolController().lib_controllers:
+        if library.num_threads > limit:
+            library.set_num_threads(limit)

@@ -1,0 +1,87 @@
+"""differentiable=True. Each backward sums over ranks, and can itself be differentiated."""
+
+from collections.abc import Callable
+from typing import Any
+
+from collectives._arrays import try_wrap
+from collectives._arrays.tensor import TORCH
+from collectives.comm._dtypes import ReduceOp, checked_op
+from collectives.comm._errors import UsageError
+from collectives.comm._protocol import Communicator
+
+from . import copies, exchanges, reductions
+from .runner import refuse
+
+
+def _check(call: str, comm: Communicator, x: Any, op: Any, out: Any, async_op: bool) -> None:
+    try:
+        tensor = try_wrap(x)
+        if tensor is None or tensor.library != TORCH:
+            raise UsageError(f"differentiable=True needs a torch tensor, not {type(x).__name__}")
+        if checked_op(op) not in (ReduceOp.SUM, ReduceOp.MEAN):
+            raise UsageError(f'differentiable=True works with "sum" and "mean", not "{op}"')
+        if out is not None or async_op:
+            raise UsageError(
+                "differentiable=True returns a new tensor at once, so it takes no out or async_op"
+            )
+    except UsageError as error:
+        refuse(call, comm, error)
+
+
+def _apply(x: Any, forward: Callable[[Any], Any], backward: Callable[[Any], Any]) -> Any:
+    from collectives._arrays.torch import Linear
+
+    return Linear.apply(x, forward, backward)  # type: ignore[no-untyped-call]
+
+
+def all_reduce(comm: Communicator, x: Any, op: Any, out: Any, algorithm: Any, async_op: bool) -> Any:
+    _check("all_reduce", comm, x, op, out, async_op)
+    return _apply(
+        x,
+        lambda x: reductions.all_reduce(comm, x, op, out=x.new_empty(x.shape), algorithm=algorithm),
+        lambda gradient: all_reduce(comm, gradient, op, None, algorithm, False),
+    )
+
+
+def reduce_scatter(
+    comm: Communicator, x: Any, op: Any, out: Any, counts: Any, algorithm: Any, async_op: bool
+) -> Any:
+    _check("reduce_scatter", comm, x, op, out, async_op)
+
+    def backward(gradient: Any) -> Any:
+        whole = all_gather(comm, gradient, None, False, algorithm, False)
+        return whole / comm.size if op == ReduceOp.MEAN else whole
+
+    return _apply(
+        x, lambda x: reductions.reduce_scatter(comm, x, op, counts=counts, algorithm=algorithm), backward
+    )
+
+
+def all_gather(
+    comm: Communicator, x: Any, out: Any, return_counts: bool, algorithm: Any, async_op: bool
+) -> Any:
+    _check("all_gather", comm, x, ReduceOp.SUM, out, async_op)
+    rows: list[int] = []
+    shape = x.shape
+
+    def forward(x: Any) -> Any:
+        result, rows[:] = copies.all_gather(comm, x, return_counts=True, algorithm=algorithm)
+        return result
+
+    def backward(gradient: Any) -> Any:
+        return reduce_scatter(comm, gradient, ReduceOp.SUM, None, rows, algorithm, False).reshape(shape)
+
+    result = _apply(x, forward, backward)
+    return (result, rows[:]) if return_counts else result
+
+
+def all_to_all(comm: Communicator, x: Any, counts: Any, return_counts: bool, async_op: bool) -> Any:
+    _check("all_to_all", comm, x, ReduceOp.SUM, None, async_op)
+    received: list[int] = []
+
+    def forward(x: Any) -> Any:
+        result, received[:] = exchanges.all_to_all(comm, x, counts=counts, return_counts=True)
+        return result
+
+    result = _apply(x, forward, lambda gradient: all_to_all(comm, gradient, received, False, False))
+    return (result, received[:]) if return_counts else result

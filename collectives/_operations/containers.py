@@ -1,0 +1,117 @@
+"""all_reduce and broadcast of scalars, and of nested lists, tuples and dicts."""
+
+import pickle
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+from collectives._arrays import try_wrap
+from collectives._arrays.tensor import Tensor
+from collectives.comm._agreement import Terms
+from collectives.comm._calls import Calls, Job
+from collectives.comm._dtypes import ReduceOp, checked_op
+from collectives.comm._errors import UsageError
+from collectives.comm._protocol import Communicator
+
+from . import scalars
+from .fusion import run_fused
+from .placement import DEVICE, everywhere, placement
+
+_DEEPEST = 100
+
+
+class Leaves:
+    """A container's distinct tensors and its scalars, in an order that is the same on every rank."""
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+        self.tensors: dict[str, Tensor] = {}
+        self.scalars: dict[str, Any] = {}
+        self.terms: Terms = {}
+        self._first_path: dict[Hashable, str] = {}
+        self._visit(x, "x", 0)
+
+    def _visit(self, node: Any, path: str, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise UsageError(f"x is nested more than {_DEEPEST} deep. Does it contain itself?")
+        if (children := _children(node)) is not None:
+            for key, child in children:
+                self._visit(child, f"{path}[{key!r}]", depth + 1)
+        elif scalars.is_scalar(node):
+            self.scalars[path], self.terms[path] = node, "a scalar"
+        elif tensor := try_wrap(node):
+            first = self._first_path.setdefault(tensor.identity(), path) if tensor.count else path
+            if first == path:
+                self.tensors[path] = tensor
+            self.terms[path] = str(tensor) if first == path else f"the same tensor as {first}"
+        else:
+            raise UsageError(
+                f"{path} must be a tensor, number, list, tuple or dict, not {type(node).__name__}. "
+                "For other values, use broadcast_object or all_gather_object"
+            )
+
+    def with_scalars(self, values: list[Any]) -> Any:
+        """The container with its scalars replaced. Lists and dicts change in place."""
+        return _replace(self._x, "x", dict(zip(self.scalars, values, strict=True))) if values else self._x
+
+
+def _children(node: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(node, list | tuple):
+        return list(enumerate(node))
+    if isinstance(node, MutableMapping):
+        return sorted(node.items(), key=lambda item: repr(item[0]))
+    return None
+
+
+def _replace(node: Any, path: str, values: dict[str, Any]) -> Any:
+    children = _children(node)
+    if children is None:
+        return values.get(path, node)
+    replaced = [(key, _replace(child, f"{path}[{key!r}]", values)) for key, child in children]
+    if not isinstance(node, tuple):
+        for key, child in replaced:
+            node[key] = child
+        return node
+    if all(child is node[key] for key, child in replaced):
+        return node
+    return getattr(type(node), "_make", type(node))(child for _, child in replaced)
+
+
+def all_reduce(comm: Communicator, calls: Calls, x: Any, op: ReduceOp, algorithm: str | None) -> Job:
+    leaves = Leaves(x)
+    for path, tensor in leaves.tensors.items():
+        tensor.check_writable(path)
+        checked_op(op, tensor.dtype)
+    for value in leaves.scalars.values():
+        scalars.check_reducible(value, op)
+    tensors = list(leaves.tensors.values())
+
+    def run(notes: list[bytes]) -> Any:
+        columns = zip(*(pickle.loads(note[1:]) for note in notes), strict=True)
+        values = [scalars.reduce(column, op) for column in columns]
+        run_fused(calls, tensors, everywhere(notes, DEVICE), lambda b: comm.all_reduce(b, b, op, algorithm))
+        return leaves.with_scalars(values)
+
+    return _job(calls, leaves, {"the op": str(op), "the algorithm": algorithm}, run)
+
+
+def broadcast(comm: Communicator, calls: Calls, x: Any, root: int, algorithm: str | None) -> Job:
+    leaves, is_root = Leaves(x), comm.rank == root
+    if not is_root:
+        for path, tensor in leaves.tensors.items():
+            tensor.check_writable(path)
+    tensors = list(leaves.tensors.values())
+
+    def run(notes: list[bytes]) -> Any:
+        on_device = everywhere(notes, DEVICE)
+        run_fused(
+            calls, tensors, on_device, lambda b: comm.broadcast(b, root, algorithm), is_root, not is_root
+        )
+        return leaves.with_scalars(pickle.loads(notes[root][1:]))
+
+    return _job(calls, leaves, {"the root": root, "the algorithm": algorithm}, run)
+
+
+def _job(calls: Calls, leaves: Leaves, terms: Terms, run: Any) -> Job:
+    """Scalars travel in the note, so ranks need not agree on their types."""
+    note = placement(calls, *leaves.tensors.values()) + pickle.dumps(list(leaves.scalars.values()))
+    return Job(leaves.terms | terms, run, note, sum(tensor.nbytes for tensor in leaves.tensors.values()))

@@ -1,0 +1,131 @@
+"""all_to_all, gather and scatter: each is one `exchange` of rows."""
+
+import marshal
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from collectives._arrays import wrap
+from collectives._arrays.tensor import Tensor
+from collectives.comm._arguments import checked_rank
+from collectives.comm._buffer import Buffer, even_counts
+from collectives.comm._calls import Calls, Job
+from collectives.comm._errors import DistributedError, UsageError
+from collectives.comm._protocol import Communicator
+
+from .header import Header
+from .placement import DEVICE, HOST, everywhere, placement
+from .rows import cut_rows, elements, row_terms, rows_of
+from .runner import collective
+
+
+def _cut(buffer: Buffer, tensor: Tensor, rows: list[int]) -> list[Buffer]:
+    return [buffer.slice(*ends) for ends in pairwise(accumulate(elements(tensor, rows), initial=0))]
+
+
+def _exchange_rows(
+    comm: Communicator,
+    on_device: bool,
+    source: Tensor | None,
+    sent: list[int],
+    target: Tensor | None,
+    received: list[int],
+) -> Any:
+    """Send `sent[r]` rows of `source` to each rank r, and fill `target` with `received[r]` rows from each."""
+    outgoing = _cut(source.read(on_device), source, sent) if source else []
+    result = target.reserve(on_device) if target else None
+    incoming = _cut(result, target, received) if target and result else []
+    if outgoing and incoming:
+        incoming[comm.rank].assign(outgoing[comm.rank])
+    # Starting with the next rank keeps all ranks from sending to one at the same moment.
+    peers = [(comm.rank + step) % comm.size for step in range(1, comm.size)]
+    comm.exchange(
+        [(peer, outgoing[peer]) for peer in peers if outgoing and outgoing[peer].count],
+        [(peer, incoming[peer]) for peer in reversed(peers) if incoming and incoming[peer].count],
+    )
+    if target is None or result is None:
+        return None
+    target.commit(result)
+    return target.source
+
+
+def _only(rank: int, rows: int, size: int) -> list[int]:
+    return [rows if peer == rank else 0 for peer in range(size)]
+
+
+def all_to_all(
+    comm: Communicator,
+    x: Any,
+    *,
+    counts: Sequence[int] | None = None,
+    return_counts: bool = False,
+    async_op: bool = False,
+    differentiable: bool = False,
+) -> Any:
+    """Send `counts[i]` rows to rank i, and return the rows received, in rank order."""
+    if differentiable:
+        from . import autograd
+
+        return autograd.all_to_all(comm, x, counts, return_counts, async_op)
+    return collective("all_to_all", async_op, _all_to_all, comm, x, counts, return_counts)
+
+
+def _all_to_all(comm: Communicator, calls: Calls, x: Any, counts: Any, return_counts: bool) -> Job:
+    source = wrap(x)
+    source.check_detached()
+    sent = cut_rows(source, counts, comm.size)
+
+    def run(notes: list[bytes]) -> Any:
+        received = [marshal.loads(note[1:])[comm.rank] for note in notes]
+        target = source.new((sum(received), *source.shape[1:]))
+        result = _exchange_rows(comm, everywhere(notes, DEVICE), source, sent, target, received)
+        return (result, received) if return_counts else result
+
+    return Job(row_terms(source), run, placement(calls, source) + marshal.dumps(sent), source.nbytes)
+
+
+def gather(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
+    """All ranks' tensors joined along axis 0 on `root`; None on the other ranks."""
+    return collective("gather", async_op, _gather, comm, x, root)
+
+
+def _gather(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
+    source, root = wrap(x), checked_rank("root", root, comm.size)
+    source.check_detached()
+
+    def run(notes: list[bytes]) -> Any:
+        received = [marshal.loads(note[1:]) for note in notes]
+        target = source.new((sum(received), *source.shape[1:])) if comm.rank == root else None
+        sent = _only(root, rows_of(source), comm.size)
+        return _exchange_rows(comm, everywhere(notes, DEVICE), source, sent, target, received)
+
+    note = placement(calls, source) + marshal.dumps(rows_of(source))
+    return Job(row_terms(source) | {"the root": root}, run, note, source.nbytes)
+
+
+def scatter(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
+    """This rank's rows of the root's `x`, cut as `array_split` cuts. The other ranks pass None."""
+    return collective("scatter", async_op, _scatter, comm, x, root)
+
+
+def _scatter(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
+    root = checked_rank("root", root, comm.size)
+    source, note = None, HOST
+    if comm.rank == root:
+        source = wrap(x, "the root's x")
+        source.check_detached()
+        cut_rows(source, None, comm.size)
+        note = placement(calls, source) + Header.pack(source)
+
+    def run(notes: list[bytes]) -> Any:
+        header = Header.unpack(notes[root][1:])
+        rows = even_counts(header.shape[0], comm.size)
+        shape = (rows[comm.rank], *header.shape[1:])
+        try:
+            target = source.new(shape) if source else header._replace(shape=shape).allocate(comm)
+        except UsageError as error:  # the other ranks go on, so this one must give up
+            raise DistributedError(f"scatter: {error}") from error
+        received = _only(root, shape[0], comm.size)
+        return _exchange_rows(comm, notes[root].startswith(DEVICE), source, rows, target, received)
+
+    return Job({"the root": root}, run, note, source.nbytes if source else 0)

@@ -1,0 +1,65 @@
+"""The header in front of a message: unsigned 64-bit little-endian words.
+
+Format version, ndim, the dimensions, dtype id, array library, device kind.
+"""
+
+import struct
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from collectives._arrays import allocate
+from collectives._arrays.tensor import CUPY, NUMPY, TORCH, Tensor
+from collectives.comm._dtypes import DTYPES, DType
+from collectives.comm._errors import MismatchError
+
+VERSION = 1
+MOST_DIMENSIONS = 64
+ON_HOST, ON_DEVICE = range(2)
+
+_BY_ID = {dtype.id: dtype for dtype in DTYPES.values()}
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    library: int
+    device_kind: int
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def pack(tensor: Tensor) -> bytes:
+        shape, kind = tensor.shape, ON_HOST if tensor.device == "cpu" else ON_DEVICE
+        return struct.pack(
+            f"<{len(shape) + 5}Q", VERSION, len(shape), *shape, tensor.dtype.id, tensor.library, kind
+        )
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def unpack(data: bytes) -> "Header":
+        if len(data) % 8 or not 5 <= len(data) // 8 <= MOST_DIMENSIONS + 5:
+            raise _bad(f"a length of {len(data)} bytes")
+        version, ndim, *shape, dtype, library, kind = struct.unpack(f"<{len(data) // 8}Q", data)
+        if version != VERSION:
+            raise _bad(f"format version {version}, not {VERSION}")
+        if ndim != len(shape):
+            raise _bad(f"{len(shape)} dimensions where it promises {ndim}")
+        if dtype not in _BY_ID:
+            raise _bad(f"the unknown dtype id {dtype}")
+        if (library, kind) not in ((NUMPY, ON_HOST), (TORCH, ON_HOST), (TORCH, ON_DEVICE), (CUPY, ON_DEVICE)):
+            raise _bad(f"array library {library} on device kind {kind}")
+        if prod(filter(None, shape)) * _BY_ID[dtype].itemsize >= 1 << 63:
+            raise _bad(f"the impossible shape {tuple(shape)}")
+        return Header(tuple(shape), _BY_ID[dtype], library, kind)
+
+    def allocate(self, comm: object) -> Tensor:
+        """A tensor for the data. What comes from a GPU lands on the communicator's device."""
+        device = "cpu" if self.device_kind == ON_HOST else getattr(comm, "device", "cpu")
+        return allocate(self.library, self.shape, self.dtype, device)
+
+
+def _bad(what: str) -> MismatchError:
+    return MismatchError(f"a message's header has {what}. Do all ranks run the same version of collectives?")

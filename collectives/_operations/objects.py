@@ -1,0 +1,79 @@
+"""Collectives on pickled Python objects."""
+
+import marshal
+import pickle
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+from collectives.comm._arguments import checked_rank
+from collectives.comm._buffer import bytes_buffer, host_scratch
+from collectives.comm._calls import Calls, Job
+from collectives.comm._dtypes import UINT8
+from collectives.comm._errors import UsageError
+from collectives.comm._protocol import Communicator
+
+from .runner import collective
+
+T = TypeVar("T")
+
+
+def broadcast_object(comm: Communicator, obj: Any, root: int = 0) -> Any:
+    """The root's `obj` on every rank. The other ranks' `obj` is ignored."""
+    data = collective("broadcast_object", False, _broadcast_object, comm, obj, root)
+    return obj if data is None else pickle.loads(data)
+
+
+def all_gather_object(comm: Communicator, obj: T) -> list[T]:
+    """A copy of every rank's `obj`, in rank order."""
+    return [
+        pickle.loads(data) for data in collective("all_gather_object", False, _all_gather_object, comm, obj)
+    ]
+
+
+def _pickled(obj: object) -> bytes:
+    try:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise UsageError(f"obj cannot be pickled: {error}") from error
+
+
+def _note(calls: Calls, data: bytes) -> bytes:
+    """A short pickle itself, or a long one's length."""
+    return marshal.dumps(data if len(data) <= calls.carry_bytes else len(data))
+
+
+def _broadcast_object(comm: Communicator, calls: Calls, obj: Any, root: Any) -> Job:
+    root = checked_rank("root", root, comm.size)
+    data = _pickled(obj) if comm.rank == root else b""
+
+    def run(notes: list[bytes]) -> Any:
+        told = marshal.loads(notes[root])
+        if isinstance(told, int):
+            buffer = bytes_buffer(data) if data else host_scratch(told, UINT8)
+            comm.broadcast(buffer, root, None)
+            told = buffer.owner
+        else:
+            calls.ledger.took(calls.carry_path)
+        job.nbytes = len(told)
+        return None if data else told
+
+    job = Job({"the root": root}, run, _note(calls, data))
+    return job
+
+
+def _all_gather_object(comm: Communicator, calls: Calls, obj: Any) -> Job:
+    data = _pickled(obj)
+
+    def run(notes: list[bytes]) -> list[Any]:
+        told = [marshal.loads(note) for note in notes]
+        lengths = [item if isinstance(item, int) else len(item) for item in told]
+        job.nbytes = sum(lengths)
+        if not any(isinstance(item, int) for item in told):
+            calls.ledger.took(calls.carry_path)
+            return told
+        joined = host_scratch(sum(lengths), UINT8)
+        comm.all_gather(bytes_buffer(data), joined, lengths, None)
+        return [joined.owner[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+    job = Job({}, run, _note(calls, data))
+    return job

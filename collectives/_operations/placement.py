@@ -1,0 +1,45 @@
+"""Where a collective's data travels. The first byte of each rank's note says what that rank can do."""
+
+from collectives._arrays.tensor import Tensor
+from collectives.comm._buffer import Buffer
+from collectives.comm._calls import Calls
+from collectives.comm._errors import UsageError
+
+HOST = b"h"
+DEVICE = b"d"  # all its tensors are on the device whose memory the back end takes
+CARRIED = b"c"  # the rest of the note is the data, so the agreement round is the whole call
+
+
+def placement(calls: Calls, *tensors: Tensor) -> bytes:
+    if calls.device is None:
+        return HOST
+    for tensor in tensors:
+        if tensor.device != calls.device and tensor.device.startswith("cuda"):
+            raise UsageError(
+                f"the tensor is on {tensor.device}, but this rank's communicator is on {calls.device}. "
+                "Move it to comm.device"
+            )
+    return DEVICE if all(tensor.device == calls.device for tensor in tensors) else HOST
+
+
+def can_carry(calls: Calls, tensor: Tensor, algorithm: str | None) -> bool:
+    """A queued collective may still write the tensor, so its bytes cannot be read yet."""
+    return (
+        algorithm is None and tensor.device == "cpu" and 0 < tensor.nbytes <= calls.carry_bytes and calls.idle
+    )
+
+
+def everywhere(notes: list[bytes], place: bytes) -> bool:
+    for note in notes:  # noqa: SIM110 (a generator costs as much as the rest of a small call)
+        if not note.startswith(place):
+            return False
+    return True
+
+
+def apart_from(target: Buffer, source: Buffer, offset: int | None = None) -> Buffer:
+    """`source`, or a copy if it overlaps `target` other than by starting `offset` elements into it."""
+    if source is target or not source.overlaps(target):
+        return source
+    if offset is not None and source.address == target.address + offset * target.dtype.itemsize:
+        return source
+    return source.copy()

@@ -1,0 +1,145 @@
+"""all_reduce, reduce and reduce_scatter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from collectives._arrays import try_wrap, wrap
+from collectives.comm._agreement import DTYPE, SHAPE
+from collectives.comm._arguments import checked_algorithm, checked_rank
+from collectives.comm._calls import Calls, Job
+from collectives.comm._dtypes import ReduceOp, checked_op
+from collectives.comm._errors import UsageError
+from collectives.comm._fold import fold
+from collectives.comm._protocol import Communicator
+
+from . import containers
+from .placement import CARRIED, DEVICE, apart_from, can_carry, everywhere, placement
+from .rows import checked_out, cut_rows, elements
+from .runner import collective, with_shortcut
+
+
+@with_shortcut
+def all_reduce(
+    comm: Communicator,
+    x: Any,
+    op: ReduceOp | str = "sum",
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    async_op: bool = False,
+    differentiable: bool = False,
+) -> Any:
+    """Combine `x` across ranks, in place or into `out`, and return the result.
+
+    `x` may also be a scalar, or nested lists, tuples and dicts of tensors and scalars.
+    """
+    if differentiable:
+        from . import autograd
+
+        return autograd.all_reduce(comm, x, op, out, algorithm, async_op)
+    return collective("all_reduce", async_op, _all_reduce, comm, x, op, out, algorithm)
+
+
+def _all_reduce(comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, algorithm: Any) -> Job:
+    source = try_wrap(x)
+    algorithm = checked_algorithm(algorithm)
+    if source is None:
+        if out is not None:
+            raise UsageError(f"out= needs x to be one tensor, not {type(x).__name__}")
+        return containers.all_reduce(comm, calls, x, checked_op(op), algorithm)
+    op = checked_op(op, source.dtype)
+    if out is None or out is x:
+        target = source
+        target.check_writable("x")
+    else:
+        source.check_detached()
+        target = checked_out(out, source, source.shape)
+    if can_carry(calls, source, algorithm):
+        note = CARRIED + source.read().owner.tobytes()
+    else:
+        note = placement(calls, source, target)
+
+    def run(notes: list[bytes]) -> Any:
+        if everywhere(notes, CARRIED):
+            calls.ledger.took(calls.carry_path, "all_to_all")
+            result, divisor = target.reserve(), len(notes) if op is ReduceOp.MEAN else 1
+            fold(result.owner, [note[1:] for note in notes], source.dtype, op, divisor)
+        else:
+            on_device = everywhere(notes, DEVICE)
+            data = source.read(on_device)
+            result = data if target is source else target.reserve(on_device)
+            comm.all_reduce(apart_from(result, data), result, op, algorithm)
+        target.commit(result)
+        return target.source
+
+    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the algorithm": algorithm}
+    return Job(terms, run, note, source.nbytes)
+
+
+def reduce(
+    comm: Communicator, x: Any, op: ReduceOp | str = "sum", root: int = 0, *, async_op: bool = False
+) -> Any:
+    """A new tensor on `root` that combines every rank's `x`; None on the other ranks."""
+    return collective("reduce", async_op, _reduce, comm, x, op, root)
+
+
+def _reduce(comm: Communicator, calls: Calls, x: Any, op: Any, root: Any) -> Job:
+    source = wrap(x)
+    op, root = checked_op(op, source.dtype), checked_rank("root", root, comm.size)
+    source.check_detached()
+    target = source.new(source.shape) if comm.rank == root else None
+
+    def run(notes: list[bytes]) -> Any:
+        on_device = everywhere(notes, DEVICE)
+        data = source.read(on_device)
+        result = target.reserve(on_device) if target else data.scratch(data.count)
+        comm.all_reduce(data, result, op, None)
+        if target is None:
+            return None
+        target.commit(result)
+        return target.source
+
+    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the root": root}
+    return Job(terms, run, placement(calls, source), source.nbytes)
+
+
+@with_shortcut
+def reduce_scatter(
+    comm: Communicator,
+    x: Any,
+    op: ReduceOp | str = "sum",
+    *,
+    out: Any = None,
+    counts: Sequence[int] | None = None,
+    algorithm: str | None = None,
+    async_op: bool = False,
+    differentiable: bool = False,
+) -> Any:
+    """This rank's rows of `x` combined across ranks: `counts[rank]` of them, or as `array_split` cuts."""
+    if differentiable:
+        from . import autograd
+
+        return autograd.reduce_scatter(comm, x, op, out, counts, algorithm, async_op)
+    return collective("reduce_scatter", async_op, _reduce_scatter, comm, x, op, out, counts, algorithm)
+
+
+def _reduce_scatter(
+    comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
+) -> Job:
+    source = wrap(x)
+    op, algorithm = checked_op(op, source.dtype), checked_algorithm(algorithm)
+    source.check_detached()
+    rows = cut_rows(source, counts, comm.size)
+    shape = (rows[comm.rank], *source.shape[1:])
+    target = source.new(shape) if out is None else checked_out(out, source, shape)
+
+    def run(notes: list[bytes]) -> Any:
+        on_device, lengths = everywhere(notes, DEVICE), elements(source, rows)
+        result = target.reserve(on_device)
+        data = apart_from(result, source.read(on_device), -sum(lengths[: comm.rank]))
+        comm.reduce_scatter(data, result, lengths, op, algorithm)
+        target.commit(result)
+        return target.source
+
+    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the counts": tuple(rows)}
+    return Job(terms | {"the algorithm": algorithm}, run, placement(calls, source, target), source.nbytes)

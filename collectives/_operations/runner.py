@@ -1,0 +1,101 @@
+"""From a public call to its communicator's `Calls`, for built-in communicators and users' own."""
+
+import weakref
+from collections.abc import Callable
+from functools import update_wrapper
+from itertools import accumulate, pairwise
+from typing import Any, NoReturn, TypeVar, cast
+
+import numpy as np
+
+from collectives.comm._backend import Backend
+from collectives.comm._buffer import Buffer, bytes_buffer, host_scratch
+from collectives.comm._calls import Calls, Job
+from collectives.comm._dtypes import DTYPES, OP_CODES, UINT8
+from collectives.comm._errors import UsageError
+from collectives.comm._extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._protocol import Communicator
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MEMBERS = [name for name in vars(Communicator) if not name.startswith("_")]
+
+
+class _ForeignMeeting:
+    """The agreement round of a user's own communicator, over its `all_gather`."""
+
+    def __init__(self, comm: Callable[[], Communicator | None]) -> None:
+        self._comm = comm
+        self.call: str | None = None
+        self.calls_made = 0
+        self.timeout: Any = ...
+
+    def share(self, blob: bytes) -> list[bytes]:
+        comm, int64 = self._comm(), DTYPES["int64"]
+        assert comm is not None
+        if self.timeout is not ...:
+            comm.barrier(self.timeout)
+        lengths = host_scratch(comm.size, int64)
+        comm.all_gather(Buffer(np.array([len(blob)], np.int64), int64), lengths, [1] * comm.size, None)
+        counts = lengths.owner.tolist()
+        joined = host_scratch(sum(counts), UINT8)
+        comm.all_gather(bytes_buffer(blob), joined, counts, None)
+        return [joined.owner[start:stop].tobytes() for start, stop in pairwise(accumulate(counts, initial=0))]
+
+    def describe(self) -> str:
+        return f"{self.call} (collective #{self.calls_made + 1})"
+
+    def check(self, call: str) -> None:
+        """Whether it is usable is the communicator's own business."""
+
+    def fail(self, error: BaseException) -> None:
+        """So is what a failure does to it."""
+
+
+_foreign: dict[int, Calls] = {}
+
+
+def calls_of(comm: Communicator, call: str = "collective") -> Calls:
+    if isinstance(comm, Backend):
+        return comm._calls
+    if id(comm) not in _foreign:
+        if missing := [name for name in _MEMBERS if not hasattr(comm, name)]:
+            if type(comm).__module__.startswith("mpi4py"):
+                raise UsageError(
+                    f"{call}: wrap the mpi4py communicator in collectives.MPICommunicator(...) first"
+                )
+            raise UsageError(
+                f"{call}: the first argument must be a communicator, such as collectives.init() returns; "
+                f"{type(comm).__name__} lacks {', '.join(missing)}"
+            )
+        try:
+            _foreign[id(comm)] = Calls(_ForeignMeeting(weakref.ref(comm)))
+            weakref.finalize(comm, _foreign.pop, id(comm))
+        except TypeError:  # a class with __slots__; it then lives as long as the process
+            _foreign[id(comm)] = Calls(_ForeignMeeting(lambda: comm))
+    return _foreign[id(comm)]
+
+
+def collective(call: str, async_op: bool, prepare: Callable[..., Job], comm: Communicator, *args: Any) -> Any:
+    """Run the job that `prepare(comm, calls, *args)` returns, now or in the background."""
+    calls = comm._calls if isinstance(comm, Backend) else calls_of(comm, call)
+    return (calls.start if async_op else calls.run)(call, prepare, comm, calls, *args)
+
+
+def refuse(call: str, comm: Communicator, error: UsageError) -> NoReturn:
+    """Raise `error` here, and a MismatchError that quotes it on the ranks that make the call properly."""
+
+    def prepare() -> Job:
+        raise error
+
+    calls_of(comm, call).run(call, prepare)
+    raise AssertionError("unreachable")
+
+
+def with_shortcut(function: F) -> F:
+    """Put the C entry point of the same name in front of a public function."""
+    function.__module__ = "collectives"
+    if not HAVE_CORE:
+        return function
+    entry = core.Entry(function, function.__name__, CORE_CALLS.index(function.__name__), Backend, OP_CODES)
+    return cast(F, update_wrapper(entry, function))

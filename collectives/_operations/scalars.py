@@ -1,0 +1,57 @@
+"""Python and NumPy scalars, which every rank combines from all ranks' values."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce as fold_left
+from typing import Any
+
+import numpy as np
+
+from collectives.comm._dtypes import ReduceOp, checked_op, dtype_of
+from collectives.comm._errors import UsageError
+from collectives.comm._fold import fold
+
+
+def is_scalar(value: object) -> bool:
+    if isinstance(value, np.generic):
+        dtype_of(value.dtype)
+    return isinstance(value, int | float | complex | np.generic)
+
+
+def check_reducible(value: Any, op: ReduceOp) -> None:
+    """Unlike tensors, scalars may change type, so only an order on complex numbers is refused."""
+    if isinstance(value, complex | np.complexfloating):
+        checked_op(op, dtype_of(np.dtype(complex)))
+
+
+def reduce(values: Sequence[Any], op: ReduceOp) -> Any:
+    """Combine one value from each rank, in the type that holds them all. Python's integers stay exact."""
+    try:
+        if any(isinstance(value, np.generic) for value in values):
+            return _reduce_numpy(values, op)
+        return _reduce_python(values, op)
+    except (OverflowError, TypeError) as error:  # every rank has the same values, so all raise
+        raise UsageError(f"all_reduce: the scalars {list(values)} have no common type: {error}") from None
+
+
+def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:
+    kind = next(k for k in (complex, float, int) if any(isinstance(value, k) for value in values))
+    if op in (ReduceOp.MIN, ReduceOp.MAX):
+        if any(value != value for value in values):
+            return math.nan
+        best = min(values) if op is ReduceOp.MIN else max(values)
+        return best if all(isinstance(value, bool) for value in values) else kind(best)
+    total = fold_left(operator.mul if op is ReduceOp.PROD else operator.add, map(kind, values))
+    return total / len(values) if op is ReduceOp.MEAN else total
+
+
+def _reduce_numpy(values: Sequence[Any], op: ReduceOp) -> Any:
+    dtype = dtype_of(np.result_type(*values))
+    if op is ReduceOp.MEAN and dtype.kind in ("int", "bool"):
+        dtype = dtype_of(np.dtype(np.float64))
+    elif dtype.kind == "bool" and op in (ReduceOp.SUM, ReduceOp.PROD):
+        dtype = dtype_of(np.dtype(np.int64))
+    inputs = [np.array([value], dtype.numpy) for value in values]
+    fold(inputs[0], inputs, dtype, op, len(values) if op is ReduceOp.MEAN else 1)
+    return inputs[0][0]

@@ -1,0 +1,278 @@
+"""Everything that the built-in communicators have in common. A back end adds a wire to it."""
+
+import marshal
+import os
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from collectives import topology as planning
+
+from . import _messages
+from ._arguments import checked_int, checked_timeout
+from ._buffer import Buffer
+from ._calls import Calls, Job
+from ._dtypes import ReduceOp
+from ._engine import Engine
+from ._errors import DistributedError, UsageError
+from ._extension import CORE_CALLS
+from ._ledger import PATHS
+from ._member import Member, by_host
+from ._planned import PlannedEngine
+from ._pool import POOL, Bytes
+from ._presence import Presence
+from ._protocol import Accept, Envelope, Meanwhile, Timeout, Transfers
+from ._rounds import Rounds
+from ._station import Station
+from ._wire import Wire
+
+if TYPE_CHECKING:
+    from collectives.topology import Topology
+
+    from ._core import Segment
+
+    TopologySource = Topology | str | os.PathLike[str] | None
+
+DEFAULT_TIMEOUT = 1800.0
+_CARRIED_BYTES = 1 << 15  # in all ranks' notes together
+
+
+class Backend:
+    """A `Communicator`, with the attributes that users read."""
+
+    backend: str
+    _wire_path: str
+    _shortcut: "Segment | None" = None  # the C entry points look here
+    _threads_allowed = True
+
+    def _open(self, wire: Wire, station: Station, members: Sequence[Member], timeout: float | None) -> None:
+        self.rank, self.size = wire.rank, wire.size
+        self._members = members
+        self._hosts = by_host(members)
+        self._neighbours = next(ranks for ranks in self._hosts if self.rank in ranks)
+        self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
+        self.device = members[self.rank].device
+        self._presence = Presence(wire, station, [member.id for member in members], timeout)
+        self._rounds = Rounds(self._presence)
+        self._calls = Calls(self._rounds, self._threads_allowed)
+        self._calls.carry_bytes = _CARRIED_BYTES // self.size
+        self._calls.carry_path = self._calls.message_path = self._wire_path
+        self._engines: dict[str | None, Engine] = {}
+        self._topology: Topology | None = None
+        self._host: Any = None
+        weakref.finalize(self, station.orphans.append, self._presence).atexit = False
+
+    def _connect(self, parent: Self | None) -> None:
+        """Collective: set up whatever else the back end needs, once all ranks are known to be here."""
+
+    def _settle(self, topology: "TopologySource", timeout: object) -> None:
+        """The end of a constructor: agree on its arguments, and connect."""
+
+        def prepare() -> Job:
+            checked_timeout(timeout)
+            self._topology = _load(topology, self.size)
+            digest = self._topology.fingerprint[:12] if self._topology else "detected"
+            return Job({"the topology": digest}, lambda notes: None)
+
+        try:
+            self._calls.run("init", prepare)
+            self._connect(None)
+            self._open_host()
+        except DistributedError:
+            self._presence.close("could not start")
+            raise
+        self._rounds.calls_made = 0
+        self._calls.ledger.calls.clear()
+        self._calls.ledger.bytes.clear()
+
+    def _open_host(self) -> None:
+        self._host = self._spawn(self._neighbours)
+
+    def _spawn(self, ranks: Sequence[int]) -> Self | None:
+        """Collective: the communicator of `ranks`, or None for no ranks."""
+        wire = self._rounds.step(self._presence.wire.split, ranks)
+        if wire is None:
+            return None
+        child = type(self).__new__(type(self))
+        child._threads_allowed = self._threads_allowed
+        members = [self._members[rank] for rank in ranks]
+        child._open(wire, self._presence.station, members, self._presence.timeout)
+        if self._topology:
+            try:
+                child._topology = self._topology.subset(ranks)
+            except UsageError:  # they are linked only through other ranks; the network will route
+                child._topology = None
+        child._connect(self)
+        return child
+
+    @property
+    def host(self) -> Self:
+        """The communicator of this host's ranks. It closes with this one."""
+        host: Self = self._host or self
+        return host
+
+    @property
+    def topology(self) -> "Topology":
+        if self._topology is None:
+            self._topology = self._detect_topology()
+        return self._topology
+
+    def _detect_topology(self) -> "Topology":
+        return planning.Topology.from_places(planning.Place(m.host, m.numa) for m in self._members)
+
+    def _engine(self, algorithm: str | None, buffer: Buffer) -> Engine:
+        if algorithm not in self._engines:
+            self._engines[algorithm] = self._make_engine(algorithm)
+        return self._engines[algorithm]
+
+    def _make_engine(self, algorithm: str | None) -> Engine:
+        if algorithm == "native":
+            algorithm = None
+        # On one host the default is the direct exchange, which combines in rank order.
+        direct = algorithm is None and len(self._hosts) == 1
+        topology = planning.Topology.cluster(1, self.size) if direct else self.topology
+        path = self._calls.carry_path if direct else self._wire_path
+        return PlannedEngine(topology, algorithm, self.rank, self._rounds.transfer, self._calls.ledger, path)
+
+    def _shared_bytes(self, nbytes: int) -> Bytes | None:
+        """Collective: zeroed memory that all ranks can reduce in place, if the back end has any."""
+        return None
+
+    def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp, algorithm: str | None = None) -> None:
+        self._rounds.step(self._engine(algorithm, source).all_reduce, source, target, op)
+
+    def broadcast(self, buffer: Buffer, root: int, algorithm: str | None = None) -> None:
+        self._rounds.step(self._engine(algorithm, buffer).broadcast, buffer, root)
+
+    def reduce_scatter(
+        self,
+        source: Buffer,
+        target: Buffer,
+        counts: Sequence[int],
+        op: ReduceOp,
+        algorithm: str | None = None,
+    ) -> None:
+        self._rounds.step(self._engine(algorithm, source).reduce_scatter, source, target, counts, op)
+
+    def all_gather(
+        self, source: Buffer, target: Buffer, counts: Sequence[int], algorithm: str | None = None
+    ) -> None:
+        self._rounds.step(self._engine(algorithm, source).all_gather, source, target, counts)
+
+    def exchange(self, sends: Transfers, recvs: Transfers) -> None:
+        self._calls.ledger.took(self._wire_path, "all_to_all")
+        self._rounds.step(self._rounds.transfer, sends, recvs)
+
+    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
+        _messages.send(self._presence, header, data, dest, tag, meanwhile)
+
+    def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: Timeout = ...) -> Envelope:
+        presence = self._presence
+        return _messages.recv(presence, source, tag, accept, presence.timeout if timeout is ... else timeout)
+
+    def barrier(self, timeout: Timeout = ...) -> None:
+        rounds, usual = self._rounds, self._rounds.timeout
+        rounds.timeout = usual if timeout is ... else timeout
+        try:
+            rounds.share(b"")
+        finally:
+            rounds.timeout = usual
+
+    def sync(self) -> None:
+        """Wait for this rank's background collectives."""
+        self._calls.drain()
+
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """Collective: a communicator for each color, ordered by key and then by rank. None opts out."""
+
+        def prepare() -> Job:
+            mine = None if color is None else checked_int("color", color)
+
+            def run(notes: list[bytes]) -> Self | None:
+                choices = [(*marshal.loads(note), rank) for rank, note in enumerate(notes)]
+                chosen = sorted(choice for choice in choices if mine is not None and choice[0] == mine)
+                child = self._spawn([rank for _, _, rank in chosen])
+                if child:
+                    child._open_host()
+                return child
+
+            return Job({}, run, marshal.dumps((mine, checked_int("key", key))))
+
+        child: Self | None = self._calls.run("split", prepare)
+        return child
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's calls, bytes, failures and paths on this communicator, and the process's pool."""
+        ledger, segment = self._calls.ledger, self._presence.segment
+        calls, nbytes, paths = Counter(ledger.calls), Counter(ledger.bytes), Counter(ledger.paths)
+        for call, (count, total) in zip(CORE_CALLS, segment.tally() if segment else (), strict=False):
+            calls[call] += count
+            nbytes[call] += total
+            paths["shared_memory"] += count
+        return {
+            "calls": calls.total(),
+            "bytes": nbytes.total(),
+            "failures": ledger.failures.total(),
+            "paths": {path: paths[path] for path in PATHS},
+            "operations": {call: {"calls": calls[call], "bytes": nbytes[call]} for call in sorted(+calls)},
+            "errors": dict(ledger.failures),
+            "pool": POOL.stats(),
+        }
+
+    def close(self) -> None:
+        """Finish background work and leave. It waits for no peer, and MPI stays as it is."""
+        if not self._presence.in_child:
+            self._calls.drain()
+            self._leave("has closed the communicator")
+
+    def _leave(self, reason: str) -> None:
+        self._calls.stop()
+        self._presence.close(reason)
+        self._engines.clear()
+        if self._host:
+            self._host._calls.drain()
+            self._host._leave(reason)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        elif not self._presence.in_child:
+            for comm in (self, self.host):
+                if not comm._calls.idle:
+                    comm._presence.fail(error)
+            self._leave(f"has closed the communicator after {type(error).__name__}: {error}")
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "a communicator cannot be pickled or copied: it belongs to one rank. "
+            "Give a worker process or a checkpoint `comm.rank` and `comm.size` instead"
+        )
+
+    def __repr__(self) -> str:
+        state = " (failed)" if self._presence.failure else " (closed)" if self._presence.closed else ""
+        return f"<{type(self).__name__}: rank {self.rank} of {self.size} on {self.device}{state}>"
+
+
+def initial_timeout(timeout: object) -> float | None:
+    """The deadline to start with. A bad one is refused later, in a way that reaches the other ranks."""
+    try:
+        return checked_timeout(timeout)
+    except UsageError:
+        return DEFAULT_TIMEOUT
+
+
+def _load(source: "TopologySource", size: int) -> "Topology | None":
+    if source is None:
+        return None
+    if not isinstance(source, planning.Topology | str | os.PathLike):
+        raise UsageError(f"topology must be a Topology or the path of a file, not {source!r}")
+    topology = source if isinstance(source, planning.Topology) else planning.Topology.load(source)
+    topology.require_size(size)
+    return topology

@@ -1,0 +1,59 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+MOST_INPUTS: int
+
+def fold(out: Any, inputs: list[Any], dtype: int, op: int, divisor: int, /) -> None: ...
+def kernels(select: str = ..., /) -> str: ...
+def segment_bytes(size: int, slot_bytes: int, /) -> int: ...
+def register_dtype(type_number: int, dtype: int, /) -> None: ...
+def register_tensor_types(
+    exchange_table: object,
+    tensor: type,
+    parameter: type,
+    is_neg: Callable[[Any], bool],
+    is_conj: Callable[[Any], bool],
+    requires_grad: Callable[[Any], bool],
+    bump_versions: Callable[[Sequence[Any]], object],
+    new_tensor: Callable[[Any, tuple[int, ...]], object],
+    /,
+) -> None: ...
+
+class _Keeper(Protocol):
+    def watch(self, call: str | None) -> Callable[[], float]: ...
+    def fail(self, error: BaseException) -> None: ...
+
+class Mapping:
+    def __init__(self, descriptor: int, nbytes: int, /) -> None: ...
+
+class Segment:
+    holds: int
+    @property
+    def running(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def __init__(
+        self,
+        mapping: Mapping,
+        rank: int,
+        size: int,
+        slot_bytes: int,
+        one_round_bytes: int,
+        crowded: bool,
+        keeper: _Keeper,
+        /,
+    ) -> None: ...
+    def run(
+        self, call: int, source: Any, target: Any, dtype: int, op: int, root: int, cuts: list[int] | None, /
+    ) -> bool: ...
+    def share(self, blob: bytes, /) -> list[bytes]: ...
+    def region(self, mappings: tuple[Mapping, ...], /) -> Any: ...  # a buffer: this rank's mapping
+    def has_posted(self, rank: int, /) -> bool: ...
+    def tally(self) -> list[tuple[int, int]]: ...
+    def close(self) -> None: ...
+
+class Entry:
+    def __init__(
+        self, function: Callable[..., Any], name: str, call: int, backend: type, ops: dict[str, int], /
+    ) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -1,0 +1,52 @@
+"""What ranks learn about each other at start-up."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    id: int  # its rank in the whole job
+    host: str
+    numa: int | None = None
+    cores: frozenset[int] = frozenset()
+    device: str = "cpu"
+
+
+def usable_cores() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def numa_node(cores: frozenset[int]) -> int | None:
+    """The NUMA node that holds all these cores, if one does."""
+    nodes = {
+        int(path.name.removeprefix("node"))
+        for core in cores
+        for path in Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")
+    }
+    return nodes.pop() if len(nodes) == 1 else None
+
+
+def private_cache_bytes() -> int:
+    """The size of a core's level-2 cache."""
+    with suppress(OSError, ValueError):
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
+    return 1 << 20
+
+
+def by_host(members: Sequence[Member]) -> list[list[int]]:
+    """The ranks of each host, in the order of their first ranks."""
+    hosts: dict[str, list[int]] = {}
+    for rank, member in enumerate(members):
+        hosts.setdefault(member.host, []).append(rank)
+    return list(hosts.values())
+
+
+def cores_per_rank(members: Sequence[Member], me: Member) -> float:
+    """This rank's fair share of the cores that it may run on. Below 1, ranks outnumber cores."""
+    neighbours = [member.cores for member in members if member.host == me.host]
+    return sum(1 / sum(core in cores for cores in neighbours) for core in me.cores)

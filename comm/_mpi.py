@@ -1,0 +1,143 @@
+"""The MPI back end: a host's ranks meet in shared memory, and hosts meet over MPI."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
+from ._engine import Engine
+from ._errors import CollectiveTimeoutError, PeerLostError, UsageError, name_ranks
+from ._member import Member, cores_per_rank, numa_node, usable_cores
+from ._pool import POOL, Bytes
+from ._process import STATION, start_mpi
+from ._shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
+from ._waiting import nap_after
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+    from ._backend import TopologySource
+
+
+class MPICommunicator(Backend):
+    """The ranks of an mpi4py communicator, by default the world. It works on a duplicate."""
+
+    backend = "mpi"
+    _wire_path = "mpi"
+
+    def __init__(
+        self,
+        mpi_comm: "MPI.Intracomm | None" = None,
+        *,
+        topology: "TopologySource" = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._start(mpi_comm, topology, timeout, "cpu")
+
+    def _start(
+        self, mpi_comm: "MPI.Intracomm | None", topology: "TopologySource", timeout: float | None, device: str
+    ) -> None:
+        world = start_mpi()
+        from mpi4py import MPI
+
+        from ._mpi_wire import MPIWire
+
+        if mpi_comm is None:
+            mpi_comm = world
+        if not isinstance(mpi_comm, MPI.Comm) or not mpi_comm or mpi_comm.Is_inter():
+            raise UsageError(f"MPICommunicator needs a live mpi4py intracommunicator, not {mpi_comm!r}")
+        comm = _duplicate(mpi_comm, initial_timeout(timeout))
+        self._threads_allowed = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._open(MPIWire(comm), STATION, _introduce(comm, device), initial_timeout(timeout))
+        self._settle(topology, timeout)
+
+    def _connect(self, parent: Self | None) -> None:
+        self._core_share: float = (
+            parent._core_share if parent else cores_per_rank(self._members, self._members[self.rank])
+        )
+        self._sharing_error: SharingError | None = parent._sharing_error if parent else None
+        segment = None
+        if len(self._hosts) < self.size and not self._sharing_error:
+            try:
+                segment = join_segments(self._rounds, self.rank, self._hosts, self._core_share < 0.999)
+            except SharingError as error:
+                self._sharing_error = error.with_traceback(None)
+                if self.rank == 0:
+                    warn_of_fallback(error)
+        self._segment = segment if len(self._hosts) == 1 else None
+        if self._segment:
+            self._calls.shortcut, self._calls.carry_path = self._segment, "shared_memory"
+            if os.environ.get("COLLECTIVES_FAST_PATH") != "0":
+                self._shortcut = self._segment
+        elif len(self._hosts) == 1 < self.size:
+            self._calls.carry_path = "fallback"
+
+    def _make_engine(self, algorithm: str | None) -> Engine:
+        if algorithm == "native":
+            from ._mpi_native import NativeEngine
+            from ._mpi_wire import MPIWire
+
+            assert isinstance(self._presence.wire, MPIWire)
+            return NativeEngine(self._presence.wire.comm, self._calls.ledger)
+        if self._segment and algorithm in (None, "all_to_all"):
+            return SegmentEngine(self._segment, self._calls.ledger)
+        return super()._make_engine(algorithm)
+
+    def _shared_bytes(self, nbytes: int) -> Bytes | None:
+        if not self._segment or not nbytes:
+            return None
+        try:
+            mappings = map_blocks(self._rounds.share, nbytes, range(self.size))
+        except SharingError as error:
+            if self.rank == 0:
+                warn_of_fallback(error)
+            return None
+        memory: Bytes = np.frombuffer(self._segment.region(tuple(mappings)), np.uint8)
+        POOL.account(memory, nbytes, "shared")
+        return memory
+
+
+def _duplicate(mpi_comm: "MPI.Intracomm", timeout: float | None) -> "MPI.Intracomm":
+    """Wait for all ranks without burning a core. There is no wire yet on which to ask who is missing."""
+    from mpi4py import MPI
+
+    ids = _world_ranks(mpi_comm)
+    comm, request = mpi_comm.Idup()
+    start = time.monotonic()
+    while not any(request.Test() for _ in range(16)):
+        waited = time.monotonic() - start
+        STATION.progress()
+        if gone := [rank for rank, id in enumerate(ids) if id in STATION.exited]:
+            raise PeerLostError(f"init: {name_ranks(gone)} exited without calling it")
+        if timeout is not None and waited > max(timeout, 10):  # processes start at different speeds
+            raise CollectiveTimeoutError(f"init: not all {len(ids)} ranks called it within {waited:.0f} s")
+        time.sleep(nap_after(waited))
+    return MPI.Intracomm(comm)
+
+
+def _world_ranks(comm: "MPI.Intracomm") -> list[int]:
+    from mpi4py import MPI
+
+    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    ranks = group.Translate_ranks(None, world)
+    group.Free()
+    world.Free()
+    return ranks
+
+
+def _introduce(comm: "MPI.Intracomm", device: str) -> list[Member]:
+    """A host is whatever MPI says can share memory; its name only labels it."""
+    from mpi4py import MPI
+
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    leader = node.bcast(comm.rank)
+    node.Free()
+    cores = usable_cores()
+    me = Member(MPI.COMM_WORLD.rank, MPI.Get_processor_name(), numa_node(cores), cores, device)
+    leaders, members = zip(*comm.allgather((leader, me)), strict=True)
+    names = {leader: members[leader].host for leader in leaders}
+    if len(set(names.values())) < len(names):
+        names = {leader: f"{name}/{number}" for number, (leader, name) in enumerate(names.items())}
+    return [member._replace(host=names[leader]) for leader, member in zip(leaders, members, strict=True)]

@@ -1,0 +1,48 @@
+"""A wire over one MPI communicator, which it owns."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from mpi4py import MPI
+
+from ._wire import MAIL, Post
+
+
+class MPIWire:
+    spins = 8
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        comm.Set_errhandler(MPI.ERRORS_RETURN)
+        self.comm = comm
+        self.rank, self.size = comm.rank, comm.size
+        self.isend: Post = comm.Isend
+        self.irecv: Post = comm.Irecv
+
+    def next_letter(self, memory: memoryview) -> bool:
+        # Not a standing Irecv: MPICH 5.0 loses messages when shared memory and UCX race to match one.
+        message = self.comm.Improbe(MPI.ANY_SOURCE, MAIL)
+        if message is None:
+            return False
+        message.Recv(memory)
+        return True
+
+    def pause(self, seconds: float) -> None:
+        if seconds:
+            time.sleep(seconds)
+        else:
+            os.sched_yield()
+
+    def split(self, members: Sequence[int]) -> "MPIWire | None":
+        if not members:
+            self.comm.Split(MPI.UNDEFINED)
+            return None
+        return MPIWire(MPI.Intracomm(self.comm.Split(members[0], members.index(self.rank))))
+
+    def discard(self) -> None:
+        status = MPI.Status()
+        while message := self.comm.Improbe(status=status):
+            message.Recv(bytearray(status.Get_count()))
+
+    def free(self) -> None:
+        self.comm.Free()

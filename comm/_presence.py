@@ -1,0 +1,181 @@
+"""Who is still there: goodbyes, roll calls, and the life of one communicator's end.
+
+Every rank counts the collective steps it has completed. A goodbye carries that count, so a waiting rank
+can tell a peer that left after doing its part from one that never will.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ._errors import CollectiveTimeoutError, DistributedError, PeerLostError, UsageError
+from ._mailbox import Mailbox
+from ._station import Station
+from ._wire import Request, Wire
+
+if TYPE_CHECKING:
+    from ._core import Segment
+
+IN_CHILD = (
+    "this process is a child of a rank (a DataLoader worker?), and only the rank itself can communicate. "
+    "Pass the rank and size to the child as plain numbers"
+)
+_LONGEST_REASON = 1000  # characters; a notice must fit in one letter
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+class Goodbye(NamedTuple):
+    steps: int
+    reason: str  # completes "rank 1 ..."
+    failed: bool = False
+    final: bool = True  # nothing follows it; a rank that failed sends its final one when it exits
+    exiting: bool = False
+    missing: Sequence[int] = ()  # the ranks that a collective timed out on
+
+
+class RollCall(NamedTuple):
+    number: int
+
+
+class Answer(NamedTuple):
+    number: int
+    steps: int
+    in_collective: bool
+    activity: str
+
+
+class Presence:
+    def __init__(self, wire: Wire, station: Station, ids: Sequence[int], timeout: float | None) -> None:
+        self.wire, self.station, self.timeout = wire, station, timeout
+        self.ids = ids  # each rank's number in the whole job
+        self.peers = [rank for rank in range(wire.size) if rank != wire.rank]
+        self.segment: Segment | None = None
+        self.goodbyes: dict[int, Goodbye] = {}  # each peer's first
+        self.answers: dict[int, Answer] = {}
+        self.failure: DistributedError | None = None
+        self.suspects: set[int] = set()  # the ranks that the failure blames
+        self.closed = False
+        self.in_collective = False
+        self.steps_in_python = 0
+        self.still_open = set(self.peers)
+        self._forks = _forks
+        self._roll_calls = 0
+        self._said_final = False
+        with station.lock:
+            self.mailbox = Mailbox(wire, station, self._hear)
+            station.progress()  # frees what earlier communicators have finished with
+            station.lines.append(self)
+
+    @property
+    def shortcuts_taken(self) -> int:
+        return sum(calls for calls, _ in self.segment.tally()) if self.segment else 0
+
+    @property
+    def steps(self) -> int:
+        return self.steps_in_python + self.shortcuts_taken
+
+    @property
+    def in_child(self) -> bool:
+        return self._forks != _forks
+
+    def check(self, call: str) -> None:
+        """Raise unless the communicator can be used."""
+        if self._forks != _forks:
+            raise UsageError(f"{call}: {IN_CHILD}")
+        if self.failure is not None:
+            text = f"{call}: this communicator has failed and cannot be used again. {self.failure}"
+            if isinstance(self.failure, CollectiveTimeoutError):
+                raise CollectiveTimeoutError(text, self.failure.missing_ranks)
+            raise type(self.failure)(text)
+        if self.closed:
+            raise UsageError(f"{call}: the communicator is closed")
+
+    def call_roll(self, ranks: Sequence[int]) -> None:
+        """Ask ranks where they are. Those that are waiting, on any communicator, answer."""
+        with self.station.lock:
+            self._roll_calls += 1
+            self.answers.clear()
+            for rank in ranks:
+                if rank not in self.goodbyes and not self._said_final:
+                    self.mailbox.notify(rank, RollCall(self._roll_calls))
+
+    def fail(self, error: BaseException) -> None:
+        """Give up on the communicator, and tell the peers why."""
+        with self.station.lock:
+            if self.failure is not None or self.closed:
+                return
+            text = f"{type(error).__name__}: {error}".removesuffix(": ")
+            timed_out = isinstance(error, CollectiveTimeoutError)
+            if isinstance(error, CollectiveTimeoutError):  # a copy, which holds no frames and so no tensors
+                self.failure = CollectiveTimeoutError(str(error), error.missing_ranks)
+            elif isinstance(error, PeerLostError):
+                self.failure = PeerLostError(str(error))
+            else:
+                self.failure = DistributedError(f"A call was interrupted by {text}")
+            if self.segment:
+                self.segment.holds += 1
+            missing = sorted(self.suspects)[:_LONGEST_REASON] if timed_out and self.in_collective else ()
+            self._tell(
+                Goodbye(self.steps, f"gave up after {text}", failed=True, final=False, missing=missing)
+            )
+
+    def abandon(self, recvs: Sequence[Request], sends: Sequence[Request], memory: object) -> None:
+        """Stop waiting for requests. MPI may still use their memory, so it is kept."""
+        with self.station.lock:
+            for request in recvs:
+                if not request.Test():
+                    request.Cancel()
+            for request in (*recvs, *sends):
+                self.mailbox.see_through(request, memory)
+
+    def close(self, reason: str, exiting: bool = False) -> None:
+        with self.station.lock:
+            if not self._said_final and (self.failure is None or exiting):
+                self._said_final = True
+                self._tell(Goodbye(self.steps, reason, exiting=exiting))
+            self.closed = True
+            if self.segment:
+                self.segment.close()
+            if self in self.station.lines:
+                self.progress()
+
+    def progress(self) -> bool:
+        self.mailbox.collect()
+        settled = self.mailbox.settled()
+        if not self.closed:
+            return self.mailbox.park()
+        self.mailbox.drop_messages()
+        # MPI reuses the ids of freed communicators, so nothing may be left on the wire.
+        if self._said_final and not self.still_open:
+            self.wire.discard()
+            if settled:
+                self.wire.free()
+                self.station.lines.remove(self)
+        return False
+
+    def _tell(self, goodbye: Goodbye) -> None:
+        for rank in self.peers:
+            self.mailbox.notify(rank, goodbye._replace(reason=goodbye.reason[:_LONGEST_REASON]))
+
+    def _hear(self, source: int, notice: Goodbye | RollCall | Answer) -> None:
+        if isinstance(notice, Goodbye):
+            self.goodbyes.setdefault(source, notice)
+            if notice.final:
+                self.still_open.discard(source)
+            if notice.exiting:
+                self.station.exited.add(self.ids[source])
+        elif isinstance(notice, Answer):
+            if notice.number == self._roll_calls:
+                self.answers[source] = notice
+        elif not self._said_final:
+            answer = Answer(notice.number, self.steps, self.in_collective, self.station.activity)
+            self.mailbox.notify(source, answer)

@@ -1,0 +1,148 @@
+"""The steps that all ranks take together: sharing a record, and transfers over the wire."""
+
+import marshal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+import numpy as np
+
+from ._presence import Presence
+from ._protocol import Meanwhile, Transfers
+from ._waiting import ARRIVAL, TRANSFER, Wait, spin
+from ._wire import DATA, ROUND, Request, post_pieces
+
+if TYPE_CHECKING:
+    from ._core import Segment
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_INBOX_BYTES = 1 << 16
+
+
+class Rounds:
+    def __init__(self, presence: Presence) -> None:
+        self._presence = presence
+        self._wire = presence.wire
+        self._inbox = np.empty(_INBOX_BYTES, np.uint8).data
+        self.timeout = presence.timeout  # of the current call
+        self.call: str | None = None  # its name
+        self.calls_made = 0
+        self.check = presence.check
+        self.fail = presence.fail
+        self.regroup([[rank] for rank in range(self._wire.size)], None)
+
+    def regroup(self, groups: Sequence[Sequence[int]], segment: "Segment | None") -> None:
+        """Let each group of ranks meet in its segment, and only its first rank use the wire."""
+        self._presence.segment = self._segment = segment
+        self._one_group = len(groups) == 1
+        mine = next(index for index, group in enumerate(groups) if self._wire.rank in group)
+        self._leads = groups[mine][0] == self._wire.rank
+        around = [*groups[mine:], *groups[:mine]]
+        # Bruck's all-gather: at distance d, pass the first d groups we hold to the leader d places back.
+        distances = [1 << step for step in range((len(groups) - 1).bit_length())]
+        self._hops = [
+            (around[-d][0], around[d][0], sum(map(len, around[: min(d, len(groups) - d)]))) for d in distances
+        ]
+        self._order = np.argsort([rank for group in around for rank in group]).tolist()
+
+    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run one collective step. If it breaks off, so does the communicator."""
+        presence = self._presence
+        presence.check(self.call or "collective")
+        presence.in_collective = True
+        try:
+            result = action(*args, **kwargs)
+            presence.steps_in_python += 1
+            return result
+        except BaseException as error:
+            presence.fail(error)
+            raise
+        finally:
+            presence.in_collective = False
+
+    def share(self, blob: bytes) -> list[bytes]:
+        """Every rank's bytes, in rank order. No rank returns before all have called."""
+        return self.step(self._share, blob)
+
+    def _share(self, blob: bytes) -> list[bytes]:
+        segment = self._segment
+        blobs = segment.share(blob) if segment else [blob]
+        if self._one_group:
+            return blobs
+        if self._leads:
+            for dest, source, count in self._hops:
+                blobs += marshal.loads(self._swap(marshal.dumps(blobs[:count]), dest, source))
+            blobs = [blobs[index] for index in self._order]
+            if segment:
+                segment.share(marshal.dumps(blobs))
+            return blobs
+        assert segment
+        everyone: list[bytes] = marshal.loads(segment.share(b"")[0])
+        return everyone
+
+    def _swap(self, outgoing: bytes, dest: int, source: int) -> memoryview:
+        """Send and receive bytes of any length. A long message is announced by its length."""
+        wire, inbox = self._wire, self._inbox
+        fits = len(outgoing) < _INBOX_BYTES
+        first = b"\0" + outgoing if fits else b"\1" + len(outgoing).to_bytes(8, "little")
+        sends, recvs = [wire.isend(first, dest, ROUND)], [wire.irecv(inbox, source, ROUND)]
+        self._complete(recvs, sends, first, ARRIVAL)
+        if fits and not inbox[0]:
+            return inbox[1:]
+        incoming = np.empty(int.from_bytes(inbox[1:9], "little") if inbox[0] else 0, np.uint8)
+        sends = [] if fits else post_pieces(wire.isend, np.frombuffer(outgoing, np.uint8), dest, ROUND)
+        recvs = post_pieces(wire.irecv, incoming, source, ROUND) if inbox[0] else []
+        self._complete(recvs, sends, (outgoing, incoming), TRANSFER)
+        return incoming.data if inbox[0] else inbox[1:]
+
+    def transfer(self, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
+        """Within a step: start all transfers of host buffers, call `meanwhile`, then wait."""
+        wire = self._wire
+        incoming: list[Request] = []
+        outgoing: list[Request] = []
+        for peer, buffer in recvs:
+            if buffer.count:
+                incoming += post_pieces(wire.irecv, buffer.memory(), peer, DATA)
+        for peer, buffer in sends:
+            if buffer.count:
+                outgoing += post_pieces(wire.isend, buffer.memory(), peer, DATA)
+        self._complete(incoming, outgoing, (sends, recvs), TRANSFER, meanwhile)
+
+    def _complete(
+        self,
+        recvs: list[Request],
+        sends: list[Request],
+        memory: object,
+        awake: float,
+        meanwhile: Meanwhile = None,
+    ) -> None:
+        requests = sends + recvs
+        try:
+            if meanwhile:
+                meanwhile()
+            if not spin(requests, self._wire.spins):
+                self.wait(awake).for_requests(requests)
+        except BaseException:
+            self._presence.abandon(recvs, sends, (memory, self._inbox))
+            raise
+
+    def describe(self, call: str | None = None) -> str:
+        number = self.calls_made + self._presence.shortcuts_taken + 1
+        name = call or self.call
+        return f"{name} (collective #{number})" if name else "a collective"
+
+    def wait(self, awake: float = ARRIVAL, call: str | None = None) -> Wait:
+        return Wait(self._presence, self.describe(call), self.timeout, awake=awake)
+
+    def watch(self, call: str | None) -> Callable[[], float]:
+        """The segment's wait has become long. `call` is set if it is inside a shortcut."""
+        wait, presence = self.wait(awake=0, call=call), self._presence
+
+        def tick() -> float:
+            was_inside, presence.in_collective = presence.in_collective, True
+            seconds = wait.tick()
+            presence.in_collective = was_inside
+            return seconds and max(seconds, 5e-4)  # the futex wakes us, so there is no hurry
+
+        return tick

@@ -1,0 +1,60 @@
+"""The back ends that need no MPI: ranks that are threads, and the one rank that is alone."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
+from ._member import Member
+from ._station import Station
+from ._thread_wire import Hub, ThreadWire
+
+if TYPE_CHECKING:
+    from ._backend import TopologySource
+
+
+class ThreadRank:
+    """One rank of a job made of threads. It opens any number of independent communicators."""
+
+    def __init__(self, hub: Hub, rank: int) -> None:
+        self.station = Station()
+        self._wire = ThreadWire(hub, rank)
+
+    @classmethod
+    def job(cls, size: int) -> "list[ThreadRank]":
+        hub = Hub([threading.Event() for _ in range(size)])
+        return [cls(hub, rank) for rank in range(size)]
+
+    def new_wire(self) -> ThreadWire:
+        wire = self._wire.split(range(self._wire.size))
+        assert wire
+        return wire
+
+
+class _Current(threading.local):
+    rank: ThreadRank | None = None
+
+
+#: The rank that this thread plays inside `testing.run`.
+current = _Current()
+
+
+class ThreadCommunicator(Backend):
+    backend = "threads"
+    _wire_path = "threads"
+
+    def __init__(
+        self, rank: ThreadRank, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> None:
+        wire = rank.new_wire()
+        members = [Member(number, "localhost") for number in range(wire.size)]
+        self._open(wire, rank.station, members, initial_timeout(timeout))
+        self._settle(topology, timeout)
+
+
+class NoOpCommunicator(ThreadCommunicator):
+    """Rank 0 of 1, with the checks, shapes and results of any other communicator."""
+
+    backend = "noop"
+
+    def __init__(self, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        super().__init__(ThreadRank.job(1)[0], topology=topology, timeout=timeout)

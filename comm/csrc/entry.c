@@ -1,0 +1,133 @@
+/* A public function as a C callable: it tries the shortcut, and otherwise calls the Python function. */
+#include "core.h"
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *dict, *function, *name, *backend_type, *ops;
+    int call;
+} Entry;
+
+static PyObject *segment_name, *op_name, *root_name, *out_name;
+
+static bool read_op(const Entry *self, PyObject *op, Record *record) {
+    PyObject *code = PyUnicode_Check(op) ? PyDict_GetItem(self->ops, op) : NULL;
+    if (code)
+        record->op = (uint8_t)PyLong_AsLong(code);
+    return code;
+}
+
+static bool read_root(PyObject *root, int size, Record *record) {
+    int overflow;
+    long value = PyLong_CheckExact(root) ? PyLong_AsLongAndOverflow(root, &overflow) : -1;
+    record->root = (int32_t)value;
+    return value >= 0 && value < size;
+}
+
+/* Takes (comm, x, op or root, *, out). Any other argument is Python's business. */
+static bool read_arguments(const Entry *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                           int size, Request *request) {
+    if (self->call == BARRIER)
+        return count == 1 && !keywords;
+    PyObject *third_name = self->call == BROADCAST ? root_name : self->call == ALL_GATHER ? NULL : op_name;
+    if (count < 2 || count > (third_name ? 3 : 2))
+        return false;
+    request->x = args[1];
+    PyObject *third = count == 3 ? args[2] : NULL;
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+        PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[count + i];
+        if (name == out_name && self->call != BROADCAST)
+            request->out = value == Py_None ? NULL : value;
+        else if (name == third_name && !third)
+            third = value;
+        else
+            return false;
+    }
+    if (!third)
+        return true;
+    return third_name == op_name ? read_op(self, third, &request->record) : read_root(third, size, &request->record);
+}
+
+static PyObject *try_shortcut(Entry *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    if (!count || in_forked_child || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
+        return NULL;
+    PyObject *object = PyObject_GetAttr(args[0], segment_name), *result = NULL;
+    if (object && Py_IS_TYPE(object, &SegmentType)) {
+        Segment *segment = (Segment *)object;
+        Request request = {.name = self->name, .record = {.call = (uint8_t)self->call, .shortcut = 1}};
+        if (!segment->holds && !segment->running &&
+            read_arguments(self, args, count, keywords, segment->team.size, &request)) {
+            segment->running = PyThread_get_thread_ident(); /* already now: torch may release the GIL */
+            result = shortcuts[self->call](segment, &request);
+            segment->running = 0;
+        }
+    }
+    Py_XDECREF(object);
+    return result;
+}
+
+static PyObject *entry_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+    Entry *self = (Entry *)object;
+    PyObject *result = try_shortcut(self, args, PyVectorcall_NARGS(flagged_count), keywords);
+    if (result || PyErr_Occurred())
+        return result;
+    return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
+}
+
+static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *function, *name, *backend_type, *ops;
+    int call;
+    if (!PyArg_ParseTuple(args, "OUiO!O!", &function, &name, &call, &PyType_Type, &backend_type, &PyDict_Type, &ops))
+        return NULL;
+    if (call < 0 || call >= SHORTCUT_CALLS)
+        return PyErr_Format(PyExc_ValueError, "no shortcut has number %d", call);
+    if (!out_name && !((segment_name = PyUnicode_InternFromString("_shortcut")) &&
+                       (op_name = PyUnicode_InternFromString("op")) &&
+                       (root_name = PyUnicode_InternFromString("root")) &&
+                       (out_name = PyUnicode_InternFromString("out"))))
+        return NULL;
+    Entry *self = (Entry *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->vectorcall = entry_call;
+    self->function = Py_NewRef(function);
+    self->name = Py_NewRef(name);
+    self->backend_type = Py_NewRef(backend_type);
+    self->ops = Py_NewRef(ops);
+    self->call = call;
+    return (PyObject *)self;
+}
+
+static void entry_dealloc(Entry *self) {
+    Py_XDECREF(self->dict);
+    Py_DECREF(self->function);
+    Py_DECREF(self->name);
+    Py_DECREF(self->backend_type);
+    Py_DECREF(self->ops);
+    Py_TYPE(self)->tp_free(self);
+}
+
+/* These three make it print, bind and pickle like the function it stands for. */
+static PyObject *entry_repr(Entry *self) { return PyObject_Repr(self->function); }
+
+static PyObject *entry_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type)) {
+    return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+static PyObject *entry_reduce(Entry *self, PyObject *Py_UNUSED(ignored)) { return Py_NewRef(self->name); }
+
+PyTypeObject EntryType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "collectives.comm._core.Entry",
+    .tp_basicsize = sizeof(Entry),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_new = entry_new,
+    .tp_dealloc = (destructor)entry_dealloc,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(Entry, vectorcall),
+    .tp_dictoffset = offsetof(Entry, dict),
+    .tp_repr = (reprfunc)entry_repr,
+    .tp_descr_get = entry_get,
+    .tp_methods = (PyMethodDef[]){{"__reduce__", (PyCFunction)entry_reduce, METH_NOARGS, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, NULL, NULL, NULL}, {0}},
+};

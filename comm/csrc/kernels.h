@@ -1,0 +1,156 @@
+/* The kernels, written once and compiled for each vector width. The including file defines TABLE.
+ *
+ * A format `f` has load_f, which spreads a block over an array of accumulators in any order, and
+ * store_f, which undoes that. Loops have constant bounds, so the accumulators stay in registers. */
+#include "floats.h"
+#include "fold.h"
+
+#define PLAIN_FORMAT(format, Item)                                                                 \
+    INLINE void load_##format(Item *lanes, const char *block) {                                    \
+        for (size_t i = 0; i < BLOCK / sizeof(Item); i++)                                          \
+            memcpy(lanes + i, block + i * sizeof(Item), sizeof(Item));                             \
+    }                                                                                              \
+    INLINE void store_##format(char *block, const Item *lanes) {                                   \
+        for (size_t i = 0; i < BLOCK / sizeof(Item); i++)                                          \
+            memcpy(block + i * sizeof(Item), lanes + i, sizeof(Item));                             \
+    }
+
+#define NARROW_FORMAT(format, Item, e, m, infinities)                                              \
+    INLINE void load_##format(float *lanes, const char *block) {                                   \
+        Item items[BLOCK / sizeof(Item)];                                                          \
+        memcpy(items, block, BLOCK);                                                               \
+        for (size_t i = 0; i < BLOCK / sizeof(Item); i++)                                          \
+            lanes[i] = widen(items[i], e, m, infinities);                                          \
+    }                                                                                              \
+    INLINE void store_##format(char *block, const float *lanes) {                                  \
+        Item items[BLOCK / sizeof(Item)];                                                          \
+        for (size_t i = 0; i < BLOCK / sizeof(Item); i++)                                          \
+            items[i] = (Item)narrow(lanes[i], e, m, infinities);                                   \
+        memcpy(block, items, BLOCK);                                                               \
+    }
+
+NARROW_FORMAT(e4m3, uint8_t, 4, 3, false)
+NARROW_FORMAT(e5m2, uint8_t, 5, 2, true)
+#ifndef HARDWARE_FLOAT16
+NARROW_FORMAT(f16, uint16_t, 5, 10, true)
+#endif
+
+/* Even and odd items go to separate lanes, which needs no shuffle. */
+INLINE void load_bf16(float *lanes, const char *block) {
+    for (size_t i = 0; i < BLOCK / 4; i++) {
+        uint32_t pair;
+        memcpy(&pair, block + 4 * i, 4);
+        lanes[i] = float_of(pair << 16);
+        lanes[BLOCK / 4 + i] = float_of(pair & 0xffff0000);
+    }
+}
+
+INLINE void store_bf16(char *block, const float *lanes) {
+    for (size_t i = 0; i < BLOCK / 4; i++) {
+        uint32_t pair = round_to_bfloat16(lanes[i]) >> 16;
+        pair |= round_to_bfloat16(lanes[BLOCK / 4 + i]) & 0xffff0000;
+        memcpy(block + 4 * i, &pair, 4);
+    }
+}
+
+#define EACH(statement) for (size_t i = 0; i < LANES; i++) statement
+#define ADD EACH(a[i] += b[i])
+#define MULTIPLY EACH(a[i] *= b[i])
+#define WRAPPING_MULTIPLY EACH(a[i] *= 1u * b[i]) /* 1u: narrow types would promote to signed int */
+#define LEAST EACH(a[i] = a[i] < b[i] ? a[i] : b[i])
+#define GREATEST EACH(a[i] = a[i] > b[i] ? a[i] : b[i])
+#define LEAST_OR_NAN EACH(a[i] = (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i])
+#define GREATEST_OR_NAN EACH(a[i] = (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i])
+#define DIVIDE if (divisor != 1) EACH(a[i] /= divisor)
+#define NOTHING (void)divisor
+
+#define KERNEL(name, format, Lane, item_bytes, combine, finish)                                    \
+    static void name(char *const *outs, int n_outs, const char *const *ins, int n_ins,             \
+                     size_t nbytes, int divisor) {                                                 \
+        enum { LANES = BLOCK / item_bytes };                                                       \
+        for (size_t at = 0; at < nbytes; at += BLOCK) {                                            \
+            Lane a[LANES], b[LANES];                                                               \
+            char result[BLOCK];                                                                    \
+            load_##format(a, ins[0] + at);                                                         \
+            for (int k = 1; k < n_ins; k++) {                                                      \
+                load_##format(b, ins[k] + at);                                                     \
+                combine;                                                                           \
+            }                                                                                      \
+            finish;                                                                                \
+            store_##format(result, a);                                                             \
+            for (int k = 0; k < n_outs; k++)                                                       \
+                copy_block(outs[k] + at, result);                                                  \
+        }                                                                                          \
+    }
+
+#define FLOAT_KERNELS(format, Lane, item_bytes)                                                    \
+    KERNEL(sum_##format, format, Lane, item_bytes, ADD, DIVIDE)                                    \
+    KERNEL(prod_##format, format, Lane, item_bytes, MULTIPLY, NOTHING)                             \
+    KERNEL(min_##format, format, Lane, item_bytes, LEAST_OR_NAN, NOTHING)                          \
+    KERNEL(max_##format, format, Lane, item_bytes, GREATEST_OR_NAN, NOTHING)
+
+/* Signed sums and products are the unsigned ones, which wrap. */
+#define INTEGER_KERNELS(bits)                                                                      \
+    PLAIN_FORMAT(u##bits, uint##bits##_t)                                                          \
+    PLAIN_FORMAT(i##bits, int##bits##_t)                                                           \
+    KERNEL(sum_u##bits, u##bits, uint##bits##_t, (bits / 8), ADD, NOTHING)                         \
+    KERNEL(prod_u##bits, u##bits, uint##bits##_t, (bits / 8), WRAPPING_MULTIPLY, NOTHING)          \
+    KERNEL(min_u##bits, u##bits, uint##bits##_t, (bits / 8), LEAST, NOTHING)                       \
+    KERNEL(max_u##bits, u##bits, uint##bits##_t, (bits / 8), GREATEST, NOTHING)                    \
+    KERNEL(min_i##bits, i##bits, int##bits##_t, (bits / 8), LEAST, NOTHING)                        \
+    KERNEL(max_i##bits, i##bits, int##bits##_t, (bits / 8), GREATEST, NOTHING)
+
+/* Real and imaginary parts go to separate halves. Left interleaved, compilers fuse the products. */
+#define COMPLEX_KERNEL(format, Part)                                                               \
+    INLINE void load_##format(Part *lanes, const char *block) {                                    \
+        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
+        for (size_t i = 0; i < HALF; i++) {                                                        \
+            memcpy(lanes + i, block + 2 * i * sizeof(Part), sizeof(Part));                         \
+            memcpy(lanes + HALF + i, block + (2 * i + 1) * sizeof(Part), sizeof(Part));            \
+        }                                                                                          \
+    }                                                                                              \
+    INLINE void store_##format(char *block, const Part *lanes) {                                   \
+        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
+        for (size_t i = 0; i < HALF; i++) {                                                        \
+            memcpy(block + 2 * i * sizeof(Part), lanes + i, sizeof(Part));                         \
+            memcpy(block + (2 * i + 1) * sizeof(Part), lanes + HALF + i, sizeof(Part));            \
+        }                                                                                          \
+    }                                                                                              \
+    INLINE void multiply_##format(Part *a, const Part *b) {                                        \
+        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
+        for (size_t re = 0, im = HALF; re < HALF; re++, im++) {                                    \
+            Part real = a[re] * b[re] - a[im] * b[im];                                             \
+            a[im] = a[re] * b[im] + a[im] * b[re];                                                 \
+            a[re] = real;                                                                          \
+        }                                                                                          \
+    }                                                                                              \
+    KERNEL(prod_##format, format, Part, sizeof(Part), multiply_##format(a, b), NOTHING)
+
+PLAIN_FORMAT(f64, double)
+PLAIN_FORMAT(f32, float)
+FLOAT_KERNELS(f64, double, 8)
+FLOAT_KERNELS(f32, float, 4)
+FLOAT_KERNELS(f16, float, 2)
+FLOAT_KERNELS(bf16, float, 2)
+FLOAT_KERNELS(e4m3, float, 1)
+FLOAT_KERNELS(e5m2, float, 1)
+INTEGER_KERNELS(64)
+INTEGER_KERNELS(32)
+INTEGER_KERNELS(16)
+INTEGER_KERNELS(8)
+COMPLEX_KERNEL(c64, float)
+COMPLEX_KERNEL(c128, double)
+
+#define ROW(arithmetic, order) {sum_##arithmetic, prod_##arithmetic, min_##order, max_##order}
+
+KernelTable TABLE = {
+    [FLOAT64] = ROW(f64, f64),         [FLOAT32] = ROW(f32, f32),
+    [FLOAT16] = ROW(f16, f16),         [BFLOAT16] = ROW(bf16, bf16),
+    [FLOAT8_E4M3FN] = ROW(e4m3, e4m3), [FLOAT8_E5M2] = ROW(e5m2, e5m2),
+    [INT64] = ROW(u64, i64),           [UINT64] = ROW(u64, u64),
+    [INT32] = ROW(u32, i32),           [UINT32] = ROW(u32, u32),
+    [INT16] = ROW(u16, i16),           [UINT16] = ROW(u16, u16),
+    [INT8] = ROW(u8, i8),              [UINT8] = ROW(u8, u8),
+    [COMPLEX64] = {sum_f32, prod_c64}, [COMPLEX128] = {sum_f64, prod_c128},
+    [BOOL] = {[MIN] = min_u8, [MAX] = max_u8},
+};

@@ -1,0 +1,37 @@
+/* The kernels for 512-bit x86 vectors. */
+#include "fold.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,prefer-vector-width=512")
+#endif
+
+#include "floats.h"
+
+INLINE void copy_block(char *to, const char *from) {
+    for (size_t i = 0; i < BLOCK; i += 64)
+        _mm512_storeu_si512((void *)(to + i), _mm512_loadu_si512((const void *)(from + i)));
+}
+
+INLINE void load_f16(float *lanes, const char *block) {
+    for (size_t i = 0; i < BLOCK / 2; i += 16)
+        _mm512_storeu_ps(lanes + i, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(block + 2 * i))));
+}
+
+INLINE void store_f16(char *block, const float *lanes) {
+    for (size_t i = 0; i < BLOCK / 2; i += 16)
+        _mm256_storeu_si256((void *)(block + 2 * i), _mm512_cvtps_ph(_mm512_loadu_ps(lanes + i), 0));
+}
+
+#define HARDWARE_FLOAT16
+#define TABLE avx512_kernels
+#include "kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,87 @@
+/* The module collectives.comm._core. Its interface is described in _core.pyi. */
+#include "core.h"
+
+#include <pthread.h>
+
+enum { MOST_INPUTS = 1024 }; /* bounds the stack that fold uses */
+
+bool in_forked_child;
+
+static void note_fork(void) { in_forked_child = true; }
+
+static PyObject *core_fold(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer out;
+    PyObject *list;
+    Reduction how;
+    if (!PyArg_ParseTuple(args, "w*O!iii", &out, &PyList_Type, &list, &how.dtype, &how.op, &how.divisor))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(list);
+    if (count < 1 || count > MOST_INPUTS || !can_fold(how.dtype, how.op)) {
+        PyBuffer_Release(&out);
+        return PyErr_Format(PyExc_ValueError, "cannot fold these inputs");
+    }
+    Py_buffer views[count];
+    const char *ins[count];
+    int held = 0;
+    bool equal = true;
+    for (; held < count && !PyObject_GetBuffer(PyList_GET_ITEM(list, held), &views[held], PyBUF_SIMPLE); held++) {
+        ins[held] = views[held].buf;
+        equal &= views[held].len == out.len;
+    }
+    if (held == count && equal) {
+        PyThreadState *saved = out.len >= LONG_CALL_BYTES ? PyEval_SaveThread() : NULL;
+        char *result = out.buf;
+        fold(how, &result, 1, ins, held, (size_t)out.len);
+        if (saved)
+            PyEval_RestoreThread(saved);
+    } else if (held == count) {
+        PyErr_SetString(PyExc_ValueError, "the inputs differ in length");
+    }
+    while (held--)
+        PyBuffer_Release(&views[held]);
+    PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *core_kernels(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "|s", &name))
+        return NULL;
+    if (name && !select_kernels(name))
+        return PyErr_Format(PyExc_ValueError, "this CPU has no %s kernels", name);
+    return PyUnicode_FromString(selected_kernels());
+}
+
+static PyObject *core_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    int size;
+    Py_ssize_t slot_bytes;
+    return PyArg_ParseTuple(args, "in", &size, &slot_bytes) ? PyLong_FromSize_t(team_bytes(size, (size_t)slot_bytes))
+                                                            : NULL;
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "collectives.comm._core",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){
+        {"fold", core_fold, METH_VARARGS, NULL},
+        {"kernels", core_kernels, METH_VARARGS, NULL},
+        {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},
+        {"register_dtype", register_dtype, METH_VARARGS, NULL},
+        {"register_tensor_types", register_tensor_types, METH_VARARGS, NULL},
+        {0},
+    },
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (import_numpy() < 0)
+        return NULL;
+    select_kernels(NULL);
+    pthread_atfork(NULL, NULL, note_fork);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &MappingType) || PyModule_AddType(module, &RegionType) ||
+                   PyModule_AddType(module, &SegmentType) || PyModule_AddType(module, &EntryType) ||
+                   PyModule_AddIntMacro(module, MOST_INPUTS)))
+        Py_CLEAR(module);
+    return module;
+}
