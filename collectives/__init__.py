@@ -27,6 +27,15 @@ from .comm._threads import NoOpCommunicator
 
 # The rest loads on first use, which keeps the import quick and free of torch.
 _LAZY = {
+    "NCCLCommunicator": ".comm._nccl",
+    "GradientSync": "._training.gradient_sync",
+    "average_gradients": "._training.gradients",
+    "broadcast_state": "._training.state",
+    "batches": "._training.sampling",
+    "shard": "._training.sampling",
+    "lockstep": "._training.lockstep",
+    "balance": "._training.balance",
+    "profile": "._profile.recording",
     "Device": ".comm._device",
     "default_device": ".comm._inventory",
     "devices": ".comm._inventory",
@@ -34,8 +43,16 @@ _LAZY = {
 _SUBMODULES = ("testing", "torch_backend")
 
 if _TYPE_CHECKING:
+    from ._profile.recording import profile
+    from ._training.balance import balance
+    from ._training.gradient_sync import GradientSync
+    from ._training.gradients import average_gradients
+    from ._training.lockstep import lockstep
+    from ._training.sampling import batches, shard
+    from ._training.state import broadcast_state
     from .comm._device import Device
     from .comm._inventory import default_device, devices
+    from .comm._nccl import NCCLCommunicator
 else:
 
     def __getattr__(name: str) -> object:
@@ -56,10 +73,12 @@ __all__ = [
     "Communicator",
     "Device",
     "DistributedError",
+    "GradientSync",
     "Handle",
     "LaunchError",
     "MPICommunicator",
     "MismatchError",
+    "NCCLCommunicator",
     "NoOpCommunicator",
     "PeerLostError",
     "ReduceOp",
@@ -68,20 +87,27 @@ __all__ = [
     "all_gather_object",
     "all_reduce",
     "all_to_all",
+    "average_gradients",
+    "balance",
     "barrier",
+    "batches",
     "broadcast",
     "broadcast_object",
+    "broadcast_state",
     "default_device",
     "devices",
     "empty_pool",
     "gather",
     "init",
+    "lockstep",
     "probe",
+    "profile",
     "recv",
     "reduce",
     "reduce_scatter",
     "scatter",
     "send",
     "send_recv",
+    "shard",
     "shared_zeros",
 ]

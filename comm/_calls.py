@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from ._agreement import RECORD_BYTES, REFUSAL, Statement, Terms, call_site, judge, record_of
 from ._errors import MismatchError, UsageError
-from ._ledger import Entry, Ledger
+from ._ledger import Entry, Ledger, running
 from ._protocol import Timeout
 
 if TYPE_CHECKING:
@@ -146,6 +146,7 @@ class Calls:
                 raise UsageError(f"{call}: called while this thread is inside another collective")
             timeout = meeting.timeout
             entry = ledger.entry = Entry(call) if ledger.recorder else None
+            running.operation = ledger, entry
             if shortcut:
                 shortcut.holds += 1
             try:

@@ -1,8 +1,10 @@
 """What a communicator has done, for `stats` and for a profile."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from time import perf_counter
+from typing import Literal
 
 PATHS = ("shared_memory", "mpi", "nccl", "threads", "staged", "fallback")
 
@@ -18,6 +20,7 @@ class Entry:
         self.algorithm: str | None = None
         self.predicted_seconds: float | None = None
         self.failed = False
+        self.copies: list[tuple[str, int, float]] = []  # see `note_copy`
 
 
 class Ledger:
@@ -38,3 +41,21 @@ class Ledger:
         self.paths[path] += 1
         if entry := self.entry:
             entry.path, entry.algorithm, entry.predicted_seconds = path, algorithm, predicted_seconds
+
+
+class _Running(threading.local):
+    operation: tuple[Ledger, Entry | None] | None = None
+
+
+#: The operation that this thread is running, or ran last.
+running = _Running()
+
+
+def note_copy(kind: Literal["strided", "to_host", "to_device"], nbytes: int, start: float) -> None:
+    """Charge a copy that began at `start` to the running operation."""
+    if running.operation:
+        ledger, entry = running.operation
+        if kind != "strided":
+            ledger.paths["staged"] += 1
+        if entry:
+            entry.copies.append((kind, nbytes, perf_counter() - start))

@@ -75,7 +75,7 @@ def start_mpi() -> "MPI.Intracomm":
 
 def _wrong_launcher(launcher: _launcher.Launcher, library: str) -> LaunchError:
     return LaunchError(
-        f"{launcher.name} started {launcher.size} processes, but the MPI library ({library}) cannot see them. "
+        f"{launcher.name} started {launcher.size} processes, but {library} cannot see them. "
         f"Use that library's own mpirun (look in {os.path.dirname(sys.executable)}), or point "
         "MPI4PY_LIBMPI at the launcher's library. Under Slurm, try `srun --mpi=pmix` or `--mpi=pmi2`"
     )

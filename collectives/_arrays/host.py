@@ -1,6 +1,7 @@
 """NumPy arrays, and any other host tensor that can be seen as one."""
 
 import sys
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from collectives.comm._buffer import Buffer, host_scratch
 from collectives.comm._dtypes import dtype_of
 from collectives.comm._errors import UsageError
+from collectives.comm._ledger import note_copy
 
 from .tensor import NUMPY, Tensor, check_distinct_elements
 
@@ -27,8 +29,9 @@ class HostTensor(Tensor):
     def read(self, on_device: bool = False) -> Buffer:
         if self._own:
             return self._own
-        packed = self.reserve()
+        start, packed = perf_counter(), self.reserve()
         packed.owner.reshape(self.shape)[...] = self.array
+        note_copy("strided", packed.nbytes, start)
         return packed
 
     def reserve(self, on_device: bool = False) -> Buffer:
@@ -36,7 +39,10 @@ class HostTensor(Tensor):
 
     def commit(self, buffer: Buffer) -> None:
         if buffer is not self._own:
+            start = perf_counter()
             self.array[...] = buffer.owner.reshape(self.shape)
+            if not self._own:
+                note_copy("strided", buffer.nbytes, start)
 
     def new(self, shape: tuple[int, ...]) -> Tensor:
         return HostTensor(np.empty(shape, self.dtype.numpy))

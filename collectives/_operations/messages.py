@@ -11,7 +11,7 @@ from collectives.comm._arguments import checked_rank, checked_tag, checked_timeo
 from collectives.comm._buffer import Buffer
 from collectives.comm._calls import Calls, named
 from collectives.comm._errors import MismatchError
-from collectives.comm._ledger import Entry
+from collectives.comm._ledger import Entry, running
 from collectives.comm._protocol import Communicator, Envelope, Timeout
 
 from .header import ON_DEVICE, Header
@@ -47,6 +47,7 @@ def _counted(call: str, body: Callable[..., tuple[Any, int]], comm: Communicator
     ledger = calls.ledger
     recorder = ledger.recorder
     entry = Entry(call) if recorder else None
+    running.operation = ledger, entry
     try:
         result, nbytes = body(comm, calls, entry, *args)
         ledger.count(call, nbytes)

@@ -1,0 +1,35 @@
+"""The suite that every back end runs.
+
+A test takes `comm`, and `lib` if it is for every array library. In plain pytest it runs on the no-op
+communicator and on 2 to 4 threads. Under `mpirun ... pytest --with-mpi` it runs on the job's ranks;
+test_real_ranks.py starts those jobs.
+"""
+
+import inspect
+
+import pytest
+from support.libraries import LIBRARIES
+
+import collectives as cc
+
+
+def pytest_generate_tests(metafunc):
+    if "lib" in metafunc.fixturenames:
+        names = metafunc.config.getoption("--libraries").split(",")
+        metafunc.parametrize("lib", [LIBRARIES[name] for name in names], ids=names)
+    if not metafunc.config.getoption("--with-mpi"):
+        metafunc.parametrize("threads", [0, 2, 3, 4], ids=["noop", "2", "3", "4"])
+
+
+@pytest.fixture(autouse=True)
+def threads():
+    return 0
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    threads = pyfuncitem.funcargs.get("threads")
+    if not threads:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    cc.testing.run(threads, lambda comm: pyfuncitem.obj(**arguments | {"comm": comm}), timeout=60)
+    return True

@@ -1,0 +1,1 @@
+"""What the tests share: starting jobs, and making tensors."""
