@@ -1,0 +1,130 @@
+"""Measure the bandwidth and latency of a job's links, and save them as a topology.
+
+Start it as you start the job itself, with the same ranks on the same hosts, while
+the network is quiet. Then pass the file to cc.init(topology=...).
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import combinations_with_replacement, zip_longest
+from statistics import median
+
+import numpy as np
+
+import collectives as cc
+from collectives.comm._backend import Backend
+from collectives.topology import Topology
+
+from . import link_tables, link_timing, outputs, terminal, units
+
+SUMMARY = "measure the links between ranks, and save them for the planners"
+EXAMPLES = """
+  mpirun -n 8 -hosts a:4,b:4 collectives calibrate -o cluster.json
+  collectives plan cluster.json"""
+
+Pair = tuple[int, int]
+Figures = dict[Pair, tuple[float, float]]  # bandwidth and latency, by (source, destination) rank
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file that rank 0 writes")
+
+
+def run(arguments: Namespace) -> int:
+    path = arguments.output
+    with cc.init() as comm:
+        outputs.on_first_rank(comm, lambda: outputs.require_writable(path))
+        topology = measure(comm)
+        outputs.on_first_rank(comm, lambda: topology.save(path))
+    link_tables.show(topology)
+    if comm.size == 1:
+        terminal.say("One rank has no links to measure. Start this command under mpirun.", "yellow")
+    if any(place.device != "cpu" for place in topology.places):
+        terminal.say("Links between one host's GPUs keep their estimates; the network was timed over MPI.")
+    terminal.say(f"Saved {path}. Use it with cc.init(topology={path!r}).")
+    return 0
+
+
+def measure(comm: Backend) -> Topology:
+    """Collective: the detected topology, with measured links."""
+    detected = comm.topology
+    leaders = [ranks[0] for ranks in detected._members]
+    between = [[(leaders[a], leaders[b]) for a, b in pairs] for pairs in tournament(len(leaders))]
+    local = (local_rounds(detected, ranks) for ranks in detected._members if _on_cpus(detected, ranks))
+    within = [[pair for pairs in each for pair in pairs] for each in zip_longest(*local, fillvalue=())]
+    mine: Figures = {}
+    with ExitStack() as stack:
+        wire = stack.enter_context(cc.init("mpi")) if comm.backend == "nccl" else comm
+        step = stack.enter_context(terminal.progress(len(between) + len(within)))
+        for rounds, remote in ((between, True), (within, False)):
+            for pairs in rounds:
+                step(f"timing {units.count(len(pairs), 'link')} {'between' if remote else 'within'} hosts")
+                mine |= _time_round(wire, pairs, remote)
+    figures = {pair: found for each in cc.all_gather_object(comm, mine) for pair, found in each.items()}
+    return _assemble(detected, figures)
+
+
+def tournament(size: int) -> Iterator[list[Pair]]:
+    """Every pair once, in as few rounds as can be, with no member twice in a round."""
+    turning = size - 1 + size % 2  # one member stays put; if `size` is odd, it is an empty seat
+    for turn in range(turning if size > 1 else 0):
+        pairs = [((turn + step) % turning, (turn - step) % turning) for step in range(1, turning // 2 + 1)]
+        yield pairs + [(turn, turning)] * (turning < size)
+
+
+def local_rounds(topology: Topology, ranks: Sequence[int]) -> list[list[Pair]]:
+    """A round for each NUMA node, and for each two. All their ranks take part, as they would in a plan."""
+    nodes: dict[int | None, list[int]] = {}
+    for rank in ranks:
+        nodes.setdefault(topology.places[rank].numa, []).append(rank)
+    rounds = [
+        list(zip(a[::2], a[1::2], strict=False) if a is b else zip(a, b, strict=False))
+        for a, b in combinations_with_replacement(nodes.values(), 2)
+    ]
+    return [pairs for pairs in rounds if pairs]
+
+
+def _on_cpus(topology: Topology, ranks: Sequence[int]) -> bool:
+    return all(topology.places[rank].device == "cpu" for rank in ranks)
+
+
+def _time_round(comm: Backend, pairs: list[Pair], remote: bool) -> Figures:
+    number = next((number for number, pair in enumerate(pairs) if comm.rank in pair), None)
+    pair = comm.split(number)
+    latency = link_timing.latency(pair) if pair else 0.0
+    cc.barrier(comm)  # no stream starts while a latency is being timed
+    found: Figures = {}
+    if pair and number is not None:
+        with pair:
+            rates = link_timing.bandwidths(pair) if remote else (link_timing.bandwidth(pair, (0, 1)),) * 2
+            found[comm.rank, sum(pairs[number]) - comm.rank] = rates[pair.rank], latency
+    cc.barrier(comm)
+    return found
+
+
+def _assemble(detected: Topology, figures: Figures) -> Topology:
+    """Pairs of one host's ranks that join the same NUMA nodes share the median of their figures."""
+    places = detected.places
+
+    def kind(a: int, b: int) -> object:
+        return places[a][:2], places[b][:2]
+
+    samples: dict[object, list[tuple[float, float]]] = {}
+    for pair, found in figures.items():
+        samples.setdefault(kind(*pair), []).append(found)
+    typical = {
+        key: [float(f"{median(column):.3g}") for column in zip(*found, strict=True)]
+        for key, found in samples.items()
+    }
+
+    def matrices(ranks: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        table = np.array([[typical[kind(a, b)] if a != b else (0, 0) for b in ranks] for a in ranks])
+        return table[..., 0], table[..., 1]
+
+    hosts = dict(zip(detected.hosts, detected._members, strict=True))
+    bandwidth, latency = matrices([ranks[0] for ranks in hosts.values()])
+    within = {host: matrices(ranks) for host, ranks in hosts.items() if _on_cpus(detected, ranks)}
+    measured = Topology.from_places(places, bandwidth=bandwidth, latency=latency, within=within)
+    tables = [(measured if host in within else detected)._within[at] for at, host in enumerate(hosts)]
+    return Topology(places, tables, measured._between)
