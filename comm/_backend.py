@@ -99,6 +99,8 @@ class Backend:
         child._threads_allowed = self._threads_allowed
         members = [self._members[rank] for rank in ranks]
         child._open(wire, self._presence.station, members, self._presence.timeout)
+        if hasattr(self._calls.ledger, "descend_from"):
+            child._calls.ledger.descend_from(self._calls.ledger)
         if self._topology:
             try:
                 child._topology = self._topology.subset(ranks)
@@ -203,23 +205,14 @@ class Backend:
         child: Self | None = self._calls.run("split", prepare)
         return child
 
-    def stats(self) -> dict[str, Any]:
-        """This rank's calls, bytes, failures and paths on this communicator, and the process's pool."""
-        ledger, segment = self._calls.ledger, self._presence.segment
-        calls, nbytes, paths = Counter(ledger.calls), Counter(ledger.bytes), Counter(ledger.paths)
-        for call, (count, total) in zip(CORE_CALLS, segment.tally() if segment else (), strict=False):
-            calls[call] += count
-            nbytes[call] += total
-            paths["shared_memory"] += count
-        return {
-            "calls": calls.total(),
-            "bytes": nbytes.total(),
-            "failures": ledger.failures.total(),
-            "paths": {path: paths[path] for path in PATHS},
-            "operations": {call: {"calls": calls[call], "bytes": nbytes[call]} for call in sorted(+calls)},
-            "errors": dict(ledger.failures),
-            "pool": POOL.stats(),
-        }
+    def stats(self, *, gather: bool = False) -> dict[str, Any]:
+        """This rank's calls, bytes, failures and paths on this communicator, and the process's pool.
+
+        With `gather` it is collective, and "ranks" lists the same for every rank, with memory and load.
+        """
+        from ._stats import stats
+
+        return stats(self, gather)
 
     def close(self) -> None:
         """Finish background work and leave. It waits for no peer, and MPI stays as it is."""

@@ -3,10 +3,14 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
-from time import perf_counter
+from functools import partial
+from time import perf_counter, process_time
 from typing import Literal
+from weakref import WeakSet
 
 PATHS = ("shared_memory", "mpi", "nccl", "threads", "staged", "fallback")
+
+CopyKind = Literal["strided", "to_host", "to_device"]
 
 
 class Entry:
@@ -20,7 +24,14 @@ class Entry:
         self.algorithm: str | None = None
         self.predicted_seconds: float | None = None
         self.failed = False
-        self.copies: list[tuple[str, int, float]] = []  # see `note_copy`
+        self.reported = False
+        self.copies: list[tuple[CopyKind, int, float, float]] = []  # kind, bytes, start, end
+
+
+#: Gets each entry, and the steps that lead from the communicator it listens to down to the entry's.
+Listener = Callable[[tuple[str, ...], Entry], None]
+
+_family_lock = threading.RLock()
 
 
 class Ledger:
@@ -29,33 +40,80 @@ class Ledger:
         self.bytes: Counter[str] = Counter()
         self.paths: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
-        self.recorder: Callable[[Entry], None] | None = None
+        self.last_sample = perf_counter(), process_time()  # CPU use is measured from here
+        self.recorder: Callable[[Entry], None] | None = None  # set while anyone listens
         self.entry: Entry | None = None  # of the collective that is running, if there is a recorder
+        self._listeners: dict[Listener, tuple[str, ...]] = {}
+        self._parent: Ledger | None = None  # keeps the chain whole when a communicator in it is dropped
+        self._children: WeakSet[Ledger] = WeakSet()
+        self._step = ""
+        self._awaits_host = True
 
     def count(self, call: str, nbytes: int) -> None:
         self.calls[call] += 1
         self.bytes[call] += nbytes
 
+    def forget(self, call: str) -> None:
+        """Leave out a call that only reads the counters."""
+        del self.calls[call], self.bytes[call]
+
     def took(self, path: str, algorithm: str | None = None, predicted_seconds: float | None = None) -> None:
-        """Note how the running collective moves its data."""
+        """Note how the running collective moves its data. A fused one does so for each of its messages."""
         self.paths[path] += 1
         if entry := self.entry:
-            entry.path, entry.algorithm, entry.predicted_seconds = path, algorithm, predicted_seconds
+            entry.path, entry.algorithm = path, algorithm
+            if predicted_seconds is not None:
+                entry.predicted_seconds = (entry.predicted_seconds or 0) + predicted_seconds
+
+    def descend_from(self, parent: "Ledger") -> None:
+        """Join the parent's family. A communicator makes its `host` first; later children are splits."""
+        with _family_lock:
+            self._step = "host" if parent._awaits_host else f"split {parent.calls['split'] + 1}"
+            self._awaits_host, parent._awaits_host = not parent._awaits_host, False
+            self._parent = parent
+            parent._children.add(self)
+            for listener, steps in parent._listeners.items():
+                self.listen(listener, (*steps, self._step))
+
+    def listen(self, listener: Listener, steps: tuple[str, ...] = ()) -> None:
+        """Report the operations of this communicator and of its descendants, present and future."""
+        with _family_lock:
+            self._set_listeners(self._listeners | {listener: steps})
+            for child in self._children:
+                child.listen(listener, (*steps, child._step))
+
+    def stop_listening(self, listener: Listener) -> None:
+        with _family_lock:
+            self._set_listeners({other: s for other, s in self._listeners.items() if other != listener})
+            for child in self._children:
+                child.stop_listening(listener)
+
+    def _set_listeners(self, listeners: dict[Listener, tuple[str, ...]]) -> None:
+        self._listeners = listeners
+        self.recorder = partial(_report, listeners) if listeners else None
+
+
+def _report(listeners: dict[Listener, tuple[str, ...]], entry: Entry) -> None:
+    entry.reported = True
+    for listener, steps in listeners.items():
+        listener(steps, entry)
 
 
 class _Running(threading.local):
     operation: tuple[Ledger, Entry | None] | None = None
+    staged: object = None  # the last operation that was counted as staged
 
 
 #: The operation that this thread is running, or ran last.
 running = _Running()
 
 
-def note_copy(kind: Literal["strided", "to_host", "to_device"], nbytes: int, start: float) -> None:
+def note_copy(kind: CopyKind, nbytes: int, start: float) -> None:
     """Charge a copy that began at `start` to the running operation."""
-    if running.operation:
-        ledger, entry = running.operation
-        if kind != "strided":
+    if operation := running.operation:
+        ledger, entry = operation
+        if kind != "strided" and running.staged is not operation:
+            running.staged = operation
             ledger.paths["staged"] += 1
-        if entry:
-            entry.copies.append((kind, nbytes, perf_counter() - start))
+        if entry and not entry.reported:
+            entry.copies.append((kind, nbytes, start, perf_counter()))
