@@ -1,0 +1,68 @@
+import threading
+
+import numpy as np
+from support.values import assert_same, counting, reduced
+
+import collectives as cc
+
+
+def test_collectives_run_in_call_order(comm, lib):
+    for length in (3, 50_000):
+        x = lib.tensor(counting(comm.rank, length))
+        handles = [cc.broadcast(comm, x, async_op=True), cc.all_reduce(comm, x, async_op=True)]
+        gathered = cc.all_gather(comm, x, async_op=True)
+        cc.all_reduce(comm, x)
+        assert all(handle.done() and handle.wait() is x for handle in handles)
+        assert_same(lib.numpy(gathered.wait()), np.tile(counting(0, length) * comm.size, comm.size))
+        assert_same(lib.numpy(x), counting(0, length) * comm.size**2)
+
+
+def test_every_collective_has_a_handle(comm, lib):
+    x = lib.tensor(counting(comm.rank, 12))
+    for call in (cc.reduce_scatter, cc.all_gather, cc.all_to_all, cc.reduce, cc.gather, cc.scatter):
+        later, now = call(comm, x, async_op=True), call(comm, x)
+        if now is None:
+            assert later.wait() is None
+        else:
+            assert_same(lib.numpy(later.wait()), lib.numpy(now))
+    assert cc.barrier(comm, async_op=True).wait() is None
+    assert cc.all_reduce(comm, {"n": 2}, async_op=True).wait() == {"n": 2 * comm.size}
+
+
+def test_it_returns_before_the_others_call_and_ends_without_wait(comm):
+    x = counting(comm.rank, 40_000)
+    if comm.rank == 0:
+        handle = cc.all_reduce(comm, x, async_op=True)
+        assert comm.size == 1 or not handle.done()
+        for peer in range(1, comm.size):
+            cc.send(comm, np.zeros(1), peer)
+        for peer in range(1, comm.size):
+            cc.recv(comm, peer)  # sent only once the all-reduce has ended there
+        handle.wait()
+    else:
+        cc.recv(comm, 0)
+        cc.all_reduce(comm, x)
+        cc.send(comm, np.zeros(1), 0)
+    assert_same(x, reduced([counting(rank, 40_000) for rank in range(comm.size)], "sum"))
+
+
+def test_a_dropped_handle_still_runs(comm):
+    out = np.zeros(30_000)
+    cc.all_reduce(comm, np.ones(30_000), out=out, async_op=True)
+    comm.sync()
+    assert (out == comm.size).all()
+
+
+def test_threads_may_share_a_communicator(comm):
+    """They take turns. Which calls meet is then up to chance, so all make the same one."""
+    results = []
+
+    def work():
+        results.extend(cc.all_reduce(comm, np.arange(20_000.0) + comm.rank)[-1] for _ in range(10))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [19_999 * comm.size + sum(range(comm.size))] * 30

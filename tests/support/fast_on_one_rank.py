@@ -1,0 +1,7 @@
+"""A pytest plugin that leaves the C entry points on for rank 1 only."""
+
+import os
+
+from collectives.comm._launcher import detect
+
+os.environ["COLLECTIVES_FAST_PATH"] = str(int(detect().rank == 1))
