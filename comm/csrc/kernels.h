@@ -100,31 +100,26 @@ INLINE void store_bf16(char *block, const float *lanes) {
     KERNEL(min_i##bits, i##bits, int##bits##_t, (bits / 8), LEAST, NOTHING)                        \
     KERNEL(max_i##bits, i##bits, int##bits##_t, (bits / 8), GREATEST, NOTHING)
 
-/* Real and imaginary parts go to separate halves. Left interleaved, compilers fuse the products. */
-#define COMPLEX_KERNEL(format, Part)                                                               \
-    INLINE void load_##format(Part *lanes, const char *block) {                                    \
-        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
-        for (size_t i = 0; i < HALF; i++) {                                                        \
-            memcpy(lanes + i, block + 2 * i * sizeof(Part), sizeof(Part));                         \
-            memcpy(lanes + HALF + i, block + (2 * i + 1) * sizeof(Part), sizeof(Part));            \
-        }                                                                                          \
-    }                                                                                              \
-    INLINE void store_##format(char *block, const Part *lanes) {                                   \
-        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
-        for (size_t i = 0; i < HALF; i++) {                                                        \
-            memcpy(block + 2 * i * sizeof(Part), lanes + i, sizeof(Part));                         \
-            memcpy(block + (2 * i + 1) * sizeof(Part), lanes + HALF + i, sizeof(Part));            \
-        }                                                                                          \
-    }                                                                                              \
+/* GCC 12 fuses a complex product's multiplies and adds even under -ffp-contract=off. */
+#ifdef __GNUC__
+#define KEEP_ROUNDED(products) __asm__("" : "+m"(products))
+#else
+#define KEEP_ROUNDED(products)
+#endif
+
+#define COMPLEX_KERNEL(name, format, Part)                                                         \
     INLINE void multiply_##format(Part *a, const Part *b) {                                        \
-        enum { HALF = BLOCK / sizeof(Part) / 2 };                                                  \
-        for (size_t re = 0, im = HALF; re < HALF; re++, im++) {                                    \
-            Part real = a[re] * b[re] - a[im] * b[im];                                             \
-            a[im] = a[re] * b[im] + a[im] * b[re];                                                 \
-            a[re] = real;                                                                          \
+        enum { LANES = BLOCK / sizeof(Part) };                                                     \
+        Part products[2][LANES];                                                                   \
+        EACH(products[0][i] = a[i] * b[i]);                                                        \
+        EACH(products[1][i] = a[i] * b[i ^ 1]);                                                    \
+        KEEP_ROUNDED(products);                                                                    \
+        for (size_t i = 0; i < LANES; i += 2) {                                                    \
+            a[i] = products[0][i] - products[0][i + 1];                                            \
+            a[i + 1] = products[1][i] + products[1][i + 1];                                        \
         }                                                                                          \
     }                                                                                              \
-    KERNEL(prod_##format, format, Part, sizeof(Part), multiply_##format(a, b), NOTHING)
+    KERNEL(name, format, Part, sizeof(Part), multiply_##format(a, b), NOTHING)
 
 PLAIN_FORMAT(f64, double)
 PLAIN_FORMAT(f32, float)
@@ -138,8 +133,8 @@ INTEGER_KERNELS(64)
 INTEGER_KERNELS(32)
 INTEGER_KERNELS(16)
 INTEGER_KERNELS(8)
-COMPLEX_KERNEL(c64, float)
-COMPLEX_KERNEL(c128, double)
+COMPLEX_KERNEL(prod_c64, f32, float)
+COMPLEX_KERNEL(prod_c128, f64, double)
 
 #define ROW(arithmetic, order) {sum_##arithmetic, prod_##arithmetic, min_##order, max_##order}
 
