@@ -1,0 +1,1 @@
+"""Data-parallel training. Only the modules that handle gradients import torch."""

@@ -1,0 +1,141 @@
+"""Reduces buckets on the communicator's thread, in a fixed order, while backward fills the later ones."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import Lock
+from typing import Any
+
+from torch import Tensor
+
+from collectives._operations.objects import all_gather_object
+from collectives._operations.runner import calls_of, refuse
+from collectives.comm._errors import UsageError
+from collectives.comm._protocol import Communicator
+
+from .buckets import Bucket, SideStream
+from .gradients import Reduce, average, gradient_dtype
+from .weighting import Scaling, scaling_of
+
+CALL = "GradientSync"
+
+
+class _Step:
+    """What the threads share during one step."""
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self.awaited = [set(bucket.views) for bucket in buckets]
+        self.started = 0  # buckets
+        self.taken: set[int] = set()  # the parameters whose gradients the buckets hold
+        self.scaling: Scaling | None = None
+        self.error: BaseException | None = None
+
+
+class Overlap:
+    """A parameter's `.grad` is None while its bucket has the gradient, so nothing races with the thread."""
+
+    def __init__(
+        self, comm: Communicator, reduce: Reduce, parameters: Sequence[Tensor], buckets: list[Bucket]
+    ) -> None:
+        self._comm, self._calls, self._reduce = comm, calls_of(comm), reduce
+        self._parameters, self._buckets = parameters, buckets
+        self._streams = {device: SideStream(device) for device in {b.flat.device for b in buckets}}
+        self._step: _Step | None = None
+        self._lock = Lock()  # autograd has a thread for each device
+        self.views = {index: view for bucket in buckets for index, view in bucket.views.items()}
+
+    def hooks(self) -> list[tuple[Tensor, Callable[[Tensor], None]]]:
+        return [
+            (self._parameters[index], partial(self._arrive, number, index))
+            for number, bucket in enumerate(self._buckets)
+            for index in bucket.views
+        ]
+
+    def fits(self, index: int) -> bool:
+        """Whether the parameter still is what its bucket was made for."""
+        parameter, view = self._parameters[index], self.views[index]
+        return (gradient_dtype(parameter), parameter.device, parameter.shape) == (
+            view.dtype,
+            view.device,
+            view.shape,
+        )
+
+    def begin(self, amount: bytes) -> None:
+        self._calls.drain()  # an abandoned step may still be using the buckets
+        self._step = step = _Step(self._buckets)
+        self._submit(step, self._weigh, step, amount)
+
+    def _weigh(self, step: _Step, amount: bytes) -> None:
+        step.scaling = scaling_of(CALL, all_gather_object(self._comm, amount), self._comm.rank)
+
+    def _arrive(self, number: int, index: int, parameter: Tensor) -> None:
+        step = self._step
+        if step is None or index not in step.awaited[number] or not self._take(step, index):
+            return  # whatever is wrong is reported when the block ends
+        with self._lock:
+            step.awaited[number].remove(index)
+            while step.started < len(self._buckets) and not step.awaited[step.started]:
+                self._start_next(step)
+
+    def _take(self, step: _Step, index: int) -> bool:
+        parameter, view = self._parameters[index], self.views[index]
+        gradient = parameter.grad
+        if gradient is None or gradient.layout is not view.layout or not self.fits(index):
+            return False
+        if gradient is not view:
+            view.copy_(gradient.detach())
+        parameter.grad = None
+        step.taken.add(index)
+        return True
+
+    def _start_next(self, step: _Step) -> None:
+        flat = self._buckets[step.started].flat
+        step.started += 1
+        self._submit(step, self._average, step, flat, self._streams[flat.device].mark())
+
+    def _average(self, step: _Step, flat: Tensor, mark: object) -> None:
+        assert step.scaling
+        with self._streams[flat.device].after(mark):
+            average(self._reduce, flat, step.scaling)
+
+    def _submit(self, step: _Step, function: Callable[..., object], *args: Any) -> None:
+        """After an error, which all ranks meet in the same collective, the rest of the step is skipped."""
+
+        def run() -> None:
+            try:
+                if step.error is None:
+                    function(*args)
+            except BaseException as error:
+                step.error = error
+
+        self._calls.submit(run)
+
+    def taken(self) -> set[int]:
+        return self._step.taken if self._step else set()
+
+    def finish(self) -> None:
+        """Start the remaining buckets, wait for all, and hand this rank's gradients back."""
+        step, self._step = self._step, None
+        assert step
+        for awaited in step.awaited[step.started :]:
+            for index in awaited:
+                if not self._take(step, index):
+                    self.views[index].zero_()
+            self._start_next(step)
+        self._calls.drain()
+        for stream in self._streams.values():
+            stream.join()
+        if step.error is None or step.scaling is None:  # they are all averaged, or none is
+            self.hand_out(step.taken)
+        if step.error:
+            raise step.error
+
+    def hand_out(self, indices: set[int]) -> None:
+        for index in indices:
+            self._parameters[index].grad = self.views[index]
+
+    def abandon(self, error: UsageError) -> bool:
+        """Tell the other ranks, behind the buckets that have started. False if no step is under way."""
+        step, self._step = self._step, None
+        if step:
+            self._submit(step, refuse, CALL, self._comm, error)
+        return step is not None

@@ -1,0 +1,68 @@
+"""How much each rank's gradients count. Every rank states its amount, and all derive one scaling."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from collectives.comm._errors import MismatchError, UsageError, name_ranks
+
+_AMOUNT = struct.Struct("<Bd")
+_KINDS = ("neither", "weight=", "count=")
+_PLAIN, _WEIGHT, _COUNT = range(3)
+
+AMOUNT_BYTES = _AMOUNT.size
+
+
+class Scaling(NamedTuple):
+    """Multiply this rank's gradients by `factor`, reduce them with `op`, and divide them by `divisor`."""
+
+    factor: float = 1.0
+    op: str = "mean"
+    divisor: float = 1.0
+    first_rank: int = 0  # with any data
+
+
+_MEAN = Scaling()
+
+
+def pack_amount(weight: Any, count: Any) -> bytes:
+    """The start of this rank's note."""
+    if count is None:
+        kind, value = (_PLAIN, 1) if weight is None else (_WEIGHT, weight)
+    elif weight is None:
+        kind, value = _COUNT, count
+    else:
+        raise UsageError("pass weight= for a mean loss or count= for a summed loss, not both")
+    try:
+        if 0 <= (number := math.fsum((value,))) < math.inf:  # unlike float(), it refuses strings
+            return _AMOUNT.pack(kind, number)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise UsageError(f"{_KINDS[kind][:-1]} must be a finite number of at least 0, not {value!r}")
+
+
+def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
+    kind, mine = _AMOUNT.unpack_from(notes[rank])
+    if kind != _COUNT and mine and notes.count(notes[rank]) == len(notes):
+        return _MEAN
+    kinds, amounts = zip(*map(_AMOUNT.unpack_from, notes), strict=True)
+    if len(set(kinds)) > 1:
+        raise _mismatch(call, kinds)
+    total = math.fsum(amounts)
+    first = next((peer for peer, amount in enumerate(amounts) if amount), 0)
+    if not total:
+        return Scaling(factor=0.0)
+    if kind == _COUNT:
+        return Scaling(float(mine > 0), "mean", total / len(notes), first)
+    return _MEAN if len(set(amounts)) == 1 else Scaling(mine / total, "sum", 1.0, first)
+
+
+def _mismatch(call: str, kinds: Sequence[int]) -> MismatchError:
+    ranks = defaultdict(list)
+    for rank, kind in enumerate(kinds):
+        ranks[kind].append(rank)
+    lines = [f"  {name_ranks(who)}: {_KINDS[kind]}" for kind, who in ranks.items()]
+    advice = "A rank with no data passes weight=0 or count=0."
+    return MismatchError("\n".join([f"{call}: ranks disagree on weight= and count=.", *lines, advice]))
