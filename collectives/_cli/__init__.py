@@ -11,9 +11,9 @@ from typing import NoReturn
 from collectives.comm import _launcher
 from collectives.comm._errors import BackendUnavailableError, DistributedError, UsageError
 
-from . import calibrate, terminal
+from . import bench, calibrate, doctor, plan, terminal, topo
 
-_COMMANDS = {"calibrate": calibrate}
+_COMMANDS = {"doctor": doctor, "bench": bench, "topo": topo, "calibrate": calibrate, "plan": plan}
 _HEAD_START = 1.0  # seconds for rank 0 to speak: some launchers end the job at the first bad status
 
 

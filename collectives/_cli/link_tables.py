@@ -23,6 +23,9 @@ class View(NamedTuple):
     corner: str
     ranks: Sequence[int]
 
+    def name(self, row: int) -> str:
+        return str(row if self.corner == "host" else self.ranks[row])
+
 
 def views(topology: Topology, most: int = _MOST_ROWS) -> list[View]:
     """All ranks if they are few. Otherwise the hosts, then each host that differs from those before it."""
@@ -70,7 +73,7 @@ def _show_places(topology: Topology) -> None:
 def _show_links(topology: Topology, view: View) -> None:
     ranks = view.ranks[: min(_MOST_ROWS, max(2, terminal.console().width // 7 - 1))]
     part = f"; the first {len(ranks)} of {len(view.ranks)}" if len(ranks) < len(view.ranks) else ""
-    names = [str(number if view.corner == "host" else rank) for number, rank in enumerate(ranks)]
+    names = [view.name(row) for row in range(len(ranks))]
 
     def matrix(title: str, cell: Callable[[int, int], float]) -> None:
         terminal.say()

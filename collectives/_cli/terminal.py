@@ -4,7 +4,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Literal
 
@@ -85,7 +85,7 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
         disable=not (speaks() and total),
     )
     task, steps = bar.add_task("", total=total), iter(range(total))
-    with bar if not bar.disable else suppress():
+    with bar if not bar.disable else nullcontext():
         yield lambda name: bar.update(task, description=printable(name), completed=next(steps), refresh=True)
         bar.update(task, description="done", completed=total)
 

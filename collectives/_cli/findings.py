@@ -1,0 +1,200 @@
+"""The doctor's checks. Each gives a finding, and a finding that is a problem has a remedy."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module, metadata
+from typing import NamedTuple
+
+import collectives as cc
+from collectives.comm import _facts, _inventory, _launcher
+from collectives.comm._backend import Backend
+from collectives.comm._errors import name_ranks
+from collectives.comm._extension import HAVE_CORE, core
+from collectives.comm._shared_memory import SWITCHED_OFF
+
+from . import units
+
+OK, WARNING, FATAL = "ok", "warning", "fatal"
+
+_OURS = "tensor-collectives"
+_PACKAGES = (_OURS, "numpy", "mpi4py", "ml_dtypes", "torch", "cupy-cuda12x", "cupy-cuda13x")
+_SHARED_SETTINGS = ("COLLECTIVES_SEGMENT_BYTES",)  # ranks that differ in these would cut messages differently
+_VECTOR_WIDTHS = {"avx512": "AVX-512, 512-bit", "avx2": "AVX2, 256-bit", "portable": "portable, 128-bit"}
+_GPU_EXTRA = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver."
+
+
+class Finding(NamedTuple):
+    status: str
+    topic: str
+    text: str
+    remedy: str = ""
+
+
+def launcher() -> Finding:
+    if found := _launcher.detect():
+        return Finding(OK, "launcher", f"{found.name}, with {units.count(found.size, 'rank')}")
+    return Finding(OK, "launcher", "none. `mpirun -n 2 collectives doctor` checks a real job")
+
+
+def failed_start(error: cc.DistributedError) -> Finding:
+    """These errors end with their remedy."""
+    text, _, remedy = str(error).removeprefix("init: no back end could start. ").rpartition(". ")
+    if not text:
+        text, remedy = remedy, "Check that every rank runs this command, and that the hosts reach each other"
+    if not _launcher.detect():
+        text += ". One process works without MPI, but no job of several can start"
+    return Finding(FATAL, "start-up", text, remedy.rstrip(".") + ".")
+
+
+def backend(comm: Backend, warned: list[str]) -> Finding:
+    text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(len(comm._hosts), 'host')}"
+    if about_gpus := [warning for warning in warned if "GPU" in warning]:
+        remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
+        return Finding(WARNING, "back end", f"{text}. {' '.join(about_gpus)}", remedy)
+    return Finding(OK, "back end", text)
+
+
+def of_this_rank(comm: Backend | None) -> list[Finding]:
+    """`comm` is None if MPI did not start."""
+    packages = ", ".join(f"{name} {version}" for name, version in _packages().items())
+    return [
+        *(_mpi() if comm else ()),
+        _core(),
+        *(_host(comm) if comm else ()),
+        *_gpus(),
+        Finding(OK, "packages", packages),
+    ]
+
+
+def _mpi() -> Iterator[Finding]:
+    vendor, version, standard, level = _facts.mpi_facts()
+    yield Finding(OK, "MPI library", f"{vendor} {version} (MPI {standard})")
+    if level == "multiple":
+        yield Finding(OK, "thread level", "MPI_THREAD_MULTIPLE")
+    else:
+        yield Finding(
+            WARNING,
+            "thread level",
+            f"MPI_THREAD_{level.upper()}, so async_op=True and GradientSync do not overlap with computing",
+            "Unset MPI4PY_RC_THREAD_LEVEL, or use an MPI that was built with MPI_THREAD_MULTIPLE.",
+        )
+    if not _launcher.detect():
+        yield _mpirun(vendor)
+
+
+def _mpirun(vendor: str) -> Finding:
+    """Whether the launcher that the shell would find belongs to the library."""
+    path, folder = shutil.which("mpirun") or shutil.which("mpiexec"), os.path.dirname(sys.executable)
+    remedy = f"Put {vendor}'s own mpirun first on PATH (a wheel installs it in {folder})."
+    if path is None:
+        if srun := shutil.which("srun"):
+            return Finding(OK, "mpirun", f"none on PATH, but there is {srun}")
+        return Finding(WARNING, "mpirun", "none on PATH", remedy)
+    try:
+        said = subprocess.run([path, "--version"], capture_output=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        return Finding(WARNING, "mpirun", f"{path} does not run: {error}", remedy)
+    if (b"Open MPI" in said or b"OpenRTE" in said) != (vendor == "Open MPI"):
+        return Finding(WARNING, "mpirun", f"{path} belongs to another MPI than {vendor}", remedy)
+    return Finding(OK, "mpirun", path)
+
+
+def _core() -> Finding:
+    if HAVE_CORE:
+        return Finding(OK, "C core", f"built; its vectors here are {_VECTOR_WIDTHS[core.kernels()]}")
+    state = "is not built"
+    try:
+        import_module("collectives.comm._core")
+    except ModuleNotFoundError:
+        pass
+    except ImportError as error:
+        state = f"does not load ({error})"
+    return Finding(
+        WARNING,
+        "C core",
+        f"{state}. Everything still works, but more slowly. Lost: shared memory between a host's ranks (MPI "
+        "carries their data), the fast path for small calls, the vector kernels (NumPy reduces), and "
+        "all_reduce of shared_zeros without a copy",
+        "Install a C compiler and Python's headers, then reinstall this package with pip's "
+        "--force-reinstall --no-cache-dir.",
+    )
+
+
+def _host(comm: Backend) -> Iterator[Finding]:
+    assert isinstance(comm, cc.MPICommunicator)
+    if error := comm._sharing_error:
+        remedy = "Run a host's ranks as one user, in one PID namespace (one container), with /proc mounted."
+        if str(error).endswith(SWITCHED_OFF):
+            remedy = "Unset COLLECTIVES_SHARED_MEMORY."
+        elif "C core" in str(error):
+            remedy = "Build the C core for every rank."
+        yield Finding(WARNING, "shared memory", f"off, so MPI carries a host's data: {error}", remedy)
+    elif comm.local_size > 1:
+        yield Finding(OK, "shared memory", f"joins the {comm.local_size} ranks of a host")
+    if os.environ.get("COLLECTIVES_FAST_PATH") == "0":
+        yield Finding(WARNING, "fast path", "off, so small calls are slower", "Unset COLLECTIVES_FAST_PATH.")
+    share = f"{units.figure(comm._core_share)} for each rank"
+    if comm._core_share < 0.999:
+        remedy = "Start fewer ranks on a host, or give the job more cores."
+        yield Finding(WARNING, "cores", f"{share}: oversubscribed, so ranks wait for their turns", remedy)
+    else:
+        yield Finding(OK, "cores", share)
+
+
+def _gpus() -> Iterator[Finding]:
+    gpus = _inventory.gpus()
+    if not gpus:
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        yield Finding(OK, "GPUs", "none" if setting is None else f"none (CUDA_VISIBLE_DEVICES={setting!r})")
+        yield Finding(OK, "NCCL", "not needed without GPUs")
+        return
+    names = [gpu.name for gpu in gpus]
+    listed = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    try:
+        _inventory.require(gpus[0].device)
+    except cc.DistributedError as error:
+        yield Finding(WARNING, "GPUs", f"{listed}. {error}", f"Check nvidia-smi, then {_GPU_EXTRA}")
+    else:
+        yield Finding(OK, "GPUs", listed)
+    try:
+        yield Finding(OK, "NCCL", _facts.nccl_version())
+    except cc.BackendUnavailableError as error:
+        yield Finding(WARNING, "NCCL", f"does not load ({error}), so GPU data goes through MPI", _GPU_EXTRA)
+
+
+def _packages() -> dict[str, str]:
+    """A module that is loaded knows best. The others are not loaded just to ask."""
+    found = {"Python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = getattr(sys.modules.get(name), "__version__", None) or metadata.version(name)
+    return found
+
+
+def versions() -> dict[str, str]:
+    """Everything that ranks should have alike."""
+    found = _packages() | {"MPI": " ".join(_facts.mpi_facts()[:2])}
+    if "cupy" in sys.modules:
+        with suppress(cc.BackendUnavailableError):
+            found["NCCL"] = _facts.nccl_version()
+    return found | {name: os.environ[name] for name in _SHARED_SETTINGS if name in os.environ}
+
+
+def differences(reports: list[dict[str, str]]) -> list[Finding]:
+    found = []
+    for name in dict.fromkeys(name for report in reports for name in report):
+        holders: dict[str, list[int]] = {}
+        for rank, report in enumerate(reports):
+            holders.setdefault(report.get(name, "none"), []).append(rank)
+        if len(holders) > 1:
+            spread = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+            status = FATAL if name in (_OURS, "NCCL", *_SHARED_SETTINGS) else WARNING
+            verb = "Set" if name in _SHARED_SETTINGS else "Install"
+            remedy = f"{verb} the same {name} for every rank."
+            found.append(Finding(status, "versions", f"{name} differs: {spread}", remedy))
+    return found or [Finding(OK, "versions", "the same on all ranks")] * (len(reports) > 1)
