@@ -1,0 +1,143 @@
+"""torch's reductions in terms of ours.
+
+Results are written through `.data`: torch's collectives bump no version, and FSDP relies on that.
+"""
+
+from collections.abc import Sequence
+from functools import reduce as fold
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+import collectives as cc
+from collectives.comm._agreement import Terms
+from collectives.comm._backend import Backend
+
+from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, terms_of
+
+_OURS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.AVG: "mean",
+}
+_OURS_FOR_BOOL = {
+    **dict.fromkeys((ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR), "max"),
+    **dict.fromkeys((ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND), "min"),
+}
+_OURS_FOR_INTEGERS = {kind: name for kind, name in _OURS.items() if name != "mean"}
+_BITWISE = {
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
+
+
+def _kind(op: Any) -> Any:
+    return getattr(op, "op", op)
+
+
+def _inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _ours(op: Any, dtype: torch.dtype) -> str | None:
+    """Our op with the same result, if there is one."""
+    names = _OURS if _inexact(dtype) else _OURS_FOR_BOOL if dtype is torch.bool else _OURS_FOR_INTEGERS
+    return names.get(_kind(op))
+
+
+def _composed(comm: Backend, call: str, x: Tensor, op: Any, terms: Terms) -> Tensor:
+    """A new tensor with the result of an op that we lack."""
+    kind, inexact = _kind(op), _inexact(x.dtype)
+    if kind == ReduceOp.PREMUL_SUM and inexact:
+        factor = torch.as_tensor(op.factor, dtype=torch.float64, device=x.device).detach().reshape(())
+    elif inexact or not (kind in _BITWISE or (kind == ReduceOp.AVG and x.dtype is not torch.bool)):
+        refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
+    agree(comm, call, terms_of(x) | {"the op": kind.name.lower()} | terms)
+    result: Tensor
+    if kind in _BITWISE:
+        result = fold(_BITWISE[kind], cc.all_gather(comm, x[None]))
+    elif kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
+        total = cc.all_reduce(comm, x.to(torch.int64, copy=True))
+        result = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
+    else:
+        result = cc.all_reduce(comm, (x * factor).to(x.dtype))
+    return result
+
+
+def _sum_sparse(comm: Backend, x: Tensor, op: Any) -> None:
+    """DDP needs this for embeddings with sparse gradients."""
+    if _kind(op) != ReduceOp.SUM:
+        refuse(comm, "all_reduce", f"sparse tensors take only SUM, not {_kind(op).name}. Use to_dense()")
+    agree(comm, "all_reduce", {"the layout": f"sparse in {x.sparse_dim()} dimensions"} | terms_of(x))
+    with torch.no_grad():
+        mine = x.coalesce()
+        indices, values = cc.all_gather(comm, mine.indices().T), cc.all_gather(comm, mine.values())
+        x.copy_(torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=False).coalesce())
+
+
+def all_reduce(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
+    x = only(comm, "all_reduce", tensors)
+    if x.is_sparse:
+        _sum_sparse(comm, x, op)
+    elif name := _ours(op, x.dtype):
+        cc.all_reduce(comm, x.data, name)
+    else:
+        x.data.copy_(_composed(comm, "all_reduce", x.data, op, {}))
+
+
+def all_reduce_coalesced(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
+    names = {_ours(op, x.dtype) for x in tensors}
+    if len(names) == 1 and (name := names.pop()):
+        cc.all_reduce(comm, [x.data for x in tensors], name)
+        return
+    agree(comm, "all_reduce", {"the number of tensors": len(tensors)})
+    for x in tensors:
+        all_reduce(comm, [x], op)
+
+
+def reduce(comm: Backend, tensors: Sequence[Tensor], op: Any, root: int) -> None:
+    x = only(comm, "reduce", tensors).data
+    if name := _ours(op, x.dtype):
+        result = cc.reduce(comm, x, name, root)
+    else:
+        result = _composed(comm, "reduce", x, op, {"the root": root})
+    if comm.rank == root:
+        x.copy_(result)
+
+
+def _reduce_rows(comm: Backend, out: Tensor, x: Tensor, op: Any, counts: list[int] | None = None) -> None:
+    """Give `out` this rank's rows of the result: `counts[rank]` of them, or one."""
+    if not (name := _ours(op, x.dtype)):
+        result = _composed(comm, "reduce_scatter", x, op, {"the counts": counts and tuple(counts)})
+        out.copy_(result.split(counts or 1)[comm.rank].reshape(out.shape))
+    elif counts:
+        out.copy_(cc.reduce_scatter(comm, x, name, counts=counts).view(out.shape))
+    else:
+        cc.reduce_scatter(comm, x, name, out=out[None])
+
+
+def reduce_scatter_single(comm: Backend, out: Tensor, x: Tensor, op: Any) -> None:
+    check_fit(comm, "reduce_scatter", "the input", x, out, comm.size)
+    _reduce_rows(comm, out.data, x.data.reshape(comm.size, *out.shape), op)
+
+
+def reduce_scatter_coalesced(comm: Backend, outs: Sequence[Tensor], xs: Sequence[Tensor], op: Any) -> None:
+    check_pairs(comm, "reduce_scatter", outs, xs)
+    for out, x in zip(outs, xs, strict=True):
+        reduce_scatter_single(comm, out, x, op)
+
+
+def reduce_scatter(comm: Backend, outs: Sequence[Tensor], parts: Sequence[Tensor], op: Any) -> None:
+    out = only(comm, "reduce_scatter", outs).data
+    check_list(comm, "reduce_scatter", "input_list", parts, out)
+    check_fit(comm, "reduce_scatter", "the output", out, parts[comm.rank])
+    joined, counts = torch.cat([part.data.reshape(-1) for part in parts]), [part.numel() for part in parts]
+    if len(set(counts)) == 1:
+        _reduce_rows(comm, out, joined.view(comm.size, *out.shape), op)
+    else:
+        _reduce_rows(comm, out, joined, op, counts)

@@ -1,0 +1,105 @@
+"""The handles that torch gets back: for a call that has ended, and for one that runs on another thread."""
+
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collectives.comm._agreement import call_site
+from collectives.comm._errors import CollectiveTimeoutError
+
+
+def seconds_of(timeout: timedelta | None) -> float | None:
+    """torch spells "no timeout given" as zero or less."""
+    seconds = timeout.total_seconds() if timeout else 0
+    return seconds if seconds > 0 else None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Finished(dist.Work):
+    """A call that has ended well. Its subclasses may still be running, and may fail."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> BaseException | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        future = self._new_future()
+        future.set_result(self._tensors)
+        return future
+
+    def _new_future(self) -> torch.futures.Future[Any]:
+        return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda}))
+
+
+class Background(Finished):
+    """Runs `body` on the thread behind `submit`.
+
+    Callbacks on its future run there too, before the next call: that keeps the collectives that DDP's
+    communication hooks make from them in one order on all ranks.
+    """
+
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        submit: Callable[[Callable[[], None]], futures.Future[None]],
+        body: Callable[[], object],
+    ) -> None:
+        super().__init__(tensors)
+        self._site = site = call_site()
+        self._future = future = self._new_future()
+        inference = torch.is_inference_mode_enabled()
+
+        def run() -> None:
+            try:
+                with torch.inference_mode(inference):
+                    body()
+            except Exception as error:
+                error.add_note(f"This rank started the call at {site}.")
+                future.set_exception(error)
+                raise
+            future.set_result(tensors)
+
+        self._job = submit(run)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = seconds_of(timeout)
+        if seconds and not futures.wait([self._job], seconds).done:
+            raise CollectiveTimeoutError(
+                f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
+            )
+        self._job.result()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._job.done()
+
+    def exception(self) -> BaseException | None:
+        return self._job.exception() if self._job.done() else None
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        if in_backward():  # DDP's C++ cannot read an error from a future, so raise it before DDP looks
+            torch.autograd.Variable._execution_engine.queue_callback(self._job.result)
+        return self._future
