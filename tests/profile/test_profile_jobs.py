@@ -1,0 +1,190 @@
+"""Profiles, counters and binding on real ranks. Each job prints its findings from rank 0."""
+
+import json
+import os
+import textwrap
+
+import pytest
+import standin
+from support import jobs
+
+pytestmark = pytest.mark.skipif(not jobs.MPIRUN, reason="needs mpirun")
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+two_hosts = pytest.mark.skipif(jobs.VENDOR != "mpich", reason="only MPICH can pretend to be two hosts")
+gpus = pytest.mark.skipif(bool(standin.unavailable()), reason=str(standin.unavailable()))
+
+PRELUDE = """
+import json, os, threading, time
+import numpy as np
+import collectives as cc
+
+def report(**found):
+    everyone = cc.all_gather_object(comm, found)
+    if comm.rank == 0:
+        print(json.dumps(everyone))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(ranks, source, env=None, first=""):
+        script = jobs.write_script(tmp_path, first + PRELUDE + textwrap.dedent(source))
+        return json.loads(jobs.run(ranks, script, env=env, cwd=tmp_path).stdout)
+
+    return run
+
+
+def about(word, advice):
+    return [sentence for sentence in advice if word in sentence]
+
+
+@two_cores
+def test_a_healthy_run(run):
+    """The C entry points record nothing, so a call that took one would be missing."""
+    found = run(
+        2,
+        """
+        comm = cc.init()
+        early, x = comm.split(0), np.ones(1 << 16)
+        with cc.profile(comm) as profile:
+            late = comm.split(0)
+            family = [comm, comm.host, early, late, late.host]
+            for each in family:
+                time.sleep(0.2)
+                cc.all_reduce(each, x)
+                cc.barrier(each)
+        try:
+            with cc.profile(comm):
+                comm.split(0).close()
+                raise KeyError
+        except KeyError:
+            pass
+        for each in family:
+            cc.all_reduce(each, x)
+        shortcuts = [each._presence.shortcuts_taken for each in family]
+        report(advice=profile.advice(), totals=profile.totals(), shortcuts=shortcuts, stats=late.stats())
+        """,
+    )[1]
+    assert found["advice"] == []
+    assert [(r["communicator"], r["path"]) for r in found["totals"] if r["rank"] == 0 and r["bytes"]] == [
+        (name, "shared_memory") for name in ("comm", "host", "split 1", "split 2", "split 2.host")
+    ]
+    assert found["shortcuts"] == [1] * 5
+    assert found["stats"]["operations"]["all_reduce"] == {"calls": 2, "bytes": 1 << 20}
+    assert {path: n for path, n in found["stats"]["paths"].items() if n} == {"shared_memory": 3}
+
+
+def test_the_fast_path_off_and_the_paths_counted(run):
+    found = run(
+        2,
+        """
+        found = {}
+        for setting in ("COLLECTIVES_FAST_PATH", "COLLECTIVES_SHARED_MEMORY"):
+            if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
+                os.environ[setting] = "0"
+            comm = cc.init()
+            with cc.profile(comm) as profile:
+                for length in (1, 100_000):
+                    cc.all_reduce(comm, np.ones(length))
+                cc.all_reduce(comm, np.ones(3), algorithm="native")
+            found[setting] = profile.advice(), {k: n for k, n in comm.stats()["paths"].items() if n}
+        report(**found)
+        """,
+    )[0]
+    advice, paths = found["COLLECTIVES_FAST_PATH"]
+    [sentence] = about("fast path", advice)
+    assert "off on rank 1, because COLLECTIVES_FAST_PATH is 0" in sentence
+    assert paths == {"shared_memory": 2, "mpi": 1}
+    advice, paths = found["COLLECTIVES_SHARED_MEMORY"]
+    [sentence] = about("fast path", advice)
+    assert "on rank 1, COLLECTIVES_SHARED_MEMORY is 0" in sentence
+    assert paths == {"fallback": 2, "mpi": 1}
+
+
+@two_cores
+def test_oversubscribed_cores(run):
+    found = run(
+        2,
+        """
+        comm = cc.init()
+        x = np.ones((700, 700))
+        with cc.profile(comm) as threaded:
+            for _ in range(5):
+                x @ x
+        os.sched_setaffinity(0, {int(os.environ["CORE"])})
+        with cc.profile(comm) as crowded:
+            cc.barrier(comm)
+        report(threaded=threaded.advice(), crowded=crowded.advice())
+        """,
+        env={"OPENBLAS_NUM_THREADS": "2", "CORE": str(min(os.sched_getaffinity(0)))},
+        first=f"import os; os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[:2]})",
+    )[0]
+    [threaded], [crowded] = (about("oversubscribed", advice) for advice in found.values())
+    assert "2 ranks run 4 compute threads on 2 cores. Set OMP_NUM_THREADS to 1" in threaded
+    assert "2 ranks take turns on 1 of them" in crowded
+
+
+@two_hosts
+def test_two_hosts_with_different_clocks(run, tmp_path):
+    found = run(
+        4,
+        """
+        comm = cc.init()
+        with cc.profile(comm) as profile:
+            for step in range(4):
+                time.sleep(0.03 * (comm.rank == step))
+                cc.barrier(comm)
+        profile.save("trace.json")
+
+        transfer = comm._rounds.transfer
+        comm._rounds.transfer = lambda *args: (time.sleep(0.02), transfer(*args))
+        with cc.profile(comm) as slow:
+            for _ in range(2):
+                cc.all_reduce(comm, np.ones(1 << 17))
+        host = cc.all_gather(comm.host, np.array([comm.rank])).tolist()
+        report(advice=slow.advice(), host=host, hosts=[r["host"] for r in comm.stats(gather=True)["ranks"]])
+        """,
+        env=jobs.TWO_HOSTS,
+        first="import os, time; real = time.perf_counter; skew = int(os.environ['PMI_RANK']) % 2 * 1234.5\n"
+        "time.perf_counter = lambda: real() + skew",
+    )
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    error = trace["otherData"]["clock_error_us"]
+    barriers = [
+        [e for e in trace["traceEvents"] if (e["name"], e["pid"]) == ("barrier", r)] for r in range(4)
+    ]
+    assert 0 < error < 1e6 and len(barriers[0]) == 4
+    for events in zip(*barriers, strict=True):  # no rank leaves before the last has come
+        assert max(e["ts"] for e in events) <= min(e["ts"] + e["dur"] for e in events) + 2 * error
+
+    [sentence] = about("Bandwidth", found[0]["advice"])
+    assert "default guess at the network" in sentence
+    assert about("fast path", found[0]["advice"]) == []
+    assert [rank["host"] for rank in found] == [[0, 2], [1, 3]] * 2
+    hosts = found[0]["hosts"]
+    assert hosts[0] == hosts[2] != hosts[1] == hosts[3]
+
+
+@two_cores
+@pytest.mark.parametrize("ranks, cores, shares", [(2, [0, 1], [1, 1]), (3, [0, 1, 0], [0.5, 1, 0.5])])
+def test_binding(run, ranks, cores, shares):
+    allowed = sorted(os.sched_getaffinity(0))[:2]
+    found = run(
+        ranks,
+        """
+        from collectives._binding import bind_near_device
+
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        comm = cc.init()
+        bind_near_device(comm)
+        threads = {cpu for tid in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(tid))}
+        known = [[sorted(member.cores) for member in each._members] for each in (comm, comm.host)]
+        report(threads=sorted(threads), known=known, share=comm._core_share, calls=comm.stats()["calls"])
+        """,
+        first=f"import os; os.sched_setaffinity(0, {allowed})",
+    )
+    expected = [[allowed[core]] for core in cores]
+    assert found == [
+        {"threads": mine, "known": [expected] * 2, "share": share, "calls": 0}
+        for mine, share in zip(expected, shares, strict=True)
+    ]
