@@ -1,5 +1,6 @@
 """Choosing and starting a back end."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,34 +24,51 @@ def init(
     device: object = None,
     topology: "TopologySource" = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    bind: bool = False,
 ) -> Backend:
     """A new communicator of all the job's ranks.
 
-    `backend` is "auto", one of "nccl", "mpi" and "noop", or several in order of preference. `topology`
-    is a Topology or a file. `timeout` is the seconds that a call waits for other ranks.
+    `backend` is "auto", one of "nccl", "mpi" and "noop", or several in order of preference. `device` is
+    this rank's, such as "cpu" or "cuda:1". `topology` is a Topology or a file. `timeout` is the seconds
+    that a call waits for other ranks. `bind` pins each rank to its own cores, near its device.
     """
+    from collectives.comm import _choice
+
     names = _preferences(backend)
+    if not isinstance(bind, bool):
+        raise UsageError(f"init: bind must be True or False, not {bind!r}")
     if rank := _threads.current.rank:
-        return _threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
+        threads = _threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
+        return _choice.seat_alone(threads, device)
     refuse_in_child("init")
-    if backend == "auto":
-        launcher = _launcher.detect()
+    launcher = _launcher.detect()
+    if names == ["auto"]:
         refuse_torchrun(launcher)
-        names = ["mpi"] if launcher else ["noop"]
-    reasons = []
-    for name in names:
-        try:
-            if name == "noop":
-                return _threads.NoOpCommunicator(topology=topology, timeout=timeout)
-            if name == "nccl":
-                raise BackendUnavailableError("this build has no NCCL back end")
-            comm = MPICommunicator(topology=topology, timeout=timeout)
-        except BackendUnavailableError as error:
-            reasons.append(f"{name}: {error}")
-            continue
+        names = ["nccl", "mpi"] if launcher else ["noop"]
+        if not launcher and device is None:
+            device = _choice.usable_gpu()
+    if "noop" in names:
+        names = names[: names.index("noop") + 1]
+
+    comm: Backend | None = None
+    outcome = _choice.Outcome(None, {})
+    if wanted := [name for name in names if name != "noop"]:
+        outcome = _choice.start(wanted, device, topology, timeout, bind)
+        comm = outcome.comm
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in outcome.passed_over.items())
+    if comm is None and "noop" not in names:
+        raise BackendUnavailableError(f"init: no back end could start. {reasons}")
+    comm = comm or _choice.seat_alone(_threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
+    if reasons:
+        apart = comm.backend == "noop" and launcher is not None and launcher.size > 1
+        _explain(comm, reasons, outcome.gpus_passed_over, apart)
+    if bind:
+        from ._binding import bind_near_device
+
+        bind_near_device(comm)
+    if isinstance(comm, MPICommunicator):
         cap_compute_threads(comm._core_share)
-        return comm
-    raise BackendUnavailableError("init: no back end could start. " + "; ".join(reasons))
+    return comm
 
 
 def _preferences(backend: object) -> list[str]:
@@ -59,4 +77,15 @@ def _preferences(backend: object) -> list[str]:
         raise UsageError(
             f'init: backend must be "auto", or one or more of {", ".join(_NAMES)}, not {backend!r}'
         )
-    return names
+    return list(dict.fromkeys(names))
+
+
+def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool) -> None:
+    import logging
+
+    text = f"using the {comm.backend} back end on {comm.device}. Passed over {reasons}"
+    logging.getLogger("collectives").info(text)
+    if apart:
+        warnings.warn(f"collectives: each process is rank 0 of 1, {text}", RuntimeWarning, stacklevel=3)
+    elif gpus_passed_over and comm.rank == 0:
+        warnings.warn(f"collectives: there are GPUs, but the job is {text}", RuntimeWarning, stacklevel=3)

@@ -1,6 +1,6 @@
 """What a back end moves: a flat, dense, typed run of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,11 @@ class Buffer:
 
 def host_scratch(count: int, dtype: DType) -> Buffer:
     return Buffer(POOL.scratch(count * dtype.itemsize).view(dtype.numpy), dtype)
+
+
+def pinned_scratch(count: int, dtype: DType, allocate: Callable[[int], Bytes]) -> Buffer:
+    """Host memory that a GPU copies to and from at full speed. `allocate` makes it if none is idle."""
+    return Buffer(POOL.take(count * dtype.itemsize, "pinned", allocate).view(dtype.numpy), dtype)
 
 
 def bytes_buffer(data: bytes | bytearray) -> Buffer:

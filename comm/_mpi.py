@@ -39,7 +39,7 @@ class MPICommunicator(Backend):
     def _start(
         self, mpi_comm: "MPI.Intracomm | None", topology: "TopologySource", timeout: float | None, device: str
     ) -> None:
-        world = start_mpi()
+        world = start_mpi(initial_timeout(timeout))
         from mpi4py import MPI
 
         from ._mpi_wire import MPIWire

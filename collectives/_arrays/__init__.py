@@ -51,8 +51,18 @@ def wrap(x: object, name: str = "x") -> Tensor:
     return tensor
 
 
-def allocate(library: int, shape: tuple[int, ...], dtype: DType, device: str) -> Tensor:
-    """An uninitialised tensor of that library."""
+def current_streams(device: str) -> dict[int, Any]:
+    """Where each library would now put work for `device`, for a tensor that another thread allocates."""
+    loaded = [library for library, (module, _) in _LIBRARIES.items() if sys.modules.get(module)]
+    return {
+        library: _adapter(library).current_stream(device)
+        for library in loaded
+        if device != "cpu" or library == CUPY
+    }
+
+
+def allocate(library: int, shape: tuple[int, ...], dtype: DType, device: str, stream: Any = None) -> Tensor:
+    """An uninitialised tensor of that library, by default on its current stream."""
     if library == NUMPY:
         return HostTensor(np.empty(shape, dtype.numpy))
     try:
@@ -62,5 +72,5 @@ def allocate(library: int, shape: tuple[int, ...], dtype: DType, device: str) ->
         raise UsageError(
             f"the data is a {name} tensor, and {name} cannot be imported here; pass out="
         ) from error
-    tensor: Tensor = adapter.allocate(shape, dtype, device)
+    tensor: Tensor = adapter.allocate(shape, dtype, device, stream)
     return tensor

@@ -98,11 +98,25 @@ def wrap(x: torch.Tensor) -> Tensor:
         raise UsageError("a tensor on the meta device has no data")
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UsageError(f"a {type(x).__name__} does not hold its own data. Pass the plain tensor inside it")
-    return TorchHostTensor(x)
+    return TorchHostTensor(x) if x.is_cpu else _devices().TorchDeviceTensor(x)
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, device: str) -> Tensor:
-    return wrap(torch.empty(shape, dtype=torch_dtype(dtype), device=device))
+@cache
+def _devices() -> Any:
+    from . import torch_device
+
+    return torch_device
+
+
+def current_stream(device: str) -> Any:
+    return _devices().current_stream(device)
+
+
+def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: Any = None) -> Tensor:
+    if device == "cpu":
+        return TorchHostTensor(torch.empty(shape, dtype=torch_dtype(dtype), device="cpu"))
+    tensor: Tensor = _devices().allocate(shape, dtype, device, stream)
+    return tensor
 
 
 if HAVE_CORE and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):

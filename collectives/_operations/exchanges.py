@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from collectives._arrays import wrap
+from collectives._arrays import current_streams, wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._arguments import checked_rank
 from collectives.comm._buffer import Buffer, even_counts
@@ -13,7 +13,7 @@ from collectives.comm._calls import Calls, Job
 from collectives.comm._errors import DistributedError, UsageError
 from collectives.comm._protocol import Communicator
 
-from .header import Header
+from .header import Header, device_of
 from .placement import DEVICE, HOST, everywhere, placement
 from .rows import cut_rows, elements, row_terms, rows_of
 from .runner import collective
@@ -116,13 +116,14 @@ def _scatter(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
         source.check_detached()
         cut_rows(source, None, comm.size)
         note = placement(calls, source) + Header.pack(source)
+    streams = None if source else current_streams(device_of(comm))
 
     def run(notes: list[bytes]) -> Any:
         header = Header.unpack(notes[root][1:])
         rows = even_counts(header.shape[0], comm.size)
         shape = (rows[comm.rank], *header.shape[1:])
         try:
-            target = source.new(shape) if source else header._replace(shape=shape).allocate(comm)
+            target = source.new(shape) if source else header._replace(shape=shape).allocate(comm, streams)
         except UsageError as error:  # the other ranks go on, so this one must give up
             raise DistributedError(f"scatter: {error}") from error
         received = _only(root, shape[0], comm.size)

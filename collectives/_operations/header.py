@@ -4,9 +4,10 @@ Format version, ndim, the dimensions, dtype id, array library, device kind.
 """
 
 import struct
+from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from collectives._arrays import allocate
 from collectives._arrays.tensor import CUPY, NUMPY, TORCH, Tensor
@@ -55,10 +56,16 @@ class Header(NamedTuple):
             raise _bad(f"the impossible shape {tuple(shape)}")
         return Header(tuple(shape), _BY_ID[dtype], library, kind)
 
-    def allocate(self, comm: object) -> Tensor:
+    def allocate(self, comm: object, streams: Mapping[int, Any] | None = None) -> Tensor:
         """A tensor for the data. What comes from a GPU lands on the communicator's device."""
-        device = "cpu" if self.device_kind == ON_HOST else getattr(comm, "device", "cpu")
-        return allocate(self.library, self.shape, self.dtype, device)
+        if self.device_kind == ON_HOST:
+            return allocate(self.library, self.shape, self.dtype, "cpu")
+        stream = streams.get(self.library) if streams else None
+        return allocate(self.library, self.shape, self.dtype, device_of(comm), stream)
+
+
+def device_of(comm: object) -> str:
+    return getattr(comm, "device", "cpu")
 
 
 def _bad(what: str) -> MismatchError:

@@ -11,15 +11,19 @@ CARRIED = b"c"  # the rest of the note is the data, so the agreement round is th
 
 
 def placement(calls: Calls, *tensors: Tensor) -> bytes:
-    if calls.device is None:
+    device = calls.device
+    if device is None:
         return HOST
+    place = DEVICE
     for tensor in tensors:
-        if tensor.device != calls.device and tensor.device.startswith("cuda"):
-            raise UsageError(
-                f"the tensor is on {tensor.device}, but this rank's communicator is on {calls.device}. "
-                "Move it to comm.device"
-            )
-    return DEVICE if all(tensor.device == calls.device for tensor in tensors) else HOST
+        if tensor.device != device:
+            place = HOST
+            if tensor.device.startswith("cuda"):
+                raise UsageError(
+                    f"the tensor is on {tensor.device}, but this rank's communicator is on {device}. "
+                    "Move it to comm.device"
+                )
+    return place
 
 
 def can_carry(calls: Calls, tensor: Tensor, algorithm: str | None) -> bool:

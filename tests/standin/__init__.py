@@ -40,7 +40,8 @@ Limits
 ------
 - It says nothing about speed, and its rounding is not NCCL's bit for bit.
 - The only kernels are CuPy's element-wise copy (behind `copyto`, `copy`, `astype`, `ascontiguousarray`),
-  `fill` and `cupy.divide(array, scalar, out=array)`. NumPy computes them, in stream order; not for float8.
+  `fill`, and `add`, `multiply`, `divide`, `minimum` and `maximum` in the form `cupy.add(a, b, out=a)`.
+  NumPy computes them, in stream order; not for float8.
   Operators, comparisons, `arange` and `concatenate` fail: use `cupy.asarray` and `.get()` in tests.
 - No torch CUDA tensors, graphs, event timing, managed memory or `hostRegister`. What is not replaced
   reaches the real runtime, and fails for want of a driver.

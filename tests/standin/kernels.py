@@ -65,14 +65,18 @@ def _fill(array, value):
     _elementwise_copy(value[()] if isinstance(value, np.ndarray) else value, array)
 
 
-def _divide(array, divisor, out=None):
-    if out is not array or not np.isscalar(divisor):
-        raise NotImplementedError("the GPU stand-in has only cupy.divide(array, scalar, out=array)")
-    values = _on_host(array)
-    nothing = np.empty(0, values.dtype)
-    np.divide(nothing, divisor, out=nothing)  # a casting error belongs to the caller, not to the stream
-    _launch_silently(np.divide, values, divisor, out=values)
-    return out
+def _in_place(ufunc):
+    def kernel(array, other, out=None):
+        if out is not array:
+            raise NotImplementedError(f"the GPU stand-in has only cupy.{ufunc.__name__}(a, b, out=a)")
+        values, operand = _on_host(array), other if np.isscalar(other) else _on_host(other)
+        nothing = np.empty(0, values.dtype)
+        # A casting error belongs to the caller, not to the stream.
+        ufunc(nothing, operand if np.isscalar(operand) else np.empty(0, operand.dtype), out=nothing)
+        _launch_silently(ufunc, values, operand, out=values)
+        return out
+
+    return kernel
 
 
 def install():
@@ -84,4 +88,5 @@ def install():
         if name.startswith("cupy.") and vars(module).get("elementwise_copy") is original:
             module.elementwise_copy = _elementwise_copy
     cupy.ndarray.fill = _fill
-    cupy.divide = cupy.true_divide = _divide
+    for name in ("add", "multiply", "minimum", "maximum", "divide", "true_divide"):
+        setattr(cupy, name, _in_place(getattr(np, name)))

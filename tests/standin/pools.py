@@ -29,18 +29,29 @@ def install():
     pool, pinned_pool = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
     in_use = {}
 
-    def allocate(size, device):
-        pooled = pool.malloc(size)
-        in_use[pooled.ptr] = pooled, size, cupy.cuda.get_current_stream()
-        return pooled.ptr
+    class Block:
+        """Not a `PythonFunctionAllocator`, whose memory cannot be freed from a reference cycle."""
 
-    def free(pointer, device):
-        # The next array on the allocating stream could overwrite the block this early, and no earlier.
-        _pooled, size, stream = in_use.pop(pointer)
-        poison(pointer, size, device, stream.ptr)
+        def __init__(self, size):
+            pooled, stream = pool.malloc(size), cupy.cuda.get_current_stream()
+            self.place = pooled.ptr, size, pooled.device_id, stream.ptr
+            in_use[id(self)] = pooled, stream  # out of the garbage collector's reach
+
+        def __del__(self):
+            # The next array on the allocating stream could overwrite the block this early, and no earlier.
+            if id(self) in in_use:
+                poison(*self.place)
+                del in_use[id(self)]
+
+    def allocate(size):
+        if not size:
+            return pool.malloc(0)
+        block = Block(size)
+        pointer, _, device, _ = block.place
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, size, block, device), 0)
 
     def allocate_pinned(size):
         return cupy.cuda.PinnedMemoryPointer(_PinnedBlock(pinned_pool.malloc(size)), 0)
 
-    cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(allocate, free).malloc)
+    cupy.cuda.set_allocator(allocate)
     cupy.cuda.set_pinned_memory_allocator(allocate_pinned)

@@ -39,4 +39,28 @@ class Torch:
         return dense.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
-LIBRARIES = {library.name: library for library in (NumPy(), Torch())}
+class TorchCuda(Torch):
+    name = "torch-cuda"
+    device = "cuda"
+
+
+class CuPy:
+    name = "cupy"
+
+    def tensor(self, array):
+        import cupy
+
+        array = np.array(array, order="C")
+        if array.dtype.name.startswith("float8"):  # CuPy has these only as views
+            return cupy.asarray(array.view(np.uint8)).view(array.dtype)
+        return cupy.asarray(array)
+
+    def numpy(self, tensor):
+        import cupy
+
+        assert isinstance(tensor, cupy.ndarray)
+        bits = tensor.view(np.uint8) if tensor.dtype.name.startswith("float8") else tensor
+        return bits.get().view(tensor.dtype)
+
+
+LIBRARIES = {library.name: library for library in (NumPy(), Torch(), TorchCuda(), CuPy())}

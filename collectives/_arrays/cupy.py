@@ -1,0 +1,97 @@
+"""CuPy arrays. Imported when the first one turns up."""
+
+from time import perf_counter
+from typing import Any
+
+import cupy
+
+from collectives.comm._buffer import Buffer
+from collectives.comm._device import Device
+from collectives.comm._dtypes import DType, dtype_of
+from collectives.comm._errors import UsageError
+from collectives.comm._gpu_buffer import GpuBuffer, gpu_scratch, pinned_buffer
+from collectives.comm._gpu_streams import Lane, cupy_lane, current_index
+from collectives.comm._ledger import note_copy
+
+from .tensor import CUPY, Tensor, check_distinct_elements
+
+
+class CuPyTensor(Tensor):
+    __slots__ = ("_lane", "_own", "device")
+    library = CUPY
+
+    def __init__(self, x: Any, lane: Lane | None = None) -> None:
+        if not x.dtype.isnative:
+            raise UsageError(f"a CuPy array must be in native byte order, not {x.dtype.str}")
+        self.source, self.shape = x, x.shape
+        self.dtype = dtype = dtype_of(x.dtype)
+        data = x.data
+        self._lane = lane = lane or cupy_lane(data.device_id)
+        self.device = lane.device
+        self._own = GpuBuffer(x, data.ptr, x.size, dtype, lane) if x._c_contiguous else None
+
+    def read(self, on_device: bool = False) -> Buffer:
+        dense = self._own
+        if dense is None:
+            dense = self._scratch()
+            self._repack(dense, unpack=False)
+        return dense if on_device else dense.to_host()
+
+    def reserve(self, on_device: bool = False) -> Buffer:
+        if on_device:
+            return self._own or self._scratch()
+        return pinned_buffer(self.count, self.dtype, self._lane)
+
+    def commit(self, buffer: Buffer) -> None:
+        if self._own is None:
+            if not (isinstance(buffer, GpuBuffer) and buffer.lane is self._lane):
+                elsewhere, buffer = buffer, self._scratch()
+                buffer.assign(elsewhere)
+            self._repack(buffer, unpack=True)
+        elif buffer is not self._own:
+            self._own.assign(buffer)
+
+    def new(self, shape: tuple[int, ...]) -> Tensor:
+        return allocate(shape, self.dtype, self.device, self._lane)
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return self.source.data.ptr, self.source.strides
+
+    def check_writable(self, name: str) -> None:
+        if self._own is None:
+            check_distinct_elements(name, self.shape, self.source.strides, self.dtype.itemsize)
+
+    def _scratch(self) -> GpuBuffer:
+        return gpu_scratch(self.count, self.dtype, self._lane)
+
+    def _repack(self, dense: GpuBuffer, unpack: bool) -> None:
+        start, strided = perf_counter(), self.source.view(_storage(self.dtype))
+        with dense.working([], strided):
+            packed = dense.array(strided.dtype).reshape(self.shape)
+            cupy.copyto(*((strided, packed) if unpack else (packed, strided)))
+        note_copy("strided", dense.nbytes, start)
+
+
+wrap = CuPyTensor
+
+
+def _storage(dtype: DType) -> Any:
+    """CuPy can view memory as float8, but can neither allocate nor copy it."""
+    return f"u{dtype.itemsize}" if dtype.narrow else dtype.numpy
+
+
+def current_stream(device: str) -> Lane | None:
+    """A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there is no GPU."""
+    index = Device(device).index
+    try:
+        return cupy_lane(current_index() if index is None else index)
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return None
+
+
+def allocate(shape: tuple[int, ...], dtype: DType, device: str, lane: Lane | None) -> Tensor:
+    lane = lane or current_stream(device)
+    if lane is None:
+        raise UsageError("the data is a CuPy array, and this rank has no GPU; pass out=")
+    with lane.current():
+        return CuPyTensor(cupy.empty(shape, _storage(dtype)).view(dtype.numpy), lane)

@@ -1,0 +1,61 @@
+"""One order for all of a process's NCCL work.
+
+NCCL deadlocks if two ranks run two communicators' work in different orders. Each communicator has a
+background thread, and those would race, so work is enqueued in the order of the user's calls.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+#: The latest unfinished background job of each communicator that has one.
+background: dict[object, Future[Any]] = {}
+_lock = threading.RLock()
+
+
+class _Job(threading.local):
+    earlier: dict[object, Future[Any]] | None = None
+
+
+_job = _Job()
+
+
+def submit_in_order(
+    key: object, submit: Callable[..., Future[Any]], function: Callable[..., Any], *args: Any
+) -> Future[Any]:
+    """`submit(function, *args)`, noting which jobs came before it."""
+    earlier = _earlier()
+
+    def job() -> Any:
+        _job.earlier = earlier
+        try:
+            return function(*args)
+        finally:
+            _job.earlier = None
+            earlier.clear()
+
+    def forget(future: Future[Any]) -> None:
+        with _lock:
+            if background.get(key) is future:
+                del background[key]
+
+    future = submit(job)
+    with _lock:
+        background[key] = future
+    future.add_done_callback(forget)
+    return future
+
+
+def await_turn(key: object) -> None:
+    """Wait for other communicators' earlier jobs. They have deadlines of their own."""
+    wait([future for other, future in _earlier().items() if other is not key])
+
+
+def is_quiet() -> bool:
+    """Whether no background job can enqueue anything."""
+    return all(future.done() for future in background.copy().values())
+
+
+def _earlier() -> dict[object, Future[Any]]:
+    return (background if _job.earlier is None else _job.earlier).copy()

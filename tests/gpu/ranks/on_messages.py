@@ -1,0 +1,126 @@
+"""Both roads of a GPU message. test_gpu_jobs.py runs these on the ranks of a job."""
+
+import time
+
+import cupy
+import numpy as np
+import pytest
+import standin
+from support.values import assert_same, counting
+
+import collectives as cc
+from collectives.comm import _nccl_messages
+
+N = 40_000
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Senders wait for their receivers, however busy the machine is."""
+    monkeypatch.setattr(_nccl_messages, "PATIENCE", 20)
+
+
+def data(seed):
+    array = cupy.asarray(counting(seed, N))
+    cupy.cuda.runtime.deviceSynchronize()
+    return array
+
+
+def roads(comm):
+    paths = comm.stats()["paths"]
+    return {road for road in ("nccl", "staged") if paths[road]}
+
+
+def test_a_waiting_receiver_gets_it_over_nccl_and_no_host_waits(comm, patient):
+    x = data(0)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        with standin.hold(stream):
+            if comm.rank == 0:
+                cc.send(comm, x, 1, tag=5)
+                x.fill(-1)
+            elif comm.rank == 1:
+                assert cc.probe(comm) == (0, 5)
+                x = cc.recv(comm, 0, tag=5)
+        assert_same(x.get(), counting(0, N) if comm.rank else np.full(N, -1.0))
+    assert roads(comm) == ({"nccl"} if comm.rank < 2 else set())
+
+
+def test_a_ring_goes_over_nccl_in_place(comm, patient):
+    x = data(comm.rank)
+    for step in range(1, 8):
+        time.sleep(0.003 * (comm.rank == step % comm.size))
+        assert cc.send_recv(comm, x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, out=x) is x
+    assert_same(x.get(), counting((comm.rank - 7) % comm.size, N))
+    assert roads(comm) == {"nccl"}
+
+
+def test_send_recv_meets_a_recv_and_a_send(comm, patient):
+    if comm.rank == 0:
+        assert_same(cc.send_recv(comm, data(3), 1, 1).get(), counting(3, N))
+    elif comm.rank == 1:
+        cc.send(comm, cc.recv(comm, 0), 0)
+    assert "staged" not in roads(comm)
+
+
+def test_head_to_head_sends_and_tags_out_of_order_are_staged(comm):
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for number, tag in enumerate([1, 2, 1]):
+        cc.send(comm, data(comm.rank + number), after, tag)
+    cc.barrier(comm)
+    assert cc.probe(comm) == (before, 1)
+    for number, tag in [(1, 2), (0, 1), (2, 1)]:
+        assert_same(cc.recv(comm, before, tag).get(), counting(before + number, N))
+    assert roads(comm) == {"staged"}
+
+
+def test_a_late_answer_does_not_count_for_the_next_message(comm):
+    for seed in range(3):
+        if comm.rank == 0:
+            cc.send(comm, data(seed), 1)
+        cc.barrier(comm)
+        if comm.rank == 1:
+            assert_same(cc.recv(comm, 0).get(), counting(seed, N))
+        cc.barrier(comm)
+    assert "nccl" not in roads(comm)
+
+
+def test_a_wrong_out_leaves_the_message(comm, patient):
+    if comm.rank == 0:
+        cc.send(comm, data(0), 1)
+    elif comm.rank == 1:
+        with pytest.raises(cc.MismatchError, match="still there"):
+            cc.recv(comm, 0, out=cupy.empty(N + 1))
+        wide = cupy.zeros((N, 2))
+        cc.recv(comm, 0, out=wide[:, 1])
+        assert_same(wide.get(), np.stack([np.zeros(N), counting(0, N)], axis=1))
+
+
+def test_out_may_be_on_the_other_side(comm):
+    if comm.rank == 0:
+        cc.send(comm, data(1), 1)
+        cc.send(comm, counting(2, N), 1)
+    elif comm.rank == 1:
+        assert_same(cc.recv(comm, 0, out=np.empty(N)), counting(1, N))
+        assert_same(cc.recv(comm, 0, out=cupy.empty(N)).get(), counting(2, N))
+    assert "nccl" not in roads(comm)
+
+
+def test_a_message_may_cross_a_background_collective(comm):
+    x = data(comm.rank)
+    if comm.rank == 1:
+        assert_same(cc.recv(comm, 0).get(), counting(9, N))
+    handle = cc.all_reduce(comm, x, "max", async_op=True)
+    if comm.rank == 0:
+        cc.send(comm, data(9), 1)
+    assert_same(handle.wait().get(), counting(comm.size - 1, N))
+
+
+def test_a_message_outlives_its_senders_communicator(comm, patient):
+    if comm.rank == 0:
+        cc.send(comm, data(4), 1)
+        comm.close()
+    elif comm.rank == 1:
+        with standin.hold(cupy.cuda.get_current_stream()):
+            x = cc.recv(comm, 0)
+            time.sleep(0.1)
+        assert_same(x.get(), counting(4, N))
