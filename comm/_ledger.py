@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, process_time
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import WeakSet
 
 PATHS = ("shared_memory", "mpi", "nccl", "threads", "staged", "fallback")
@@ -28,8 +28,12 @@ class Entry:
         self.copies: list[tuple[CopyKind, int, float, float]] = []  # kind, bytes, start, end
 
 
-#: Gets each entry, and the steps that lead from the communicator it listens to down to the entry's.
-Listener = Callable[[tuple[str, ...], Entry], None]
+class Listener(NamedTuple):
+    #: Gets the steps from the communicator that it listens to down to the entry's, and the entry.
+    on_entry: Callable[[tuple[str, ...], Entry], None]
+    #: Called when the family may have gained a communicator that has connected.
+    on_growth: Callable[[], None]
+
 
 _family_lock = threading.RLock()
 
@@ -74,6 +78,8 @@ class Ledger:
             parent._children.add(self)
             for listener, steps in parent._listeners.items():
                 self.listen(listener, (*steps, self._step))
+        for listener in self._listeners:  # a communicator makes its host once it has connected itself
+            listener.on_growth()
 
     def listen(self, listener: Listener, steps: tuple[str, ...] = ()) -> None:
         """Report the operations of this communicator and of its descendants, present and future."""
@@ -96,7 +102,9 @@ class Ledger:
 def _report(listeners: dict[Listener, tuple[str, ...]], entry: Entry) -> None:
     entry.reported = True
     for listener, steps in listeners.items():
-        listener(steps, entry)
+        listener.on_entry(steps, entry)
+        if entry.call == "split":
+            listener.on_growth()
 
 
 class _Running(threading.local):

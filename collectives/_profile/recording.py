@@ -13,7 +13,7 @@ from collectives.comm._arguments import checked_int
 from collectives.comm._backend import Backend
 from collectives.comm._calls import Job
 from collectives.comm._errors import UsageError
-from collectives.comm._ledger import Entry
+from collectives.comm._ledger import Listener
 from collectives.comm._presence import Presence
 from collectives.comm._protocol import Communicator
 
@@ -80,7 +80,8 @@ class Profile:
         self._recording = True
         self._hold_shortcuts()
         self._cpu, self._start = cpu_times(), perf_counter()
-        self._calls.ledger.listen(self._listen)
+        self._listener = Listener(self._recorder.add, self._hold_shortcuts)
+        self._calls.ledger.listen(self._listener)
         return self
 
     def __exit__(
@@ -93,7 +94,7 @@ class Profile:
             if gathers:
                 self._calls.drain()
                 if isinstance(comm, Backend):
-                    comm.host.sync()
+                    comm.host._calls.drain()
         finally:
             record = self._stop()
             self._report = Report(comm.size, [record], [Clock()])
@@ -110,12 +111,6 @@ class Profile:
         result: T = self._calls.run("profile", job)
         self._calls.ledger.forget("profile")
         return result
-
-    def _listen(self, steps: tuple[str, ...], entry: Entry) -> None:
-        assert self._recorder
-        self._recorder.add(steps, entry)
-        if entry.call == "split":
-            self._hold_shortcuts()
 
     def _hold_shortcuts(self) -> None:
         """The C entry points record nothing. The rank's station knows every segment that they work in."""
@@ -138,14 +133,12 @@ class Profile:
 
     def _stop(self) -> Record:
         assert self._recorder
-        self._calls.ledger.stop_listening(self._listen)
+        self._calls.ledger.stop_listening(self._listener)
         end = perf_counter()
         with self._lock:
             self._recording = False
             self._hold_only([])
-        record = self._recorder.record(self._comm.rank, facts_of(self._comm, self._cpu), self._start, end)
-        self._recorder = Recorder(0)
-        return record
+        return self._recorder.finish(self._comm.rank, facts_of(self._comm, self._cpu), self._start, end)
 
     def _gather(self, record: Record) -> Report:
         share = self._calls._meeting.share

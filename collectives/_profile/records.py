@@ -3,7 +3,7 @@
 import marshal
 import threading
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
@@ -174,7 +174,9 @@ class Recorder:
             return "others"
         return self._names.setdefault(steps, ".".join(steps) or "comm")
 
-    def record(self, rank: int, facts: Facts, start: float, end: float) -> Record:
+    def finish(self, rank: int, facts: Facts, start: float, end: float) -> Record:
         with self._lock:
-            totals = {key: replace(totals) for key, totals in self._totals.items()}
-            return Record(rank, facts, start, end, totals, marshal.dumps(list(self._events)))
+            record = Record(rank, facts, start, end, self._totals, marshal.dumps(list(self._events)))
+            self._totals = {}  # an operation on another thread may still report
+            self._events.clear()
+        return record

@@ -44,11 +44,15 @@ def test_a_healthy_run(run):
     found = run(
         2,
         """
+        from collectives.comm._subgroup import subgroup
+
         comm = cc.init()
         early, x = comm.split(0), np.ones(1 << 16)
         with cc.profile(comm) as profile:
             late = comm.split(0)
             family = [comm, comm.host, early, late, late.host]
+            cc.all_reduce(late.host, x[:0])
+            family.append(subgroup(comm, [1, 0], 60))
             for each in family:
                 time.sleep(0.2)
                 cc.all_reduce(each, x)
@@ -67,9 +71,9 @@ def test_a_healthy_run(run):
     )[1]
     assert found["advice"] == []
     assert [(r["communicator"], r["path"]) for r in found["totals"] if r["rank"] == 0 and r["bytes"]] == [
-        (name, "shared_memory") for name in ("comm", "host", "split 1", "split 2", "split 2.host")
+        (name, "shared_memory") for name in ("comm", "host", "split 1", "split 2", "split 2.host", "split 3")
     ]
-    assert found["shortcuts"] == [1] * 5
+    assert found["shortcuts"] == [1] * 6
     assert found["stats"]["operations"]["all_reduce"] == {"calls": 2, "bytes": 1 << 20}
     assert {path: n for path, n in found["stats"]["paths"].items() if n} == {"shared_memory": 3}
 
@@ -172,11 +176,8 @@ def test_binding(run, ranks, cores, shares):
     found = run(
         ranks,
         """
-        from collectives._binding import bind_near_device
-
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-        comm = cc.init()
-        bind_near_device(comm)
+        comm = cc.init(bind=True)
         threads = {cpu for tid in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(tid))}
         known = [[sorted(member.cores) for member in each._members] for each in (comm, comm.host)]
         report(threads=sorted(threads), known=known, share=comm._core_share, calls=comm.stats()["calls"])
@@ -188,3 +189,59 @@ def test_binding(run, ranks, cores, shares):
         {"threads": mine, "known": [expected] * 2, "share": share, "calls": 0}
         for mine, share in zip(expected, shares, strict=True)
     ]
+
+
+@gpus
+@pytest.mark.skipif(not os.sched_getaffinity(0) >= {0, 1}, reason="needs CPUs 0 and 1")
+def test_gpus(run, tmp_path):
+    """Rank 0 has card 7, near CPU 1, and rank 1 has card 0, near CPU 0."""
+    found = run(
+        2,
+        """
+        import cupy
+
+        def observe(comm):
+            with cc.profile(comm) as profile:
+                cc.all_reduce(comm, cupy.asarray(np.arange(1 << 17, dtype=float)))
+            paths = {path: count for path, count in comm.stats()["paths"].items() if count}
+            return profile, {"advice": profile.advice(), "totals": profile.totals(), "paths": paths}
+
+        comm = cc.init("mpi", device="cuda")
+        profile, staged = observe(comm)
+        profile.save("trace.json")
+        comm = cc.init("nccl", bind=True)
+        cores, direct = sorted(os.sched_getaffinity(0)), observe(comm)[1]
+        os.sched_setaffinity(0, {0})
+        far, ranks = observe(comm)[1], comm.stats(gather=True)["ranks"]
+        report(staged=staged, cores=cores, direct=direct, far=far, ranks=ranks)
+        """,
+        env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "7,0"},
+        first="import os, standin; os.sched_setaffinity(0, {0, 1})\n"
+        "standin.machine.CPUS_PER_NODE = 1; standin.install(8)",
+    )
+    staged, direct, far, ranks = (found[0][name] for name in ("staged", "direct", "far", "ranks"))
+    [sentence] = about("staged", staged["advice"])
+    assert "on ranks 0, 1: up to 1 MiB to the host and 1 MiB to the device" in sentence
+    assert [(row["to_host_bytes"], row["to_device_bytes"]) for row in staged["totals"]] == [
+        (1 << 20,) * 2
+    ] * 2
+    names = [e["name"] for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if e["pid"]]
+    assert names[-2:] == ["copy to host", "copy to device"]
+    assert (staged["paths"], direct["paths"]) == ({"shared_memory": 1, "staged": 1}, {"nccl": 1})
+
+    [sentence] = about("NUMA", staged["advice"])
+    assert sentence.startswith("rank 0 may run far from its GPU: cuda:0 is on NUMA node 1, and 1 of the")
+    assert [rank["cores"] for rank in found] == [[1], [0]]
+    assert about("NUMA", direct["advice"]) == about("staged", direct["advice"]) == []
+    [sentence] = about("NUMA", far["advice"])
+    assert sentence.startswith("rank 0 runs far") and "rank 1" not in sentence
+
+    assert [(rank["device"], rank["utilization"]["device"]) for rank in ranks] == [
+        ("cuda:0", 75),
+        ("cuda:1", 5),
+    ]
+    assert [rank["memory"]["device_total"] - rank["memory"]["device_free"] for rank in ranks] == [
+        8 << 20,
+        1 << 20,
+    ]
+    assert ranks[0]["pool"]["hits"] + ranks[0]["pool"]["misses"] > 0
