@@ -8,7 +8,6 @@ import warnings
 from argparse import ArgumentParser, Namespace
 
 import collectives as cc
-from collectives.comm import _launcher
 from collectives.comm._backend import Backend
 from collectives.comm._dtypes import FLOAT32
 from collectives.comm._errors import name_ranks
@@ -44,7 +43,7 @@ def run(arguments: Namespace) -> int:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            comm = cc.init("auto" if _launcher.detect() else "mpi", timeout=arguments.timeout)
+            comm = cc.init(("nccl", "mpi"), timeout=arguments.timeout)
     except cc.DistributedError as error:
         if not terminal.speaks():
             raise

@@ -43,19 +43,19 @@ def launcher() -> Finding:
 
 def failed_start(error: cc.DistributedError) -> Finding:
     """These errors end with their remedy."""
-    text, _, remedy = str(error).removeprefix("init: no back end could start. ").rpartition(". ")
+    text, _, remedy = str(error).rpartition("; mpi: ")[2].rstrip(".").rpartition(". ")
     if not text:
         text, remedy = remedy, "Check that every rank runs this command, and that the hosts reach each other"
     if not _launcher.detect():
         text += ". One process works without MPI, but no job of several can start"
-    return Finding(FATAL, "start-up", text, remedy.rstrip(".") + ".")
+    return Finding(FATAL, "start-up", text, f"{remedy}.")
 
 
 def backend(comm: Backend, warned: list[str]) -> Finding:
     text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(len(comm._hosts), 'host')}"
-    if about_gpus := [warning for warning in warned if "GPU" in warning]:
+    if about_gpus := [warning.removeprefix("collectives: ") for warning in warned if "GPUs" in warning]:
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
-        return Finding(WARNING, "back end", f"{text}. {' '.join(about_gpus)}", remedy)
+        return Finding(WARNING, "back end", f"{text}; {about_gpus[0]}", remedy)
     return Finding(OK, "back end", text)
 
 
