@@ -4,19 +4,21 @@ import os
 import sys
 
 _SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_RARE_SETTINGS = ("BLIS_NUM_THREADS", "GOTO_NUM_THREADS")
 
 
 def cap_compute_threads(share: float) -> None:
     """Limit torch and BLAS to this rank's share of the cores, unless the user has chosen a count."""
-    if any(os.environ.get(name) for name in _SETTINGS):
+    if any(os.environ.get(name) for name in _SETTINGS + _RARE_SETTINGS):
         return
     import psutil
     from threadpoolctl import ThreadpoolController
 
     from collectives.comm._member import usable_cores
 
-    limit = max(1, int(share + 1e-6))
-    defaults = {len(usable_cores()), psutil.cpu_count(), psutil.cpu_count(logical=False)}
+    limit, physical = max(1, int(share + 1e-6)), psutil.cpu_count(logical=False)
+    limit = min(limit, physical or limit)  # torch's default, which a cap must not raise
+    defaults = {len(usable_cores()), psutil.cpu_count(), physical}
     torch = sys.modules.get("torch")
     if torch and torch.get_num_threads() not in defaults:
         return

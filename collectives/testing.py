@@ -7,30 +7,36 @@ from typing import Any, TypeVar
 
 from collectives.comm._arguments import checked_int, checked_timeout
 from collectives.comm._backend import Backend
-from collectives.comm._errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
+from collectives.comm._ending import ECHOES
+from collectives.comm._errors import CollectiveTimeoutError, UsageError, name_ranks
+from collectives.comm._presence import Presence
 from collectives.comm._threads import ThreadCommunicator, ThreadRank, current
 
 __all__ = ["run"]
 
 T = TypeVar("T")
 
-_ECHOES = (MismatchError, CollectiveTimeoutError, PeerLostError)  # what one rank's fault causes on others
-_AFTER_ERROR = 1.0  # seconds that the remaining ranks get to report a better cause
+_GRACE = 1.0  # seconds that the remaining ranks get to report a better cause
 
 
 def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[T]:
     """Run `fn(comm)` as `n` ranks on threads, and return their results or raise the first real error.
 
-    `timeout` is the communicator's, and also how long any rank may outlast the one before it.
+    `timeout` is the communicators', and also how long the run may go on with no rank communicating.
     """
-    n, timeout = checked_int("n", n, 1), checked_timeout(timeout)
+    try:
+        n, timeout = checked_int("n", n, 1), checked_timeout(timeout)
+        if not callable(fn):
+            raise UsageError(f"fn must be a function that takes a communicator, not {fn!r}")
+    except UsageError as error:
+        raise UsageError(f"testing.run: {error}") from None
     endings: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
-    ranks = ThreadRank.job(n)
+    ranks = ThreadRank.job(n, timeout)
 
     def play(number: int) -> None:
         rank = current.rank = ranks[number]
         try:
-            comm = ThreadCommunicator(rank, timeout=timeout)
+            comm = ThreadCommunicator(rank)
             result = fn(comm)
             comm.sync()
         except BaseException as error:
@@ -40,32 +46,53 @@ def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[
             rank.station.leave("has exited")
             endings.put((number, result, None))
 
-    for number in range(n):
-        threading.Thread(target=play, args=(number,), name=f"rank {number}", daemon=True).start()
+    try:
+        for number in range(n):
+            threading.Thread(target=play, args=(number,), name=f"rank {number}", daemon=True).start()
+        return _collect(ranks, endings, timeout)
+    finally:
+        for rank in ranks:  # a thread that still runs ends at its next call
+            rank.station.leave("was stopped by testing.run")
 
+
+def _collect(
+    ranks: list[ThreadRank],
+    endings: "queue.SimpleQueue[tuple[int, T, BaseException | None]]",
+    timeout: float | None,
+) -> list[T]:
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
-    while running := set(range(n)) - results.keys() - errors.keys():
-        patience = (
-            _AFTER_ERROR if errors else timeout + _AFTER_ERROR if results and timeout is not None else None
-        )
+    patience = None if timeout is None else min(timeout + _GRACE, threading.TIMEOUT_MAX)
+    while running := set(range(len(ranks))) - results.keys() - errors.keys():
+        before = _activity(ranks)
         try:
-            number, result, error = endings.get(timeout=patience)
+            number, result, error = endings.get(timeout=_GRACE if errors else patience)
         except queue.Empty:
             if errors:
                 break
-            text = f"testing.run: {name_ranks(running)} still ran {timeout:g} s after the others had returned"
-            raise CollectiveTimeoutError(text, running) from None
+            if _activity(ranks) != before:
+                continue
+            raise CollectiveTimeoutError(
+                f"testing.run: {name_ranks(running)} neither returned nor communicated for {timeout:g} s. "
+                "If that is only slow, raise `timeout`",
+                running,
+            ) from None
         if error is None:
             results[number] = result
         else:
             errors[number] = error
     if errors:
         number = min(errors, key=lambda number: _remoteness(errors[number]))
-        errors[number].add_note(f"(raised on rank {number} of {n})")
+        errors[number].add_note(f"(raised on rank {number} of {len(ranks)})")
         raise errors[number]
-    return [results[number] for number in range(n)]
+    return [results[number] for number in range(len(ranks))]
+
+
+def _activity(ranks: list[ThreadRank]) -> list[int]:
+    """Something that changes whenever a rank communicates, even a rank that is alone."""
+    steps = [line.steps for line in ranks[0].station.lines[:] if isinstance(line, Presence)]
+    return steps + [rank.bell.rings for rank in ranks]
 
 
 def _remoteness(error: BaseException) -> int:
-    return next((place for place, kind in enumerate(_ECHOES, 1) if isinstance(error, kind)), 0)
+    return next((place for place, kind in enumerate(ECHOES, 1) if isinstance(error, kind)), 0)

@@ -8,7 +8,7 @@ class Launcher(NamedTuple):
     name: str
     rank: int
     size: int
-    local_rank: int
+    local_rank: int = 0
 
 
 HYDRA, OPEN_MPI, SRUN, TORCHRUN = "Hydra's mpirun", "Open MPI's mpirun", "srun", "torchrun"
@@ -19,6 +19,13 @@ _LAUNCHERS = (
     (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     (HYDRA, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
     (SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+# The same for those that tell less. Hydra's `-pmi-port` gives only the local size, which is a lower bound.
+_SPARING_LAUNCHERS = (
+    (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("a PMI launcher", "PMI_RANK", "PMI_SIZE"),
+    (SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    (HYDRA, "PMI_ID", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
 )
 _TORCHRUN = (TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK")
 
@@ -35,9 +42,7 @@ def detect() -> Launcher | None:
         torchrun = None
     if torchrun and "TORCHELASTIC_RUN_ID" in os.environ:
         return torchrun
-    found = next(filter(None, (_read(*row) for row in _LAUNCHERS)), None)
-    if found is None and (bare := _read("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_RANK")):
-        return bare._replace(local_rank=0)
+    found = next(filter(None, (_read(*row) for row in (*_LAUNCHERS, *_SPARING_LAUNCHERS))), None)
     # Without its own marker, torchrun's variables count only when no MPI launcher is in sight:
     # programs set them for torch.distributed under mpirun too.
     return found or torchrun

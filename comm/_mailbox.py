@@ -20,7 +20,7 @@ from ._station import Station
 from ._wire import BODIES, MAIL, Request, Wire, post_pieces
 
 _FRONT = struct.Struct("<iiIIQ")  # source, tag, header length, body channel or 0, data length
-_NOTICE = -1  # in place of a tag
+_NOTICE, _WITHDRAWAL = -1, -2  # in place of a tag
 _INLINE_BYTES = 3 << 10  # with its header, a letter is then short enough for any MPI to send at once
 _LETTER_BYTES = 1 << 16
 
@@ -47,20 +47,29 @@ class Mailbox:
         self._channels = cycle(BODIES)
         self._messages: deque[Message] = deque()
         self._unparked: list[Message] = []
+        self._withdrawn: set[tuple[int, int]] = set()  # (source, channel)
         self._letter = np.empty(_LETTER_BYTES, np.uint8).data
         self._unfinished: list[tuple[Request, object]] = []
 
-    def post(self, header: bytes, data: Buffer, dest: int, tag: int) -> list[Request]:
-        """Start sending; the data is reusable once the requests are done."""
+    def post(self, header: bytes, data: Buffer, dest: int, tag: int) -> tuple[list[Request], int]:
+        """Start sending; the data is reusable once the requests are done. Also gives the body's channel."""
         wire, nbytes = self._wire, data.nbytes
         if dest == wire.rank:
             self._messages.append(Message(Envelope(dest, tag, header, nbytes), 0, data.memory().copy()))
-            return []
+            return [], 0
         channel = next(self._channels) if nbytes > _INLINE_BYTES else 0
         letter = _FRONT.pack(wire.rank, tag, len(header), channel, nbytes) + header
         if not channel:
-            return [wire.isend(letter + data.owner.tobytes(), dest, MAIL)]
-        return [wire.isend(letter, dest, MAIL), *post_pieces(wire.isend, data.memory(), dest, channel)]
+            return [wire.isend(letter + data.owner.tobytes(), dest, MAIL)], 0
+        return [
+            wire.isend(letter, dest, MAIL),
+            *post_pieces(wire.isend, data.memory(), dest, channel),
+        ], channel
+
+    def withdraw(self, dest: int, channel: int) -> None:
+        """Take back a message whose body is still on offer: its owner may now write to that memory."""
+        letter = _FRONT.pack(self._wire.rank, _WITHDRAWAL, 0, channel, 0)
+        self.see_through(self._wire.isend(letter, dest, MAIL), letter)
 
     def notify(self, dest: int, notice: object) -> None:
         text = pickle.dumps(notice)
@@ -79,13 +88,32 @@ class Mailbox:
             end = _FRONT.size + header_bytes
             header = letter[_FRONT.size : end].tobytes()
             data = None if channel else letter[end : end + nbytes].tobytes()
-            if tag == _NOTICE:
-                self._on_notice(source, pickle.loads(header))
+            if tag < 0:
+                if tag == _NOTICE:
+                    self._on_notice(source, pickle.loads(header))
+                else:
+                    self._forget(source, channel)
                 continue
             message = Message(Envelope(source, tag, header, nbytes), channel, data)
             self._messages.append(message)
             if channel:
                 self._unparked.append(message)
+
+    def _forget(self, source: int, channel: int) -> None:
+        self._withdrawn.add((source, channel))
+        for message in [m for m in self._messages if (m.envelope.source, m.channel) == (source, channel)][
+            -1:
+        ]:
+            self._release(message)
+            self._messages.remove(message)
+            if message in self._unparked:
+                self._unparked.remove(message)
+
+    def was_withdrawn(self, message: Message) -> bool:
+        """Whether a body that has arrived may have been overwritten on the way."""
+        self.collect()
+        self.collect()  # a probe may only fetch the letter that the next one finds
+        return (message.envelope.source, message.channel) in self._withdrawn
 
     def find(self, source: int | None, tag: int | None) -> Message | None:
         self.collect()
@@ -126,12 +154,15 @@ class Mailbox:
 
     def drop_messages(self) -> None:
         for message in self._messages:
-            if message.channel and message.data is not None:
-                self._station.parked_bytes -= message.envelope.nbytes
-                for request in message.arriving:
-                    self.see_through(request, message.data)
+            self._release(message)
         self._messages.clear()
         self._unparked.clear()
+
+    def _release(self, message: Message) -> None:
+        if message.channel and message.data is not None:
+            self._station.parked_bytes -= message.envelope.nbytes
+            for request in message.arriving:
+                self.see_through(request, message.data)
 
     def settled(self) -> bool:
         """Whether all the requests that nobody waits for have ended."""

@@ -16,15 +16,40 @@ def send(presence: Presence, header: bytes, data: Buffer, dest: int, tag: int, m
     with presence.station.lock:
         presence.mailbox.collect()
         gone = dest in presence.goodbyes
-        requests = [] if gone else presence.mailbox.post(header, data, dest, tag)
+        requests, channel = ([], 0) if gone else presence.mailbox.post(header, data, dest, tag)
     if gone:
-        _wait_for_message(presence, f"send to rank {dest} (tag {tag})", None, [dest], lambda: None)
+        _raise_loss(presence, f"send to rank {dest} (tag {tag})", dest)
     try:
         if meanwhile:
             meanwhile()
+    except BaseException:
+        if presence.failure:
+            _give_up_sending(presence, requests, data, dest, channel)
+            requests = []
+        raise
     finally:
         if not spin(requests, presence.wire.spins):
-            _finish(presence, f"send to rank {dest} (tag {tag})", requests, data, dest, receiving=False)
+            try:
+                what = f"send to rank {dest} (tag {tag})"
+                Wait(presence, what, presence.timeout, [dest], TRANSFER).for_requests(requests)
+            except BaseException as error:
+                _give_up_sending(presence, requests, data, dest, channel)
+                presence.fail(error)
+                raise
+
+
+def _give_up_sending(
+    presence: Presence, requests: list[Request], data: Buffer, dest: int, channel: int
+) -> None:
+    with presence.station.lock:
+        if not spin(requests, 0):
+            presence.abandon([], requests, data)
+            if channel and not presence.closed:
+                presence.mailbox.withdraw(dest, channel)
+
+
+def _raise_loss(presence: Presence, what: str, peer: int) -> None:
+    _wait_for_message(presence, what, None, [peer], lambda: None)
 
 
 def recv(
@@ -48,9 +73,13 @@ def recv(
         _await_arrival(presence, source, tag, timeout)
 
     if not spin(requests, presence.wire.spins):
-        sender = message.envelope.source
-        memory = into if message.data is None else message.data
-        _finish(presence, _describe_recv(sender, tag), requests, memory, sender, receiving=True)
+        _finish_receiving(presence, message, requests, into if message.data is None else message.data)
+    if message.channel:
+        with lock:
+            spoiled = mailbox.was_withdrawn(message)
+        if spoiled:
+            sender, its_tag, _, _ = message.envelope
+            _raise_loss(presence, _describe_recv(sender, its_tag), sender)
     if message.data is not None:
         into.memory().data[:] = message.data  # type: ignore[assignment]
     return message.envelope
@@ -88,12 +117,12 @@ def _wait_for_message(
         raise
 
 
-def _finish(
-    presence: Presence, what: str, requests: list[Request], memory: object, peer: int, receiving: bool
-) -> None:
+def _finish_receiving(presence: Presence, message: Message, requests: list[Request], memory: object) -> None:
+    sender = message.envelope.source
+    what = _describe_recv(sender, message.envelope.tag)
     try:
-        Wait(presence, what, presence.timeout, [peer], TRANSFER).for_requests(requests)
+        Wait(presence, what, presence.timeout, [sender], TRANSFER, sent=True).for_requests(requests)
     except BaseException as error:
-        presence.abandon(requests if receiving else [], [] if receiving else requests, memory)
+        presence.abandon(requests, [], memory)
         presence.fail(error)
         raise

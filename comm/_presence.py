@@ -37,7 +37,7 @@ class Goodbye(NamedTuple):
     steps: int
     reason: str  # completes "rank 1 ..."
     failed: bool = False
-    final: bool = True  # nothing follows it; a rank that failed sends its final one when it exits
+    final: bool = True  # nothing follows it; on a failed line or a lifeline, the final one comes at exit
     exiting: bool = False
     missing: Sequence[int] = ()  # the ranks that a collective timed out on
 
@@ -62,7 +62,8 @@ class Presence:
         self.goodbyes: dict[int, Goodbye] = {}  # each peer's first
         self.answers: dict[int, Answer] = {}
         self.failure: DistributedError | None = None
-        self.suspects: set[int] = set()  # the ranks that the failure blames
+        self.suspects: set[int] = set()  # the ranks that missed a deadline
+        self.outlived = False  # since the failure, all its ranks have met on another communicator
         self.closed = False
         self.in_collective = False
         self.steps_in_python = 0
@@ -70,7 +71,13 @@ class Presence:
         self._forks = _forks
         self._roll_calls = 0
         self._said_final = False
+        self._failures_seen: dict[Presence, int] = {}  # other lines that failed, with our steps back then
         with station.lock:
+            self._lifeline = len(ids) == station.job_size > 1 and not station.has_lifeline
+            station.has_lifeline |= self._lifeline
+            for line in self._other_lines():
+                if line.failure:
+                    self._note_failure(line)
             self.mailbox = Mailbox(wire, station, self._hear)
             station.progress()  # frees what earlier communicators have finished with
             station.lines.append(self)
@@ -123,6 +130,8 @@ class Presence:
                 self.failure = DistributedError(f"A call was interrupted by {text}")
             if self.segment:
                 self.segment.holds += 1
+            for line in self._other_lines():
+                line._note_failure(self)
             missing = sorted(self.suspects)[:_LONGEST_REASON] if timed_out and self.in_collective else ()
             self._tell(
                 Goodbye(self.steps, f"gave up after {text}", failed=True, final=False, missing=missing)
@@ -139,9 +148,12 @@ class Presence:
 
     def close(self, reason: str, exiting: bool = False) -> None:
         with self.station.lock:
-            if not self._said_final and (self.failure is None or exiting):
-                self._said_final = True
-                self._tell(Goodbye(self.steps, reason, exiting=exiting))
+            if not self._said_final and (exiting or not (self.failure or self.closed)):
+                self._said_final = exiting or not self._lifeline
+                self._tell(Goodbye(self.steps, reason, final=self._said_final, exiting=exiting))
+            while self._failures_seen:
+                line, steps_then = self._failures_seen.popitem()
+                line.outlived |= self.steps > steps_then and not self.failure
             self.closed = True
             if self.segment:
                 self.segment.close()
@@ -161,6 +173,13 @@ class Presence:
                 self.wire.free()
                 self.station.lines.remove(self)
         return False
+
+    def _other_lines(self) -> "list[Presence]":
+        return [line for line in self.station.lines if isinstance(line, Presence) and line is not self]
+
+    def _note_failure(self, line: "Presence") -> None:
+        if not self.closed and set(line.ids) <= set(self.ids):
+            self._failures_seen[line] = self.steps
 
     def _tell(self, goodbye: Goodbye) -> None:
         for rank in self.peers:

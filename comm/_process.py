@@ -1,28 +1,16 @@
-"""A rank's process: starting MPI, and ending in a way that leaves no other rank waiting."""
+"""A rank's process: who may start MPI, and starting it."""
 
-import atexit
 import os
-import signal
 import sys
-import time
-from contextlib import suppress
 from functools import cache
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 from . import _launcher
-from ._errors import (
-    BackendUnavailableError,
-    CollectiveTimeoutError,
-    LaunchError,
-    MismatchError,
-    PeerLostError,
-    UsageError,
-    name_ranks,
-)
-from ._presence import IN_CHILD, Presence
+from ._backend import DEFAULT_TIMEOUT
+from ._ending import Ending
+from ._errors import BackendUnavailableError, LaunchError, UsageError
+from ._presence import IN_CHILD
 from ._station import Station
-from ._waiting import nap_after
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -30,8 +18,6 @@ if TYPE_CHECKING:
 STATION = Station()
 
 _RANK_PID = "COLLECTIVES_RANK_PID"  # children inherit it along with the launcher's variables
-_SUSPECT_GRACE = 5  # seconds that an exiting rank gives the ranks that broke a communicator
-_BYSTANDER_GRACE = 60  # and the least that it gives the others, which may be saving their work
 
 
 def refuse_in_child(call: str) -> None:
@@ -53,23 +39,29 @@ def refuse_torchrun(launcher: _launcher.Launcher | None) -> None:
         )
 
 
-def start_mpi() -> "MPI.Intracomm":
+def start_mpi(timeout: float | None = DEFAULT_TIMEOUT) -> "MPI.Intracomm":
     """Start MPI if need be, and return its world."""
     refuse_in_child("init")
     launcher = _launcher.detect()
     refuse_torchrun(launcher)
-    _load_mpi(launcher)
+    finalizes = _load_mpi()
     from mpi4py import MPI
 
     if MPI.Is_finalized():
         raise BackendUnavailableError("MPI has been finalised, and cannot start again in this process")
+    library = MPI.get_vendor()[0]
     if not MPI.Is_initialized():
-        MPI.Init_thread()
+        from ._mpi_init import initialize
+
+        if launcher and launcher.name == _launcher.OPEN_MPI and library in ("MPICH", "Intel MPI"):
+            raise _wrong_launcher(launcher, library)  # they would abort inside MPI_Init
+        initialize(launcher, timeout)
+    if _guard_process(finalizes) != os.getpid():
+        raise UsageError(f"init: {IN_CHILD}")
     if launcher and launcher.size > 1 and MPI.COMM_WORLD.size == 1:
-        raise _wrong_launcher(launcher, MPI.get_vendor()[0])
+        raise _wrong_launcher(launcher, library)
     if launcher:
         os.environ[_RANK_PID] = str(os.getpid())
-    _guard_process()
     return MPI.COMM_WORLD
 
 
@@ -81,106 +73,39 @@ def _wrong_launcher(launcher: _launcher.Launcher, library: str) -> LaunchError:
     )
 
 
-def _load_mpi(launcher: _launcher.Launcher | None) -> None:
+@cache
+def _load_mpi() -> bool:
+    """Import mpi4py without starting MPI. Returns whether finalising it falls to us."""
     if "mpi4py.MPI" in sys.modules:
-        return
+        return False
     try:
         import mpi4py
 
-        # mpi4py would finalise in forked children too, and MPICH aborts inside MPI_Init when Open MPI's
-        # launcher started it. So we do both ourselves.
-        level = mpi4py.rc.thread_level
+        # Its start cannot be watched, and it would finalise in forked children too. It reads these
+        # settings once, on import.
+        usual = {"initialize": mpi4py.rc.initialize, "finalize": mpi4py.rc.finalize}
         mpi4py.rc(initialize=False, finalize=False)
-        from mpi4py import MPI
+        try:
+            from mpi4py import MPI  # noqa: F401
+        finally:
+            overruled = mpi4py.rc.finalize  # by MPI4PY_RC_FINALIZE
+            mpi4py.rc(**usual)
     except (ImportError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
         raise BackendUnavailableError(
-            f"no MPI library could be loaded ({str(error).splitlines()[0]}). Load your site's MPI, or "
+            f"no MPI library could be loaded ({reason}). Load your site's MPI, or "
             "`pip install 'tensor-collectives[mpich]'`"
         ) from error
-    library = MPI.get_vendor()[0]
-    if launcher and launcher.name == _launcher.OPEN_MPI and library in ("MPICH", "Intel MPI"):
-        raise _wrong_launcher(launcher, library)
-    if not MPI.Is_initialized():
-        MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))
-        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
-        MPI.COMM_SELF.Set_errhandler(MPI.ERRORS_RETURN)
-        atexit.register(_finalize, os.getpid())
-
-
-def _finalize(pid: int) -> None:
-    from mpi4py import MPI
-
-    if os.getpid() == pid and not MPI.Is_finalized():
-        MPI.Finalize()
+    return usual["finalize"] is not False and not overruled
 
 
 @cache
-def _guard_process() -> None:
+def _guard_process(finalizes: bool) -> int:
+    """Returns the id of the process that MPI belongs to."""
     from mpi4py import MPI
 
-    pid, rank, previous_hook = os.getpid(), MPI.COMM_WORLD.rank, sys.excepthook
+    from ._mpi_init import finalize_last
 
-    def leave(*_: object) -> None:
-        if os.getpid() == pid and STATION.lines:
-            _leave(rank)
-
-    def end_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if os.getpid() != pid or MPI.Is_finalized():
-            previous_hook(kind, error, traceback)
-            return
-        if isinstance(error, KeyboardInterrupt):
-            return abort(f"rank {rank}: interrupted\n", 128 + signal.SIGINT)
-        if previous_hook is not sys.__excepthook__:
-            previous_hook(kind, error, traceback)
-            return abort(f"rank {rank} raised {kind.__name__}; ending the job\n", 1)
-        from traceback import format_exception
-
-        # One write keeps the ranks' tracebacks apart. An error that another rank caused waits, so
-        # that the cause gets printed before the job ends.
-        echo = isinstance(error, PeerLostError | MismatchError | CollectiveTimeoutError)
-        text = "".join(f"[rank {rank}] {line}\n" for line in "".join(format_exception(error)).splitlines())
-        abort(text, 1, delay=0.7 if echo else 0.2)
-
-    if MPI.COMM_WORLD.size > 1:
-        sys.excepthook = end_job
-    atexit.register(leave)
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=leave), True)  # if the user finalises MPI
-
-
-def abort(text: str, status: int, delay: float = 0.2) -> None:
-    """Print `text` and end every rank. The delay lets the launcher forward the output."""
-    from mpi4py import MPI
-
-    with suppress(OSError, ValueError, KeyboardInterrupt):
-        sys.stdout.flush()
-        sys.stderr.write(text)
-        sys.stderr.flush()
-        time.sleep(delay)
-    MPI.COMM_WORLD.Abort(status)
-
-
-def _leave(rank: int) -> None:
-    """Say goodbye, and wait for everyone else's: without limit, unless a communicator has failed."""
-    lines = [line for line in STATION.lines if isinstance(line, Presence)]
-    failed = [line for line in lines if line.failure]
-    suspects = {line.ids[peer] for line in failed for peer in line.suspects}
-    patience = max([_BYSTANDER_GRACE, *(line.timeout or 0 for line in failed)])
-    start = time.monotonic()
-    try:
-        STATION.leave("has exited")
-        while STATION.lines:
-            waited = time.monotonic() - start
-            awaited = {line.ids[peer] for line in lines for peer in line.still_open}
-            if failed and waited > (_SUSPECT_GRACE if awaited <= suspects else patience):
-                still = f", and {name_ranks(awaited)} did not exit" if awaited else ""
-                abort(
-                    f"rank {rank}: ending the job, as a communicator failed{still}. {failed[0].failure}\n",
-                    1,
-                )
-            time.sleep(5 * nap_after(waited))
-            STATION.progress()
-    except KeyboardInterrupt:
-        abort(f"rank {rank}: interrupted\n", 128 + signal.SIGINT)
-    if suspects - STATION.exited:  # they closed the communicator, but may never reach MPI_Finalize
-        sys.stdout.flush()
-        signal.alarm(2 * _SUSPECT_GRACE)
+    STATION.job_size = MPI.COMM_WORLD.size
+    Ending(STATION, finalize_last if finalizes else None)
+    return os.getpid()

@@ -12,7 +12,9 @@ class Line(Protocol):
 
 
 class Station:
-    def __init__(self) -> None:
+    def __init__(self, job_size: int = 0) -> None:
+        self.job_size = job_size
+        self.has_lifeline = False  # a line to all the job's ranks, which outlasts `close` to tell of exits
         self.lock = threading.RLock()  # guards every line's state
         self.lines: list[Line] = []
         self.orphans: list[Line] = []  # their communicators were garbage collected, at any moment

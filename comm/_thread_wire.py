@@ -21,10 +21,14 @@ class _Request:
         self.memory = None
 
 
+class Bell(threading.Event):
+    rings = 0
+
+
 class Hub:
     """What the ends of one wire share. Each rank's bell rings when something reaches it."""
 
-    def __init__(self, bells: Sequence[threading.Event]) -> None:
+    def __init__(self, bells: Sequence[Bell]) -> None:
         self.bells = bells
         self.lock = threading.Lock()
         self.unread: dict[tuple[int, int, int], deque[bytes]] = {}
@@ -62,14 +66,16 @@ class ThreadWire:
     def _send(self, memory: Any, peer: int, channel: int) -> _Request:
         hub, key = self._hub, (_ANYONE if channel == MAIL else self.rank, peer, channel)
         with hub.lock:
-            while (request := _pop(hub.waiting, key)) and request.memory is None:
-                pass
-            if request:
-                request.memory[: len(memory)] = memory
-                request.memory = None
+            while request := _pop(hub.waiting, key):
+                if (target := request.memory) is not None:  # else it was cancelled
+                    target[: len(memory)] = memory
+                    request.memory = None
+                    break
             else:
                 hub.unread.setdefault(key, deque()).append(bytes(memory))
-        hub.bells[peer].set()
+        bell = hub.bells[peer]
+        bell.rings += 1
+        bell.set()
         return _Request(None)
 
     def _receive(self, memory: Any, peer: int, channel: int) -> _Request:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
 from ._member import Member
 from ._station import Station
-from ._thread_wire import Hub, ThreadWire
+from ._thread_wire import Bell, Hub, ThreadWire
 
 if TYPE_CHECKING:
     from ._backend import TopologySource
@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 class ThreadRank:
     """One rank of a job made of threads. It opens any number of independent communicators."""
 
-    def __init__(self, hub: Hub, rank: int) -> None:
-        self.station = Station()
+    def __init__(self, hub: Hub, rank: int, timeout: float | None) -> None:
+        self.station = Station(len(hub.bells))
+        self.timeout = timeout  # for communicators that do not choose one
+        self.bell = hub.bells[rank]
         self._wire = ThreadWire(hub, rank)
 
     @classmethod
-    def job(cls, size: int) -> "list[ThreadRank]":
-        hub = Hub([threading.Event() for _ in range(size)])
-        return [cls(hub, rank) for rank in range(size)]
+    def job(cls, size: int, timeout: float | None = DEFAULT_TIMEOUT) -> "list[ThreadRank]":
+        hub = Hub([Bell() for _ in range(size)])
+        return [cls(hub, rank, timeout) for rank in range(size)]
 
     def new_wire(self) -> ThreadWire:
         wire = self._wire.split(range(self._wire.size))
@@ -45,6 +47,8 @@ class ThreadCommunicator(Backend):
     def __init__(
         self, rank: ThreadRank, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
+        if timeout is DEFAULT_TIMEOUT:
+            timeout = rank.timeout
         wire = rank.new_wire()
         members = [Member(number, "localhost") for number in range(wire.size)]
         self._open(wire, rank.station, members, initial_timeout(timeout))

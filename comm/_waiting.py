@@ -17,19 +17,22 @@ WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
 ARRIVAL, TRANSFER = 1e-3, 0.1
 
 _LONGEST_NAP = 2e-3
+_NAP_PER_LINE = 2e-4
 _PROGRESS_EVERY = 2e-4
 _ROLL_CALL_SECONDS = 0.3
 _GOODBYE_GRACE = 0.1  # what a peer sent before its goodbye may still be landing
+_GOODBYE_POLLS = 16  # seconds alone would run out while this process is off its core
 
 
-def nap_after(idle: float) -> float:
-    """How long to sleep after `idle` seconds of nothing: waking late adds a small part to any wait."""
-    return min(idle / 16, _LONGEST_NAP)
+def nap_after(idle: float, lines: int = 1) -> float:
+    """How long to sleep after `idle` seconds of nothing: waking late adds a small part to any wait.
+    Every waking polls all the rank's `lines`, so many of them mean longer naps."""
+    return min(idle / 16, _LONGEST_NAP + lines * _NAP_PER_LINE)
 
 
 class Wait:
     """One wait that has outlasted its first spins. `peers` is None in a collective; otherwise the wait
-    can end as long as one of them is there."""
+    can end as long as one of them is there. With `sent`, the peer has done its part unless it failed."""
 
     def __init__(
         self,
@@ -38,10 +41,12 @@ class Wait:
         timeout: float | None,
         peers: Sequence[int] | None = None,
         awake: float = ARRIVAL,
+        sent: bool = False,
     ) -> None:
         self._presence, self._what, self._timeout = presence, what, timeout
-        self._peers, self._awake = peers, awake
+        self._peers, self._awake, self._sent = peers, awake, sent
         self._busy = self._warned = False
+        self._polls_left = _GOODBYE_POLLS
         self.progressed()
         self._polled = self._since
 
@@ -78,14 +83,18 @@ class Wait:
             presence.check(self._what)
             self._look_for_losses(now)
             self._watch_clock(now, idle)
-        return 0 if self._busy or idle < self._awake else nap_after(idle)
+        return 0 if self._busy or idle < self._awake else nap_after(idle, len(presence.station.lines))
 
     def _look_for_losses(self, now: float) -> None:
         lost = self._lost()
-        if lost and self._lost_at is None:
-            self._lost_at = now
-        elif lost and self._lost_at is not None and now - self._lost_at > _GOODBYE_GRACE:
-            raise self._loss_error(lost)
+        if not lost:
+            self._lost_at = None
+        elif self._lost_at is None:
+            self._lost_at, self._polls_left = now, _GOODBYE_POLLS
+        else:
+            self._polls_left -= 1
+            if self._polls_left < 0 and now - self._lost_at > _GOODBYE_GRACE:
+                raise self._loss_error(lost)
 
     def _lost(self) -> dict[int, Goodbye]:
         presence = self._presence
@@ -96,7 +105,7 @@ class Wait:
             goodbyes = dict.fromkeys(gone, Goodbye(0, "has exited")) | goodbyes
         if self._peers is None:
             return {rank: goodbye for rank, goodbye in goodbyes.items() if goodbye.steps <= presence.steps}
-        if all(rank in goodbyes for rank in self._peers):
+        if all(rank in goodbyes and (goodbyes[rank].failed or not self._sent) for rank in self._peers):
             return {rank: goodbyes[rank] for rank in self._peers}
         return {}
 
@@ -107,7 +116,6 @@ class Wait:
         if self._peers is None and first.missing and presence.wire.rank not in first.missing:
             return self._timeout_error(first.missing, f"before rank {min(causes)}'s deadline")
         alike = [rank for rank, goodbye in causes.items() if goodbye.reason == first.reason]
-        presence.suspects = {rank for rank, goodbye in causes.items() if not goodbye.failed}
         verb = (
             first.reason.replace("has ", "have ", 1) if len(alike) > 1 and not first.failed else first.reason
         )
@@ -153,7 +161,7 @@ class Wait:
             reached = {rank: word.steps for rank, word in (presence.goodbyes | presence.answers).items()}
             inside = {rank for rank, answer in presence.answers.items() if answer.in_collective}
         behind = [rank for rank in presence.peers if reached.get(rank, -1) <= steps]
-        return [rank for rank in behind if rank not in inside] or behind
+        return [rank for rank in behind if rank not in inside] or behind or presence.peers
 
     def _whereabouts(self, missing: Sequence[int]) -> str:
         answers = self._presence.answers
