@@ -10,7 +10,7 @@ import numpy as np
 
 from ._buffer import Buffer, pinned_scratch
 from ._dtypes import DTYPES, FLOAT32, DType, ReduceOp
-from ._gpu_streams import Lane
+from ._gpu_streams import Lane, selected
 from ._ledger import note_copy
 from ._pool import Bytes
 
@@ -139,7 +139,7 @@ def gpu_scratch(count: int, dtype: DType, lane: Lane) -> GpuBuffer:
 
 
 def pinned_buffer(count: int, dtype: DType, lane: Lane) -> Buffer:
-    with cupy.cuda.Device(lane.index):  # or a background thread would start CUDA on GPU 0
+    with selected(lane.index):
         return pinned_scratch(count, dtype, _allocate_pinned)
 
 

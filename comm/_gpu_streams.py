@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache
 from queue import SimpleQueue
 from typing import Any
@@ -16,7 +16,21 @@ from ._waiting import ARRIVAL, nap_after
 _PER_THREAD = 2  # cudaStreamPerThread
 _RELEASE_EVERY = 2e-3
 
+_Held = tuple[int, Any, object]  # a GPU, an event on it, and memory
+
 current_index: Callable[[], int] = cupy.cuda.get_device_id
+
+
+def selected(index: int) -> AbstractContextManager[Any]:
+    """That GPU is the current one inside the block.
+
+    Our own threads stay on it. They begin on GPU 0, and going back would make CUDA take memory there.
+    """
+    if current_index() != index:
+        if not threading.current_thread().name.startswith("collectives"):
+            return cupy.cuda.Device(index)  # type: ignore[no-any-return]
+        cupy.cuda.Device(index).use()
+    return nullcontext()
 
 
 class Lane:
@@ -34,28 +48,29 @@ class Lane:
     @contextmanager
     def current(self) -> Iterator[None]:
         """CuPy allocates and computes here inside the block."""
-        with cupy.cuda.Device(self.index), self.stream:
+        with selected(self.index), self.stream:
             yield
 
     def mark(self) -> Any:
         """An event that ends with the work enqueued so far."""
-        with cupy.cuda.Device(self.index):
+        with selected(self.index):
             return self.stream.record(new_event())
 
     def follow(self, other: "Lane") -> None:
         """Work enqueued here from now on comes after what `other` holds now. The host does not wait."""
         if other.handle != self.handle or other.index != self.index:
             event = other.mark()
-            with cupy.cuda.Device(self.index):
+            with selected(self.index):
                 self.stream.wait_event(event)
 
     def wait(self) -> None:
         event = self.mark()
-        wait_until(lambda: event.done)
+        with selected(self.index):
+            wait_until(lambda: event.done)
 
     def keep(self, *memory: object) -> None:
         """Refer to `memory` until the work enqueued so far has ended, since pools reuse it at once."""
-        _kept().put((self.mark(), memory))
+        _kept().put((self.index, self.mark(), memory))
 
 
 def new_event() -> Any:
@@ -86,7 +101,7 @@ class _Foreign:
 @lru_cache(maxsize=256)
 def foreign_lane(index: int, handle: int) -> Lane:
     """A stream that another library owns, and keeps for good."""
-    with cupy.cuda.Device(index):
+    with selected(index):
         stream = cupy.cuda.Stream.from_external(_Foreign(handle)) if handle else cupy.cuda.Stream.null
     return Lane(index, stream)
 
@@ -101,17 +116,22 @@ def wait_until(done: Callable[[], object]) -> None:
 
 
 @cache
-def _kept() -> "SimpleQueue[tuple[Any, object]]":
-    arrivals: SimpleQueue[tuple[Any, object]] = SimpleQueue()
+def _kept() -> SimpleQueue[_Held]:
+    arrivals: SimpleQueue[_Held] = SimpleQueue()
     threading.Thread(target=_release, args=(arrivals,), name="collectives-release", daemon=True).start()
     return arrivals
 
 
-def _release(arrivals: "SimpleQueue[tuple[Any, object]]") -> None:
+def _release(arrivals: SimpleQueue[_Held]) -> None:
     """Freeing pinned memory can wait for the GPU, so this is no job for the thread that watches NCCL."""
-    held: list[tuple[Any, object]] = []
+    held: list[_Held] = []
     while True:
         while not held or not arrivals.empty():
             held.append(arrivals.get())
         time.sleep(_RELEASE_EVERY)
-        held = [pair for pair in held if not pair[0].done]
+        held = [item for item in held if not _has_ended(*item[:2])]
+
+
+def _has_ended(index: int, event: Any) -> bool:
+    with selected(index):
+        return bool(event.done)

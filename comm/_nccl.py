@@ -43,8 +43,8 @@ class NCCLCommunicator(MPICommunicator):
             self._report = _nccl_startup.examine(None if device is None else require(device))
         except (UsageError, BackendUnavailableError) as error:  # the other ranks must hear of it
             self._report = _nccl_startup.Report(False, str(error).rstrip("."))
+        _nccl_startup.make_current(Device(self._report.device))
         self._start(mpi_comm, topology, timeout, self._report.device)
-        _nccl_startup.make_current(Device(self.device))
 
     def _connect(self, parent: Self | None) -> None:
         super()._connect(parent)
@@ -86,6 +86,7 @@ class NCCLCommunicator(MPICommunicator):
         import cupy
         from cupy.cuda import nccl
 
+        from ._gpu_streams import selected
         from ._nccl_channel import NCCL_ERRORS, Channel, describe_status
 
         def together(action: Any) -> tuple[Any, list[Any]]:
@@ -103,7 +104,7 @@ class NCCLCommunicator(MPICommunicator):
             return result, [value for _, value in shared]
 
         def join() -> Any:
-            with cupy.cuda.Device(index):
+            with selected(index):
                 return nccl.NcclCommunicator(self.size, unique_id, self.rank)
 
         index = Device(self.device).index or 0

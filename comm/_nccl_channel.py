@@ -17,7 +17,7 @@ from cupy.cuda import nccl
 from . import _nccl_order
 from ._errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
 from ._gpu_buffer import GpuBuffer
-from ._gpu_streams import Lane, current_index, new_event, wait_until
+from ._gpu_streams import Lane, current_index, new_event, selected, wait_until
 from ._rounds import Rounds
 
 #: A method of CuPy's communicator, and its arguments but for the stream.
@@ -66,7 +66,7 @@ class Channel:
     def run(self, buffers: Sequence[GpuBuffer], calls: Sequence[Call]) -> None:
         """Enqueue the calls as one group, on the first buffer's stream and in order with the others'."""
         if current_index() != self._index:
-            with cupy.cuda.Device(self._index):
+            with selected(self._index):
                 return self.run(buffers, calls)
         if _nccl_order.background:
             _nccl_order.await_turn(self._rounds)
@@ -139,7 +139,8 @@ class Channel:
                 self._sweep()
                 return bool(self._error) or not self._pending
 
-        wait_until(ended)
+        with selected(self._index):
+            wait_until(ended)
         if self._error and not self._reported:
             self.check(call)
 

@@ -89,7 +89,7 @@ class NCCLEngine:
             arguments = source.pointer, target.pointer, source.count, _TYPES[source.dtype], _OPS.get(op, 0)
             buffers = (target,) if source is target else (target, source)
             self._channel.run(buffers, ((self._nccl.allReduce, arguments),))
-        return self._divided(target) if op is ReduceOp.MEAN else target  # type: ignore[no-any-return]
+        return self._divided(target) if op is ReduceOp.MEAN else target
 
     def reduce_scatter(self, source: Any, target: Any, counts: Sequence[int], op: ReduceOp) -> None:
         def in_place(work: Buffer, op: ReduceOp) -> Buffer:

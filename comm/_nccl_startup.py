@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import _inventory
 from ._device import CPU, Device
-from ._errors import BackendUnavailableError, name_ranks
+from ._errors import BackendUnavailableError, UsageError, name_ranks
 from ._member import Member
 
 _INSTALL = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver"
@@ -44,7 +44,7 @@ def examine(device: Device | None) -> Report:
     try:
         device = device or _inventory.require("cuda")
         nccl = import_module("cupy.cuda.nccl")
-    except BackendUnavailableError as error:
+    except (BackendUnavailableError, UsageError) as error:
         return Report(True, str(error).rstrip("."))
     except ImportError as error:
         return Report(True, f"CuPy cannot be imported ({str(error).strip().splitlines()[0]})")

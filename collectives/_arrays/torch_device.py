@@ -56,7 +56,7 @@ class TorchDeviceTensor(Tensor):
             packed, buffer = buffer, self.reserve(True)
             buffer.assign(packed)
         if buffer is not self._own:
-            with _on(self._stream):
+            with _on(self._stream), torch.inference_mode():  # in which any tensor may be written
                 self._data.copy_(self._view(buffer))
             note_copy("strided" if on_device else "to_device", buffer.nbytes, start)
         torch.autograd.graph.increment_version(self.source)

@@ -1,0 +1,171 @@
+"""Starts the jobs that use GPUs: on the stand-in, and (marked `gpu`) on real ones."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import standin
+from support import jobs
+
+SUITE = jobs.ROOT / "tests/suite"
+BENCHMARK = jobs.ROOT / "benchmarks/gpu.py"
+GPU_ONLY = sorted((Path(__file__).parent / "ranks").glob("on_*.py"))
+STAND_IN = {"STANDIN_DEVICES": "8", "STANDIN_LAYOUT": "nvlink-pairs", "STANDIN_DELAY_US": "200"}
+
+needs_standin = pytest.mark.skipif(bool(standin.unavailable()), reason=standin.unavailable() or "")
+
+
+@pytest.fixture
+def own_machine(monkeypatch):
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def run_tests(ranks, backend, library, *arguments, env=None):
+    options = ["--with-mpi", "-o", f"collectives_backend={backend}", "--libraries", library]
+    command = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *options, *arguments]
+    done = jobs.run(ranks, *command, env=env, cwd=jobs.ROOT, timeout=600)
+    assert re.search(r"\d+ passed", done.stdout), done.stdout
+
+
+def run_script(folder, ranks, source, check=True, **env):
+    return jobs.run(ranks, jobs.write_script(folder, source), env=STAND_IN | env, check=check)
+
+
+@needs_standin
+@pytest.mark.parametrize(("ranks", "backend"), [(3, "nccl"), (2, "mpi")])
+def test_the_common_suite_on_the_stand_in(own_machine, ranks, backend):
+    run_tests(ranks, backend, "cupy", "-p", "standin.plugin", SUITE, "-k", "cupy", env=STAND_IN)
+
+
+@needs_standin
+@pytest.mark.skipif(jobs.VENDOR != "mpich", reason="only MPICH can pretend to have two hosts")
+def test_plans_across_two_hosts_on_the_stand_in(own_machine):
+    tests = [SUITE / "test_properties.py", SUITE / "test_messages.py"]
+    env = STAND_IN | jobs.TWO_HOSTS | {"COLLECTIVES_SEGMENT_BYTES": "65536"}
+    run_tests(4, "nccl", "cupy", "-p", "standin.plugin", *tests, "-k", "cupy", env=env)
+
+
+@needs_standin
+def test_what_only_gpus_do(own_machine):
+    run_tests(3, "nccl", "cupy", "-p", "standin.plugin", *GPU_ONLY, env=STAND_IN)
+
+
+@needs_standin
+def test_a_message_outlives_a_sender_that_sees_only_its_own_gpu(own_machine, tmp_path):
+    source = """
+        import os, time
+        from collectives.comm._launcher import detect
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(2 + detect().rank)
+        import standin; standin.install()
+        import cupy, numpy as np, collectives as cc
+
+        comm = cc.init()
+        assert (comm.backend, comm.device) == ("nccl", "cuda:0")
+        if comm.rank == 0:
+            cc.send(comm, cupy.asarray(np.arange(50_000)), 1)
+        else:
+            with standin.hold(cupy.cuda.get_current_stream()):
+                x = cc.recv(comm, 0)
+                time.sleep(0.3)
+            print(x.get().sum(), comm.stats()["paths"]["nccl"])
+    """
+    done = run_script(tmp_path, 2, source, COLLECTIVES_GPU_SEND_WAIT="60")
+    assert done.stdout.split() == [str(sum(range(50_000))), "1"]
+
+
+@needs_standin
+def test_a_job_whose_last_call_was_aborted_does_not_end_well(own_machine, tmp_path):
+    source = """
+        import standin; standin.install()
+        import cupy, collectives as cc
+
+        comm, x = cc.init(timeout=1), cupy.zeros(4)
+        if comm.rank:
+            standin.set_delay(3600 * 10**6)
+        cc.all_reduce(comm, x)
+    """
+    done = run_script(tmp_path, 2, source, check=False)
+    assert done.returncode != 0
+    assert "CollectiveTimeoutError: all_reduce on cuda:" in done.stderr
+
+
+@needs_standin
+def test_one_process_uses_its_gpu_without_mpi(own_machine, tmp_path):
+    source = """
+        import standin; standin.install()
+        import sys, cupy, numpy as np, collectives as cc
+
+        comm = cc.init()
+        assert (comm.backend, comm.device, cc.init("noop").device) == ("noop", "cuda:0", "cpu")
+        x = cupy.asarray(np.arange(6.0))
+        other = cc.init(device=cc.Device("cuda:3"))
+        got = cc.send_recv(other, x[::2], 0, 0)
+        assert (got.device.id, got.get().tolist(), other.split(0).device) == (3, [0, 2, 4], "cuda:3")
+        assert "mpi4py.MPI" not in sys.modules
+    """
+    run_script(tmp_path, None, source)
+
+
+@needs_standin
+def test_the_benchmark_runs_on_the_stand_in(own_machine):
+    done = jobs.run(2, BENCHMARK, "--stand-in", "--batches", 1)
+    assert re.search(r"1024  collectives, CuPy +\d", done.stdout)
+
+
+def test_without_gpus_auto_is_mpi_and_cupy_stays_unloaded(tmp_path):
+    source = """
+        import sys, warnings, pytest, collectives as cc
+
+        warnings.simplefilter("error")
+        assert cc.init().backend == "mpi"
+        for start in (lambda: cc.init("nccl"), cc.NCCLCommunicator):
+            with pytest.raises(cc.BackendUnavailableError, match="on ranks 0, 1, no NVIDIA GPU is visible"):
+                start()
+        with pytest.warns(RuntimeWarning, match="each process is rank 0 of 1.*no NVIDIA GPU"):
+            assert cc.init(["nccl", "noop"]).size == 1
+        assert not [name for name in sys.modules if name.startswith("cupy")]
+    """
+    run_script(tmp_path, 2, source, CUDA_VISIBLE_DEVICES="")
+
+
+def test_auto_under_a_launcher_never_hides_a_broken_mpi(tmp_path):
+    source = "import collectives as cc; cc.init()"
+    done = run_script(tmp_path, 2, source, check=False, MPI4PY_LIBMPI=str(tmp_path / "libmpi.so"))
+    assert done.returncode != 0
+    assert "BackendUnavailableError: init: no back end could start" in done.stderr
+    assert "mpi: no MPI library could be loaded" in done.stderr
+
+
+@cache
+def count_real_gpus(library):
+    """In a child, since a process that has loaded CuPy cannot install the stand-in."""
+    source = {
+        "cupy": "import cupy; print(cupy.cuda.runtime.getDeviceCount())",
+        "torch-cuda": "import torch; print(torch.cuda.device_count())",
+    }[library]
+    done = jobs.run(None, "-c", source, check=False)
+    return 0 if done.returncode else int(done.stdout)
+
+
+def real_gpus(library):
+    from collectives.comm._nccl_startup import has_gpu
+
+    if not (has_gpu() and count_real_gpus(library)):
+        pytest.skip(f"needs an NVIDIA GPU that {library.removesuffix('-cuda')} can use")
+    return min(count_real_gpus(library), 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "library"), [("nccl", "cupy"), ("nccl", "torch-cuda"), ("mpi", "cupy")])
+def test_the_common_suite_on_real_gpus(backend, library):
+    first = ["-p", "torch"] * (library == "torch-cuda")  # so that its NCCL is the one that gets loaded
+    run_tests(real_gpus(library), backend, library, *first, SUITE, "-k", library)
+
+
+@pytest.mark.gpu
+def test_the_benchmark_on_real_gpus():
+    done = jobs.run(real_gpus("cupy"), BENCHMARK, timeout=600)
+    print(done.stdout)
+    assert "collectives, CuPy" in done.stdout
