@@ -39,6 +39,7 @@ class Segment:
         size: int,
         slot_bytes: int,
         one_round_bytes: int,
+        uncached_bytes: int,
         crowded: bool,
         keeper: _Keeper,
         /,

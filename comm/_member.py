@@ -31,11 +31,11 @@ def numa_node(cores: frozenset[int]) -> int | None:
     return nodes.pop() if len(nodes) == 1 else None
 
 
-def private_cache_bytes() -> int:
-    """The size of a core's level-2 cache."""
+def cache_bytes(level: int, default: int) -> int:
+    """The size of the first core's level-2 or level-3 cache."""
     with suppress(OSError, ValueError):
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
-    return 1 << 20
+        return int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text().rstrip("K\n")) << 10
+    return default
 
 
 def by_host(members: Sequence[Member]) -> list[list[int]]:

@@ -17,7 +17,7 @@ from ._dtypes import OP_CODES, ReduceOp
 from ._errors import MismatchError, name_ranks
 from ._extension import CORE_CALLS, HAVE_CORE, core
 from ._ledger import Ledger
-from ._member import private_cache_bytes
+from ._member import cache_bytes
 from ._rounds import Rounds
 
 if TYPE_CHECKING:
@@ -79,8 +79,9 @@ def _obstacle() -> str:
 def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bool) -> "Segment | None":
     """Collective: give each host that has several ranks a segment, or raise SharingError."""
     group = next(ranks for ranks in hosts if rank in ranks)
+    private, shared = cache_bytes(2, 1 << 20), cache_bytes(3, 32 << 20)
     # Two slots of ours and two of a peer's fit in the private cache.
-    slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or min(private_cache_bytes() // 4, 1 << 19)
+    slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or min(private // 4, 1 << 19)
     views = [marshal.loads(blob) for blob in rounds.share(marshal.dumps((_obstacle(), slot_bytes, crowded)))]
     _raise_any([view[0] for view in views])
     slot_bytes = max(min(views[peer][1] for peer in group), _CELL_BYTES * len(group))
@@ -92,11 +93,11 @@ def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bo
     # Adding all slots saves a round, but has every rank read everything. When ranks outnumber cores,
     # a round costs a context switch for each.
     one_round_bytes = slot_bytes // (4 if crowded else 16) // len(group)
+    uncached_bytes = max(shared // len(group), 16 * slot_bytes)
     segment = None
     if mappings:
-        segment = core.Segment(
-            mappings[0], group.index(rank), len(group), slot_bytes, one_round_bytes, crowded, rounds
-        )
+        sizes = slot_bytes, one_round_bytes, uncached_bytes
+        segment = core.Segment(mappings[0], group.index(rank), len(group), *sizes, crowded, rounds)
     rounds.regroup(hosts, segment)
     return segment
 

@@ -3,6 +3,9 @@
 #include "algorithms.h"
 
 #include <string.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -14,6 +17,25 @@ static inline size_t window(size_t total, size_t at, size_t width) {
 static inline void copy(char *to, const char *from, size_t nbytes) {
     if (nbytes && to != from)
         memcpy(to, from, nbytes);
+}
+
+/* Copies part of a result of `total` bytes. One too long to stay cached is written past the cache,
+ * which spares reading each line before overwriting it. */
+static void deliver(const Team *team, size_t total, char *to, const char *from, size_t nbytes) {
+#ifdef __x86_64__
+    if (total >= team->uncached_bytes && nbytes >= PAGE && to != from) {
+        size_t at = -(uintptr_t)to % LINE;
+        memcpy(to, from, at);
+        for (; at + LINE <= nbytes; at += LINE)
+            for (size_t i = at; i < at + LINE; i += sizeof(__m128i))
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+        _mm_sfence();
+        to += at, from += at, nbytes -= at;
+    }
+#else
+    (void)team, (void)total;
+#endif
+    copy(to, from, nbytes);
 }
 
 static inline Reduction reduction(const Team *team, const Record *record) {
@@ -69,7 +91,7 @@ Outcome all_reduce(Team *team, const Record *record, const char *in, char *out, 
         for (int rank = 0; rank < size; rank++) {
             if (rank == me)
                 continue;
-            char *mine = cell(next_slot(team)->data, me, rank, piece);
+            char *mine = cell(lasting_data(team, me, team->round + 1), me, rank, piece);
             size_t at = step * chunk + (size_t)rank * piece;
             if (step >= 2 && at - 2 * chunk < nbytes)
                 copy(out + (at - 2 * chunk), mine, window(nbytes, at - 2 * chunk, piece));
@@ -87,7 +109,7 @@ Outcome all_reduce(Team *team, const Record *record, const char *in, char *out, 
         if (at >= nbytes)
             continue;
         for (int rank = 0; rank < size; rank++)
-            ins[rank] = outs[rank] = cell(posted_slot(team, rank)->data, rank, me, piece);
+            ins[rank] = outs[rank] = cell(lasting_data(team, rank, team->round), rank, me, piece);
         ins[me] = in + at;
         outs[me] = out + at;
         fold(reduction(team, record), outs, size, ins, size, window(nbytes, at, piece));
@@ -129,11 +151,15 @@ Outcome reduce_scatter(Team *team, const Record *record, const char *in, char *o
         size_t length = window(cuts[me + 1] - cuts[me], at, piece);
         if (!length)
             continue;
-        for (int rank = 0; rank < size; rank++)
-            ins[rank] = cell(payload(posted_slot(team, rank), used), rank, me, width);
-        ins[me] = in + cuts[me] + at;
         char *result = out + at;
+        for (int rank = 0; rank < size; rank++) {
+            char *theirs = cell(payload(posted_slot(team, rank), used), rank, me, width);
+            ins[rank] = rank == me ? in + cuts[me] + at : theirs;
+            if (rank != me && cuts[size] >= team->uncached_bytes)
+                result = theirs;
+        }
         fold(reduction(team, record), &result, 1, ins, size, length);
+        deliver(team, cuts[size], out + at, result, length);
     } while ((at += piece) < longest);
     return DONE;
 }
@@ -153,7 +179,8 @@ Outcome all_gather(Team *team, const Record *record, const char *in, char *out, 
         for (int turn = 0; turn < size; turn++) {
             int rank = (me + turn) % size;
             if ((length = window(cuts[rank + 1] - cuts[rank], at, piece)))
-                copy(out + cuts[rank] + at, turn ? payload(posted_slot(team, rank), piece) : in + at, length);
+                deliver(team, cuts[size], out + cuts[rank] + at,
+                        turn ? payload(posted_slot(team, rank), piece) : in + at, length);
         }
     } while ((at += piece) < longest);
     return DONE;
@@ -171,7 +198,7 @@ Outcome broadcast(Team *team, const Record *record, char *data, size_t nbytes) {
         if (outcome != DONE)
             return outcome;
         if (team->rank != record->root && length)
-            copy(data + at, payload(posted_slot(team, record->root), piece), length);
+            deliver(team, nbytes, data + at, payload(posted_slot(team, record->root), piece), length);
     } while ((at += piece) < nbytes);
     return DONE;
 }

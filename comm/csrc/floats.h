@@ -6,6 +6,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__GNUC__) && !defined(__clang__) /* loops turned into memcpy keep accumulators out of registers */
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#endif
+
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #else

@@ -53,6 +53,17 @@ INLINE void store_bf16(char *block, const float *lanes) {
     }
 }
 
+/* Another core's lines come slowly, and the hardware does not fetch them far enough ahead. */
+#define AHEAD 2048
+
+INLINE void prefetch_block(const char *block) {
+#ifdef __GNUC__
+    __builtin_prefetch(block);
+    __builtin_prefetch(block + BLOCK / 2);
+#endif
+    (void)block;
+}
+
 #define EACH(statement) for (size_t i = 0; i < LANES; i++) statement
 #define ADD EACH(a[i] += b[i])
 #define MULTIPLY EACH(a[i] *= b[i])
@@ -61,44 +72,57 @@ INLINE void store_bf16(char *block, const float *lanes) {
 #define GREATEST EACH(a[i] = a[i] > b[i] ? a[i] : b[i])
 #define LEAST_OR_NAN EACH(a[i] = (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i])
 #define GREATEST_OR_NAN EACH(a[i] = (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i])
-#define DIVIDE if (divisor != 1) EACH(a[i] /= divisor)
-#define NOTHING (void)divisor
 
-#define KERNEL(name, format, Lane, item_bytes, combine, finish)                                    \
-    static void name(char *const *outs, int n_outs, const char *const *ins, int n_ins,             \
-                     size_t nbytes, int divisor) {                                                 \
+/* Two inputs get a loop of their own, which keeps its pointers in registers. */
+#define KERNEL(name, format, Lane, item_bytes, combine, divides)                                   \
+    INLINE void name##_blocks(char *const *outs, int n_outs, const char *const *ins, int n_ins,    \
+                              size_t nbytes, int divisor) {                                        \
         enum { LANES = BLOCK / item_bytes };                                                       \
         for (size_t at = 0; at < nbytes; at += BLOCK) {                                            \
             Lane a[LANES], b[LANES];                                                               \
-            char result[BLOCK];                                                                    \
+            size_t ahead = at + AHEAD < nbytes ? at + AHEAD : at;                                  \
+            prefetch_block(ins[0] + ahead);                                                        \
             load_##format(a, ins[0] + at);                                                         \
             for (int k = 1; k < n_ins; k++) {                                                      \
+                prefetch_block(ins[k] + ahead);                                                    \
                 load_##format(b, ins[k] + at);                                                     \
                 combine;                                                                           \
             }                                                                                      \
-            finish;                                                                                \
-            store_##format(result, a);                                                             \
-            for (int k = 0; k < n_outs; k++)                                                       \
-                copy_block(outs[k] + at, result);                                                  \
+            if (divides && divisor != 1)                                                           \
+                EACH(a[i] /= divisor);                                                             \
+            store_##format(outs[0] + at, a);                                                       \
+            for (int k = 1; k < n_outs; k++)                                                       \
+                store_##format(outs[k] + at, a);                                                   \
         }                                                                                          \
+    }                                                                                              \
+    static void name(char *const *outs, int n_outs, const char *const *ins, int n_ins,             \
+                     size_t nbytes, int divisor) {                                                 \
+        char *two_outs[] = {outs[0], outs[n_outs > 1]};                                            \
+        const char *two_ins[] = {ins[0], ins[n_ins > 1]};                                          \
+        if (n_ins != 2 || n_outs > 2)                                                              \
+            name##_blocks(outs, n_outs, ins, n_ins, nbytes, divisor);                              \
+        else if (divides && divisor != 1)                                                          \
+            name##_blocks(two_outs, 1 + (n_outs > 1), two_ins, 2, nbytes, divisor);                \
+        else                                                                                       \
+            name##_blocks(two_outs, 1 + (n_outs > 1), two_ins, 2, nbytes, 1);                      \
     }
 
 #define FLOAT_KERNELS(format, Lane, item_bytes)                                                    \
-    KERNEL(sum_##format, format, Lane, item_bytes, ADD, DIVIDE)                                    \
-    KERNEL(prod_##format, format, Lane, item_bytes, MULTIPLY, NOTHING)                             \
-    KERNEL(min_##format, format, Lane, item_bytes, LEAST_OR_NAN, NOTHING)                          \
-    KERNEL(max_##format, format, Lane, item_bytes, GREATEST_OR_NAN, NOTHING)
+    KERNEL(sum_##format, format, Lane, item_bytes, ADD, true)                                      \
+    KERNEL(prod_##format, format, Lane, item_bytes, MULTIPLY, false)                               \
+    KERNEL(min_##format, format, Lane, item_bytes, LEAST_OR_NAN, false)                            \
+    KERNEL(max_##format, format, Lane, item_bytes, GREATEST_OR_NAN, false)
 
 /* Signed sums and products are the unsigned ones, which wrap. */
 #define INTEGER_KERNELS(bits)                                                                      \
     PLAIN_FORMAT(u##bits, uint##bits##_t)                                                          \
     PLAIN_FORMAT(i##bits, int##bits##_t)                                                           \
-    KERNEL(sum_u##bits, u##bits, uint##bits##_t, (bits / 8), ADD, NOTHING)                         \
-    KERNEL(prod_u##bits, u##bits, uint##bits##_t, (bits / 8), WRAPPING_MULTIPLY, NOTHING)          \
-    KERNEL(min_u##bits, u##bits, uint##bits##_t, (bits / 8), LEAST, NOTHING)                       \
-    KERNEL(max_u##bits, u##bits, uint##bits##_t, (bits / 8), GREATEST, NOTHING)                    \
-    KERNEL(min_i##bits, i##bits, int##bits##_t, (bits / 8), LEAST, NOTHING)                        \
-    KERNEL(max_i##bits, i##bits, int##bits##_t, (bits / 8), GREATEST, NOTHING)
+    KERNEL(sum_u##bits, u##bits, uint##bits##_t, (bits / 8), ADD, false)                           \
+    KERNEL(prod_u##bits, u##bits, uint##bits##_t, (bits / 8), WRAPPING_MULTIPLY, false)            \
+    KERNEL(min_u##bits, u##bits, uint##bits##_t, (bits / 8), LEAST, false)                         \
+    KERNEL(max_u##bits, u##bits, uint##bits##_t, (bits / 8), GREATEST, false)                      \
+    KERNEL(min_i##bits, i##bits, int##bits##_t, (bits / 8), LEAST, false)                          \
+    KERNEL(max_i##bits, i##bits, int##bits##_t, (bits / 8), GREATEST, false)
 
 /* GCC 12 fuses a complex product's multiplies and adds even under -ffp-contract=off. */
 #ifdef __GNUC__
@@ -119,7 +143,7 @@ INLINE void store_bf16(char *block, const float *lanes) {
             a[i + 1] = products[1][i] + products[1][i + 1];                                        \
         }                                                                                          \
     }                                                                                              \
-    KERNEL(name, format, Part, sizeof(Part), multiply_##format(a, b), NOTHING)
+    KERNEL(name, format, Part, sizeof(Part), multiply_##format(a, b), false)
 
 PLAIN_FORMAT(f64, double)
 PLAIN_FORMAT(f32, float)

@@ -12,11 +12,6 @@
 
 #include "floats.h"
 
-INLINE void copy_block(char *to, const char *from) {
-    for (size_t i = 0; i < BLOCK; i += 32)
-        _mm256_storeu_si256((void *)(to + i), _mm256_loadu_si256((const void *)(from + i)));
-}
-
 INLINE void load_f16(float *lanes, const char *block) {
     for (size_t i = 0; i < BLOCK / 2; i += 8)
         _mm256_storeu_ps(lanes + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(block + 2 * i))));

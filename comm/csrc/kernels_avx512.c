@@ -12,11 +12,6 @@
 
 #include "floats.h"
 
-INLINE void copy_block(char *to, const char *from) {
-    for (size_t i = 0; i < BLOCK; i += 64)
-        _mm512_storeu_si512((void *)(to + i), _mm512_loadu_si512((const void *)(from + i)));
-}
-
 INLINE void load_f16(float *lanes, const char *block) {
     for (size_t i = 0; i < BLOCK / 2; i += 16)
         _mm512_storeu_ps(lanes + i, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(block + 2 * i))));

@@ -2,7 +2,5 @@
 #include "floats.h"
 #include "fold.h"
 
-INLINE void copy_block(char *to, const char *from) { memcpy(to, from, BLOCK); }
-
 #define TABLE portable_kernels
 #include "kernels.h"

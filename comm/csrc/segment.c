@@ -118,7 +118,7 @@ static PyObject *segment_run(Segment *self, PyObject *args) {
 
 static bool some_rank_took_a_shortcut(const Team *team) {
     for (int rank = 0; rank < team->size; rank++)
-        if (posted_slot(team, rank)->record.shortcut)
+        if (rank != team->rank && posted_slot(team, rank)->record.shortcut)
             return true;
     return false;
 }
@@ -151,9 +151,10 @@ static PyObject *segment_share(Segment *self, PyObject *blob) {
     size_t longest = 0;
     PyObject *blobs = PyList_New(team->size);
     for (int rank = 0; blobs && rank < team->size; rank++) {
-        size_t nbytes = posted_slot(team, rank)->record.nbytes;
+        bool own = rank == team->rank;
+        size_t nbytes = own ? (size_t)PyBytes_GET_SIZE(blob) : posted_slot(team, rank)->record.nbytes;
         longest = nbytes > longest ? nbytes : longest;
-        PyObject *item = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)nbytes);
+        PyObject *item = own ? Py_NewRef(blob) : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)nbytes);
         if (item)
             PyList_SET_ITEM(blobs, rank, item);
         else
@@ -165,7 +166,7 @@ static PyObject *segment_share(Segment *self, PyObject *blob) {
         for (int rank = 0; blobs && rank < team->size; rank++) {
             PyObject *item = PyList_GET_ITEM(blobs, rank);
             size_t nbytes = (size_t)PyBytes_GET_SIZE(item);
-            if (at < nbytes)
+            if (rank != team->rank && at < nbytes)
                 memcpy(PyBytes_AS_STRING(item) + at, payload(posted_slot(team, rank), nbytes),
                        piece_of(team, nbytes, at));
         }
@@ -210,9 +211,9 @@ static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Mapping *mapping;
     PyObject *keeper;
     int rank, size, crowded;
-    Py_ssize_t slot_bytes, one_round_bytes;
-    if (!PyArg_ParseTuple(args, "O!iinnpO", &MappingType, &mapping, &rank, &size, &slot_bytes,
-                          &one_round_bytes, &crowded, &keeper))
+    Py_ssize_t slot_bytes, one_round_bytes, uncached_bytes;
+    if (!PyArg_ParseTuple(args, "O!iinnnpO", &MappingType, &mapping, &rank, &size, &slot_bytes,
+                          &one_round_bytes, &uncached_bytes, &crowded, &keeper))
         return NULL;
     if (size < 2 || rank < 0 || rank >= size || slot_bytes < (Py_ssize_t)BLOCK * size || one_round_bytes < 0 ||
         one_round_bytes > slot_bytes || mapping->nbytes < team_bytes(size, (size_t)slot_bytes))
@@ -221,7 +222,7 @@ static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     if (!self)
         return NULL;
     self->team = (Team){rank, size, mapping->memory, (size_t)slot_bytes, (size_t)one_round_bytes,
-                        crowded, 0, release_gil, tick};
+                        (size_t)uncached_bytes, crowded, 0, release_gil, tick};
     self->mapping = (Mapping *)Py_NewRef(mapping);
     self->keeper = Py_NewRef(keeper);
     return (PyObject *)self;

@@ -54,9 +54,24 @@ static inline void wake_sleepers(const Team *team) {
     }
 }
 
+/* Not at all while a rank that has yet to post needs this very core. */
+static int spins_worth_making(const Team *team) {
+    if (!team->crowded)
+        return SPINS;
+    _Atomic uint16_t *cpus = lobby(team)->cpus, *mine = &cpus[team->rank % SEATS];
+    uint16_t cpu = (uint16_t)sched_getcpu();
+    if (atomic_load_explicit(mine, memory_order_relaxed) != cpu)
+        atomic_store_explicit(mine, cpu, memory_order_relaxed);
+    for (int rank = 0; rank < team->size; rank++)
+        if (rank != team->rank && atomic_load_explicit(&cpus[rank % SEATS], memory_order_relaxed) == cpu &&
+            !has_posted(team, rank))
+            return 0;
+    return SPINS / 4;
+}
+
 static bool wait_for_all(Team *team) {
     int first = 0;
-    for (int spins = team->crowded ? 1 : SPINS; spins--; relax())
+    for (int spins = spins_worth_making(team); spins--; relax())
         if (all_posted(team, &first))
             return true;
 

@@ -3,7 +3,10 @@
  * Time passes in numbered rounds. Each rank owns two slots and fills them in turn. It posts a slot by
  * storing the round's number in it (release), then waits until every rank has (acquire). Whoever has
  * seen round n complete knows that all ranks are done with the slots of round n-1, and may fill its
- * own again. The first round of a call carries a record, and the call goes on only if all are equal. */
+ * own again. The first round of a call carries a record, and the call goes on only if all are equal.
+ *
+ * Two ranks instead trade two slots back and forth: each fills the one that it has just read, whose cache
+ * lines it already holds. So a rank never looks at a slot that it has posted. */
 #ifndef TEAM_H
 #define TEAM_H
 
@@ -12,7 +15,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { LINE = 64, PAGE = 4096 };
+enum { LINE = 64, PAGE = 4096, SEATS = 1024 };
 
 typedef struct {
     uint8_t call, dtype, op, shortcut; /* shortcut: posted by an entry point, without Python's checks */
@@ -31,6 +34,7 @@ typedef struct {
 typedef struct {
     _Atomic uint32_t sleepers, bell;
     _Atomic bool broken; /* some rank gave up in the middle of a call */
+    _Atomic uint16_t cpus[SEATS]; /* by rank, where it last waited; a hint, kept only when crowded */
 } Lobby;
 
 typedef enum { DONE, DIFFERENT, ABANDONED } Outcome;
@@ -40,7 +44,8 @@ typedef struct Team {
     char *memory;
     size_t slot_bytes;
     size_t one_round_bytes; /* an all-reduce up to this size has every rank add all the slots */
-    bool crowded;           /* ranks outnumber cores, so spinning only delays the rank we wait for */
+    size_t uncached_bytes;  /* a result of this size or more would not stay in the shared cache */
+    bool crowded;           /* ranks outnumber cores, so we may be in the way of the rank we wait for */
     uint64_t round;
     void (*before_blocking)(struct Team *);
     double (*tick)(struct Team *); /* during a long wait: seconds to sleep next, or below 0 to give up */
@@ -57,12 +62,19 @@ static inline size_t team_bytes(int size, size_t slot_bytes) {
 static inline Lobby *lobby(const Team *team) { return (Lobby *)team->memory; }
 
 static inline Slot *slot_of(const Team *team, int rank, uint64_t round) {
-    return (Slot *)(team->memory + PAGE + (2 * (size_t)rank + round % 2) * slot_stride(team->slot_bytes));
+    size_t index = team->size == 2 ? 2 * ((size_t)rank ^ round % 2) : 2 * (size_t)rank + round % 2;
+    return (Slot *)(team->memory + PAGE + index * slot_stride(team->slot_bytes));
 }
 
 /* The slot that this rank fills next, and the slot that `rank` posted last. */
 static inline Slot *next_slot(const Team *team) { return slot_of(team, team->rank, team->round + 1); }
 static inline Slot *posted_slot(const Team *team, int rank) { return slot_of(team, rank, team->round); }
+
+/* Data that its writer may look at again two rounds later. A traded slot has room for both ranks'. */
+static inline char *lasting_data(const Team *team, int rank, uint64_t round) {
+    size_t half = team->size == 2 ? (size_t)rank : 0;
+    return slot_of(team, rank, round)->data + half * slot_stride(team->slot_bytes);
+}
 
 static inline char *payload(Slot *slot, size_t nbytes) {
     return nbytes <= sizeof slot->few ? slot->few : slot->data;

@@ -7,7 +7,7 @@
 
 #include "algorithms.h"
 
-enum { MOST_RANKS = 4, SLOT_BYTES = 1024, LONGEST = 3000, CALLS = 1500 };
+enum { MOST_RANKS = 4, SLOT_BYTES = 4096, LONGEST = 9000, CALLS = 1500 };
 enum { REDUCE, MAPPED, SCATTER, GATHER, COPY, DISAGREE, KINDS };
 
 static uint32_t vectors[MOST_RANKS][LONGEST];
@@ -71,7 +71,8 @@ int main(void) {
         pthread_t threads[MOST_RANKS];
         for (int rank = 0; rank < size; rank++) {
             teams[rank] = (Team){.rank = rank, .size = size, .memory = memory, .slot_bytes = SLOT_BYTES,
-                                 .one_round_bytes = 200, .crowded = size > 2, .before_blocking = nothing, .tick = nap};
+                                 .one_round_bytes = 200, .uncached_bytes = 8000, .crowded = size > 2,
+                                 .before_blocking = nothing, .tick = nap};
             pthread_create(&threads[rank], NULL, play, &teams[rank]);
         }
         for (int rank = 0; rank < size; rank++)
