@@ -127,7 +127,7 @@ class Ending:
     def _watch_child_status(self) -> None:
         usual_exit = sys.exit
 
-        def exit(status: "sys._ExitCode" = None, /) -> NoReturn:
+        def exit(status: str | int | None = None, /) -> NoReturn:
             self._child_status = status
             usual_exit(status)
 

@@ -9,6 +9,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from itertools import cycle
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _FRONT = struct.Struct("<iiIIQ")  # source, tag, header length, body channel or 
 _NOTICE, _WITHDRAWAL = -1, -2  # in place of a tag
 _INLINE_BYTES = 3 << 10  # with its header, a letter is then short enough for any MPI to send at once
 _LETTER_BYTES = 1 << 16
+_BACKLOG_SECONDS, _BACKLOG_PROBES = 0.05, 32
 
 #: A waiting rank takes in another message while it holds less than this.
 PARKING_LIMIT = 1 << 30
@@ -48,6 +50,7 @@ class Mailbox:
         self._messages: deque[Message] = deque()
         self._unparked: list[Message] = []
         self._withdrawn: set[tuple[int, int]] = set()  # (source, channel)
+        self._caught_up = 0.0
         self._letter = np.empty(_LETTER_BYTES, np.uint8).data
         self._unfinished: list[tuple[Request, object]] = []
 
@@ -110,9 +113,12 @@ class Mailbox:
                 self._unparked.remove(message)
 
     def was_withdrawn(self, message: Message) -> bool:
-        """Whether a body that has arrived may have been overwritten on the way."""
-        self.collect()
-        self.collect()  # a probe may only fetch the letter that the next one finds
+        """Whether a body that has arrived may have been overwritten on the way. MPI works through
+        a backlog one packet a probe, so a rank that has been away must look many times."""
+        if (now := monotonic()) - self._caught_up > _BACKLOG_SECONDS:
+            self._caught_up = now
+            for _ in range(_BACKLOG_PROBES):
+                self.collect()
         return (message.envelope.source, message.channel) in self._withdrawn
 
     def find(self, source: int | None, tag: int | None) -> Message | None:
