@@ -21,7 +21,8 @@ class _Parser(argparse.ArgumentParser):
     """Help and complaints come from rank 0 alone."""
 
     def _print_message(self, message: str, file: object = None) -> None:
-        terminal.say(message.rstrip("\n"))
+        if terminal.speaks():
+            print(message, end="", flush=True)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")

@@ -1,9 +1,9 @@
 """Time an operation over a range of sizes, and check its results.
 
-The columns are those of nccl-tests. `size` is the full vector, `time` is that of
-one call on the slowest rank, `algbw` is size / time, `busbw` scales that to what
-each link carries, and `#wrong` counts wrong elements on all ranks. The status is
-1 if this package got any wrong.
+The columns are those of nccl-tests. `size` is the full vector, `time` is that
+of one call on the slowest rank, `algbw` is size / time, `busbw` scales that to
+what each link carries, and `#wrong` counts wrong elements on all ranks. The
+status is 1 if this package got any wrong.
 """
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -41,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="OPERATION",
         help=f"{', '.join(WORKLOADS)} (default: all_reduce)",
     )
-    add("-d", "--dtype", choices=DTYPES, default="float32", metavar="DTYPE", help="default: float32")
+    add("-d", "--dtype", choices=DTYPES, default="float32", metavar="DTYPE", help="%(choices)s (default: float32)")
     add("-o", "--op", choices=[*map(str, cc.ReduceOp)], help="default: sum, or max for bool")
     add("-r", "--root", type=units.parse_count(0), help="default: 0")
     add("-a", "--algorithm", choices=(*ALGORITHMS, "native"), help="default: the planner's choice")

@@ -1,7 +1,7 @@
 """Measure the bandwidth and latency of a job's links, and save them as a topology.
 
-Start it as you start the job itself, with the same ranks on the same hosts, while
-the network is quiet. Then pass the file to cc.init(topology=...).
+Start it as you start the job itself, with the same ranks on the same hosts,
+while the network is quiet. Then pass the file to cc.init(topology=...).
 """
 
 from argparse import ArgumentParser, Namespace

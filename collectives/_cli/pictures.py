@@ -1,6 +1,7 @@
 """Pictures, drawn with matplotlib's object interface, which needs no display."""
 
 import os
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -35,10 +36,10 @@ def _figure(path: str, title: str, rows: int = 1) -> Iterator["Figure"]:
     import matplotlib
     from matplotlib.figure import Figure
 
-    # A host's or a file's name is never a formula.
+    # A host's or a file's name is never a formula. (matplotlib's own wrapping would still read one.)
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure((11, 4.6 * rows), 120, layout="constrained")
-        figure.suptitle(terminal.printable(title), fontweight="bold", wrap=True)
+        figure.suptitle(textwrap.fill(terminal.printable(title), 100), fontweight="bold")
         yield figure
         with outputs.writing(path):
             figure.savefig(path)

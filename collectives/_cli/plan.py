@@ -20,7 +20,7 @@ SUMMARY = "compare the algorithms' predicted times, and explain the choice"
 EXAMPLES = """
   collectives plan cluster.json
   collectives plan cluster.json --operation broadcast --sizes 8M
-  collectives plan --hosts 16 --ranks-per-host 8 --bandwidth 100Gbit --plot p.png"""
+  collectives plan --hosts 16 --bandwidth 100Gbit --plot plan.png"""
 
 _SIZES = [8, *(64 << 2 * step for step in range(13))]
 
