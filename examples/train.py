@@ -7,7 +7,7 @@ mpirun -n 4 python examples/train.py
 import argparse
 
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # type: ignore[import-untyped]
 from torch import nn
 
 import collectives as cc

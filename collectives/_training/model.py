@@ -37,11 +37,12 @@ class Model:
         ]
         # Reading the modules' own tables costs a hundredth of a walk through the model.
         places = [name.rpartition(".") for name in self.names]
-        self._tables = [module.get_submodule(path)._parameters for path, _, _ in places]
+        layers = dict(module.named_modules())
+        self._tables = [layers[path]._parameters for path, _, _ in places]
         self._keys = [key for _, _, key in places]
         self._buffers = [
             (f"{path}.{key}".lstrip("."), layer._buffers, key)
-            for path, layer in (module.named_modules() if with_buffers else ())
+            for path, layer in (layers.items() if with_buffers else ())
             for key in layer._buffers.keys()  # noqa: SIM118 (a ScriptModule's table is not iterable)
         ]
         self.terms = _terms(named) | {f"buffer {name}": describe(b) for name, b in self.buffers().items()}
