@@ -123,4 +123,4 @@ def all_to_all(comm: Backend, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> N
     like = xs[0] if xs else torch.empty(0)
     check_list(comm, "all_to_all", "input_tensor_list", xs, like)
     check_list(comm, "all_to_all", "output_tensor_list", outs, like)
-    _fill(outs, _exchange(comm, _joined(xs), _sizes(xs), _sizes(outs)).split(_sizes(outs)))
+    _fill(outs, torch.split(_exchange(comm, _joined(xs), _sizes(xs), _sizes(outs)), _sizes(outs)))

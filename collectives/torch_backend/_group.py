@@ -1,5 +1,8 @@
 """The process group: torch's method names and options, and the choice of the thread that runs a call."""
 
+# torch's stubs overload each method with forms that `torch.distributed` itself never calls.
+# mypy: disable-error-code="override, assignment"
+
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -40,7 +43,7 @@ def _root(opts: Any) -> Any:
 
 class Group(dist.ProcessGroup):
     def __init__(self, comm: Backend, owns_comm: bool, name: str = "", description: str = "") -> None:
-        super().__init__(comm.rank, comm.size)
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._comm, self._owns_comm = comm, owns_comm
         self._name, self._description = name, description
         self._messages = Messages(comm)

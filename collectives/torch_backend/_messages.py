@@ -6,6 +6,7 @@ waits for it or asks about it; until then, any wait of that rank takes in the da
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +17,7 @@ from collectives._arrays import wrap
 from collectives.comm._arguments import checked_rank, checked_tag
 from collectives.comm._backend import Backend
 from collectives.comm._calls import named
-from collectives.comm._errors import CollectiveTimeoutError, UsageError
+from collectives.comm._errors import CollectiveTimeoutError, DistributedError, UsageError
 from collectives.comm._waiting import Wait
 
 from ._work import Background, Finished, seconds_of
@@ -27,7 +28,7 @@ _EAGER_BYTES = 3 << 10  # a message this short leaves without waiting for its re
 class Messages:
     def __init__(self, comm: Backend) -> None:
         self._comm = comm
-        self._senders: dict[int, ThreadPoolExecutor] = {}
+        self._threads: dict[int, ThreadPoolExecutor] = {}
         self._last_send: dict[int, Background] = {}
         self._posted: list[Receive] = []
         self._lock = threading.RLock()
@@ -55,9 +56,9 @@ class Messages:
                 del self._last_send[dest]
             at_once = x.nbytes <= _EAGER_BYTES or dest == comm.rank or not comm._threads_allowed
             if dest in self._last_send or not at_once:
-                if dest not in self._senders:
-                    self._senders[dest] = ThreadPoolExecutor(1, "collectives-send")
-                work = Background(tensors, self._senders[dest].submit, lambda: cc.send(comm, x, dest, tag))
+                if dest not in self._threads:
+                    self._threads[dest] = ThreadPoolExecutor(1, "collectives-send")
+                work = Background(tensors, self._threads[dest].submit, lambda: cc.send(comm, x, dest, tag))
                 self._last_send[dest] = work
                 return work
         cc.send(comm, x, dest, tag)
@@ -90,6 +91,17 @@ class Messages:
                     self._end(oldest, None)
         return True
 
+    def hopeless(self, receive: "Receive") -> bool:
+        """Whether nothing more can arrive for it. A rank that only polls serves its peers here."""
+        presence = self._comm._presence
+        presence.station.progress()
+        senders = self._senders_to(receive)
+        gone = bool(senders) and all(rank in presence.goodbyes for rank in senders)
+        return gone or presence.closed or presence.failure is not None
+
+    def _senders_to(self, receive: "Receive") -> list[int]:
+        return [rank for rank in self._comm._presence.peers if receive.source in (None, rank)]
+
     def _end(self, receive: "Receive", error: BaseException | None) -> None:
         with self._lock:
             if not receive.ended:
@@ -102,7 +114,7 @@ class Messages:
             return
         presence, source = self._comm._presence, receive.source
         what = f"recv from {'any rank' if source is None else f'rank {source}'} (tag {receive.tag})"
-        senders = [rank for rank in presence.peers if source in (None, rank)]
+        senders = self._senders_to(receive)
         if not senders:
             problem = "this rank has sent itself no such message, so none can ever come"
             return self._end(receive, UsageError(f"{what}: {problem}"))
@@ -116,9 +128,9 @@ class Messages:
 
     def close(self) -> None:
         """Finish the sends, and give up the receives whose messages have not come."""
-        for sender in self._senders.values():
+        for sender in self._threads.values():
             sender.shutdown()
-        self._senders.clear()
+        self._threads.clear()
         for receive in self._posted[:]:
             if self._comm._presence.closed or not self.poll(receive):
                 self._end(receive, UsageError("recv: its process group has been destroyed"))
@@ -139,6 +151,9 @@ class Receive(Finished):
         return True
 
     def is_completed(self) -> bool:
+        if self._messages.hopeless(self):
+            with suppress(DistributedError):  # `wait` raises it again
+                self.wait()
         return self._messages.poll(self)
 
     def exception(self) -> BaseException | None:

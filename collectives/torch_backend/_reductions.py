@@ -58,9 +58,8 @@ def _composed(comm: Backend, call: str, x: Tensor, op: Any, terms: Terms) -> Ten
     elif inexact or not (kind in _BITWISE or (kind == ReduceOp.AVG and x.dtype is not torch.bool)):
         refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
     agree(comm, call, terms_of(x) | {"the op": kind.name.lower()} | terms)
-    result: Tensor
     if kind in _BITWISE:
-        result = fold(_BITWISE[kind], cc.all_gather(comm, x[None]))
+        result: Tensor = fold(_BITWISE[kind], cc.all_gather(comm, x[None]))
     elif kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
         total = cc.all_reduce(comm, x.to(torch.int64, copy=True))
         result = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
@@ -114,7 +113,7 @@ def _reduce_rows(comm: Backend, out: Tensor, x: Tensor, op: Any, counts: list[in
     """Give `out` this rank's rows of the result: `counts[rank]` of them, or one."""
     if not (name := _ours(op, x.dtype)):
         result = _composed(comm, "reduce_scatter", x, op, {"the counts": counts and tuple(counts)})
-        out.copy_(result.split(counts or 1)[comm.rank].reshape(out.shape))
+        out.copy_(torch.split(result, counts or 1)[comm.rank].reshape(out.shape))
     elif counts:
         out.copy_(cc.reduce_scatter(comm, x, name, counts=counts).view(out.shape))
     else:

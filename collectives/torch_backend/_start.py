@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from collectives._operations.runner import refuse
 from collectives.comm._backend import Backend
@@ -40,9 +41,7 @@ def init(comm: Backend) -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     # torch's hook holds back all output until the one before it returns, and ours ends the job.
     hook = sys.excepthook
-    dist.init_process_group(
-        NAME, store=dist.HashStore(), rank=comm.rank, world_size=comm.size, pg_options=comm
-    )
+    dist.init_process_group(NAME, store=HashStore(), rank=comm.rank, world_size=comm.size, pg_options=comm)
     sys.excepthook = hook
     os.environ.update(
         RANK=str(comm.rank),

@@ -1,0 +1,131 @@
+"""Subgroups, deadlines, and the end of a process group."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from check_tools import everyone, needs, same, values
+
+import collectives as cc
+
+SHORT = timedelta(seconds=0.2)
+
+
+def check_subgroups(comm):
+    for ranks in (
+        range(comm.size),
+        range(0, comm.size, 2),
+        range(comm.size // 3, comm.size),
+        [comm.size - 1],
+    ):
+        group = dist.new_group(list(ranks))
+        if comm.rank not in ranks:
+            assert group == dist.GroupMember.NON_GROUP_MEMBER
+            continue
+        x = values(comm.rank, 3)
+        dist.all_reduce(x, group=group)
+        same(x, everyone(comm, 3)[list(ranks)].sum(0))
+        assert dist.get_process_group_ranks(group) == list(ranks)
+        dist.destroy_process_group(group)
+        with pytest.raises(cc.UsageError, match="closed"):
+            group.allreduce([x])
+    dist.barrier()
+
+
+@needs(3)
+def check_only_members_need_come(comm):
+    if comm.rank in (0, 2):
+        group = dist.new_group([2, 0], use_local_synchronization=True, sort_ranks=False)
+        outs = [torch.empty(2), torch.empty(2)]
+        dist.all_gather(outs, values(comm.rank, 2), group)
+        same(outs, [values(2, 2), values(0, 2)])
+    dist.barrier()
+
+
+@needs(2)
+def check_members_that_disagree(comm):
+    if comm.rank < 2:
+        with pytest.raises(cc.MismatchError, match=r"new_group: .* asked for \[\d, \d\]"):
+            dist.new_group([comm.rank, 1 - comm.rank], use_local_synchronization=True, sort_ranks=False)
+    dist.barrier(dist.new_group())
+
+
+def check_a_gloo_subgroup_is_ours_too(comm):
+    group = dist.new_group(backend="gloo")
+    dist.monitored_barrier(group)
+    assert group.name() == "collectives"
+
+
+@needs(2)
+def check_deadlines(comm):
+    by_group, by_call, by_setting, of_recv = [dist.new_group(timeout=t) for t in (SHORT, None, None, SHORT)]
+    by_setting.set_timeout(SHORT)
+    if comm.rank == 0:
+        calls = [
+            lambda: dist.all_reduce(torch.ones(1), group=by_group),
+            lambda: dist.barrier(by_call, timeout=SHORT),
+            lambda: dist.broadcast(torch.ones(1), 0, by_setting, async_op=True).wait(),
+            lambda: dist.recv(torch.ones(1), group=of_recv),
+        ]
+        for call in calls:
+            with pytest.raises(cc.CollectiveTimeoutError, match=r"within 0\.2 s") as caught:
+                call()
+            assert caught.value.missing_ranks == list(range(1, comm.size))
+    dist.barrier()
+
+
+@needs(2)
+def check_a_collective_outlasts_a_short_wait(comm):
+    x = values(comm.rank, 3)
+    if comm.rank == 1:
+        dist.recv(torch.empty(1), 0)
+    work = dist.all_reduce(x, async_op=True)
+    if comm.rank == 0:
+        with pytest.raises(cc.CollectiveTimeoutError, match="It goes on"):
+            work.wait(timedelta(seconds=0.02))
+        dist.send(torch.ones(1), 1)
+    work.wait()
+    same(x, everyone(comm, 3).sum(0))
+
+
+@needs(2)
+def check_peers_learn_of_a_group_that_has_gone(comm):
+    for end in (dist.destroy_process_group, lambda group: group.abort()):
+        group = dist.new_group()
+        if comm.rank == 1:
+            end(group)
+        else:
+            with pytest.raises(cc.PeerLostError, match="rank 1"):
+                dist.barrier(group)
+    dist.barrier()
+
+
+@needs(2)
+def check_polling_ends_when_the_sender_has_gone(comm):
+    group = dist.new_group()
+    if comm.rank == 1:
+        dist.destroy_process_group(group)
+    else:
+        work = dist.irecv(torch.empty(1), 1, group)
+        while not work.is_completed():
+            pass
+        assert isinstance(work.exception(), cc.PeerLostError)
+    dist.barrier()
+
+
+def check_starting_again(comm):
+    with pytest.raises(cc.UsageError, match="already been started"):
+        cc.torch_backend.init(comm)
+    x = values(comm.rank, 3)
+    dist.all_reduce(x, async_op=True)
+    unanswered = dist.irecv(torch.empty(1), tag=9)
+    dist.destroy_process_group()
+    same(x, everyone(comm, 3).sum(0))
+    with pytest.raises(cc.UsageError, match="destroyed"):
+        unanswered.wait()
+    with pytest.raises(cc.UsageError, match=r"started by collectives\.torch_backend\.init"):
+        dist.init_process_group("collectives", store=dist.HashStore(), rank=comm.rank, world_size=comm.size)
+    cc.torch_backend.init(comm.host)
+    assert dist.get_world_size() == comm.local_size
+    dist.barrier()
