@@ -4,13 +4,14 @@
     PYTHONPATH=tests mpirun -n 2 python benchmarks/gpu.py --stand-in
 
 "Host" is how long a call keeps the calling thread. "Total" is the time per call until the GPU has finished.
+Both are medians over batches of calls; "best" is the quickest batch.
 The stand-in gives only host times. Its stream is held meanwhile, so that its threads take no CPU.
 """
 
 import argparse
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
@@ -80,11 +81,17 @@ def measure(comm: Any, call: Call, hold: Callable[[], AbstractContextManager[Any
     return host / CALLS * 1e6, total / CALLS * 1e6
 
 
+def summarise(timings: Sequence[tuple[float, float]]) -> tuple[float, float, float]:
+    """The median and the least host time, and the median total."""
+    hosts, totals = zip(*timings, strict=True)
+    return statistics.median(hosts), min(hosts), statistics.median(totals)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--stand-in", action="store_true", help="use the stand-in in tests/, not a GPU")
     parser.add_argument("--bytes", type=int, nargs="+", help="the sizes to time")
-    parser.add_argument("--batches", type=int, default=30, help=f"of {CALLS} calls; the median is shown")
+    parser.add_argument("--batches", type=int, default=100, help=f"of {CALLS} calls each")
     options = parser.parse_args()
     standin = import_module("standin") if options.stand_in else None
     if standin:
@@ -96,23 +103,20 @@ def main() -> None:
     def hold() -> Any:
         return standin.hold(cupy.cuda.get_current_stream()) if standin else nullcontext()
 
-    with cc.init("nccl") as comm, ExitStack() as stack:
+    with cc.init("nccl", bind=True) as comm, ExitStack() as stack:
         say = print if comm.rank == 0 else lambda *_: None
         contenders = with_cupy(comm, stack) | (with_torch(comm, stack) if use_torch else {})
         gpu = next(info.name for info in cc.devices() if str(info.device) == comm.device)
         say(f"{comm.size} rank(s), {gpu}; float32 sum in place; microseconds per call")
-        say(f"{'bytes':>10}  {'':20}{'host':>9}{'above raw':>11}" + ("" if standin else f"{'total':>11}"))
+        columns = ["host", "above raw", "best host", "above raw"] + ["total"] * (not standin)
+        say(f"{'bytes':>10}  {'':20}" + "".join(f"{column:>11}" for column in columns))
         for nbytes in options.bytes or ([1 << 10] if standin else [1 << 10, 1 << 16, 1 << 20, 1 << 26]):
             calls = {name: make(nbytes // 4) for name, make in contenders.items()}
-            batches = [
-                [measure(comm, call, hold) for call in calls.values()] for _ in range(options.batches + 1)
-            ]
-            medians = [
-                [*map(statistics.median, zip(*row, strict=True))] for row in zip(*batches[1:], strict=True)
-            ]
-            for name, (host, total) in zip(calls, medians, strict=True):
-                line = f"{nbytes:10}  {name:20}{host:9.1f}{host - medians[0][0]:11.1f}"
-                say(line if standin else f"{line}{total:11.1f}")
+            batches = [[measure(comm, c, hold) for c in calls.values()] for _ in range(options.batches + 1)]
+            rows = [summarise(timings[1:]) for timings in zip(*batches, strict=True)]  # the first warms up
+            for name, (host, best, total) in zip(calls, rows, strict=True):
+                figures = [host, host - rows[0][0], best, best - rows[0][1], total][: len(columns)]
+                say(f"{nbytes:10}  {name:20}" + "".join(f"{figure:11.1f}" for figure in figures))
 
 
 if __name__ == "__main__":

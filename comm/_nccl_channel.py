@@ -164,9 +164,11 @@ class Channel:
                 text = f"collectives: rank {presence.wire.rank} aborted NCCL. {fault}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         self._ending_since = monotonic()
-        if self._error or self._someone_failed():
-            self.nccl.abort()
-        else:
+        with self._lock:
+            failed = self._error or self._someone_failed()
+            if failed:
+                self.nccl.abort()
+        if not failed:
             self.nccl.destroy()
         while self._pending:  # aborted work may still be queued behind something else
             sleep(_WATCH_EVERY)
@@ -175,9 +177,8 @@ class Channel:
 
     def _is_over(self) -> bool:
         presence = self._presence
-        with self._lock:
-            if self._error or self._pending or not presence.closed:
-                return bool(self._error)
+        if self._error or self._pending or not presence.closed:
+            return bool(self._error)
         return self._someone_failed() or len(presence.goodbyes) == len(presence.peers)
 
     def _someone_failed(self) -> bool:
@@ -230,7 +231,8 @@ class Channel:
         if presence.closed:
             since = self._ending_since
             if since is None:
-                self._wake.set()
+                if self._is_over():
+                    self._wake.set()
             elif self._error or not self._watcher.is_alive() or monotonic() - since > _DESTROY_PATIENCE:
                 presence.station.lines.remove(self)
         return False
