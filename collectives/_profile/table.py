@@ -14,7 +14,7 @@ from .records import Key, Record, Totals
 from .report import Report, spell_bytes, spell_rate, spell_seconds
 
 _MOST_RANKS = 16
-_TEXT_WIDTH = 100
+_TEXT_WIDTH = 80
 # Only a rule under the header, in ASCII, so that any log or terminal can take it.
 _BOX = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
 _WORDS = {"operation", "on", "path", "algorithm", "host", "device"}  # these columns are aligned left
@@ -33,7 +33,7 @@ def render(report: Report, advice: Sequence[str]) -> str:
         return f"{title}: no operations."
     order = sorted(rows, key=lambda key: -sum(totals.seconds for totals in rows[key]))
     parts = [
-        f"{title}. Figures are per rank, and times are means over the ranks.",
+        f"{title}. Figures are means per rank.",
         _table([_operation_row(key, rows[key], len(report.records)) for key in order]),
     ]
     if len(report.records) > 1:
@@ -103,7 +103,7 @@ def _rank_row(record: Record) -> dict[str, str]:
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    table = Table(box=_BOX, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table = Table(box=_BOX, show_edge=False, pad_edge=False, padding=0)
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     for name in columns:
         table.add_column(name, justify="left" if name in _WORDS else "right", no_wrap=True)
