@@ -41,7 +41,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="OPERATION",
         help=f"{', '.join(WORKLOADS)} (default: all_reduce)",
     )
-    add("-d", "--dtype", choices=DTYPES, default="float32", metavar="DTYPE", help="%(choices)s (default: float32)")
+    add(
+        "-d",
+        "--dtype",
+        choices=DTYPES,
+        default="float32",
+        metavar="DTYPE",
+        help="%(choices)s (default: float32)",
+    )
     add("-o", "--op", choices=[*map(str, cc.ReduceOp)], help="default: sum, or max for bool")
     add("-r", "--root", type=units.parse_count(0), help="default: 0")
     add("-a", "--algorithm", choices=(*ALGORITHMS, "native"), help="default: the planner's choice")

@@ -118,11 +118,14 @@ def mpi(comm: Backend, case: Case) -> Iterator[Contender]:
 def gloo(comm: Backend, case: Case) -> Iterator[Contender]:
     require(comm, "torch", "--compare gloo", "torch")
     import torch.distributed as dist
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    name = socket.gethostname() if comm.local_size < comm.size else "localhost"
-    store = dist.TCPStore(name, 0, comm.size, True, wait_for_workers=False) if comm.rank == 0 else None
-    name, port = cc.broadcast_object(comm, (name, store.port) if store else None)
-    store = store or dist.TCPStore(name, port, comm.size, False)
+    name = cc.broadcast_object(comm, socket.gethostname() if comm.local_size < comm.size else "localhost")
+    if not all(cc.all_gather_object(comm, _resolves(name))):
+        raise Unsupported(f"Gloo meets at {name}, a name that not every host can resolve")
+    store = TCPStore(name, 0, comm.size, True, wait_for_workers=False) if comm.rank == 0 else None
+    port = cc.broadcast_object(comm, store.port if store else None)
+    store = store or TCPStore(name, port, comm.size, False)
     dist.init_process_group("gloo", store=store, rank=comm.rank, world_size=comm.size)
     try:
         contender = partial(_gloo_trial, case)
@@ -133,6 +136,13 @@ def gloo(comm: Backend, case: Case) -> Iterator[Contender]:
         yield contender
     finally:
         dist.destroy_process_group()
+
+
+def _resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except OSError:
+        return False
 
 
 def _gloo_trial(case: Case, x: Array, out: Array) -> Trial:

@@ -102,8 +102,7 @@ class Case:
         dtype, op, rng = self.dtype, self.op, np.random.default_rng(rank)
         if dtype.kind == "bool":  # rare enough that one rank often decides the result
             return (rng.random(_PERIOD) < (1 / (self.size + 1) if op else 0.5)) ^ (op == "min")
-        integers = dtype.kind == "int"
-        exact = int(np.iinfo(dtype.numpy).max) if integers else 2 << ml_dtypes.finfo(dtype.numpy).nmant
+        exact = _largest_exact(dtype)
         turn = (np.arange(_PERIOD) + rank) % self.size  # where only some ranks can add or double, they rotate
 
         def draw() -> Array:
@@ -121,6 +120,13 @@ class Case:
         return values.astype(dtype.numpy)
 
 
+def _largest_exact(dtype: DType) -> int:
+    """The dtype holds every whole number up to this one."""
+    if dtype.kind == "int":
+        return int(np.iinfo(dtype.numpy).max)
+    return 2 << int(ml_dtypes.finfo(dtype.numpy).nmant)  # type: ignore[no-untyped-call]
+
+
 def _stretch(period: Array, start: int, count: int) -> Array:
     """Elements [start, start + count) of the period repeated without end."""
     return np.tile(np.roll(period, -start)[:count], -(-count // _PERIOD))[:count]
@@ -128,4 +134,4 @@ def _stretch(period: Array, start: int, count: int) -> Array:
 
 def spoiled(expected: Array) -> Array:
     """An output buffer in which every element is wrong, until the operation writes it."""
-    return (expected == 0).astype(expected.dtype)
+    return np.asarray(expected == 0, expected.dtype)
