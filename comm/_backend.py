@@ -3,8 +3,8 @@
 import marshal
 import os
 import weakref
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,11 +17,9 @@ from ._calls import Calls, Job
 from ._dtypes import ReduceOp
 from ._engine import Engine
 from ._errors import DistributedError, UsageError
-from ._extension import CORE_CALLS
-from ._ledger import PATHS
 from ._member import Member, by_host
 from ._planned import PlannedEngine
-from ._pool import POOL, Bytes
+from ._pool import Bytes
 from ._presence import Presence
 from ._protocol import Accept, Envelope, Meanwhile, Timeout, Transfers
 from ._rounds import Rounds
@@ -93,19 +91,17 @@ class Backend:
     def _spawn(self, ranks: Sequence[int]) -> Self | None:
         """Collective: the communicator of `ranks`, or None for no ranks."""
         wire = self._rounds.step(self._presence.wire.split, ranks)
-        if wire is None:
-            return None
+        return None if wire is None else self._adopt(wire, ranks, self._presence.timeout)
+
+    def _adopt(self, wire: Wire, ranks: Sequence[int], timeout: float | None) -> Self:
+        """Collective among `ranks`: their communicator, on a wire of their own."""
         child = type(self).__new__(type(self))
         child._threads_allowed = self._threads_allowed
-        members = [self._members[rank] for rank in ranks]
-        child._open(wire, self._presence.station, members, self._presence.timeout)
-        if hasattr(self._calls.ledger, "descend_from"):
-            child._calls.ledger.descend_from(self._calls.ledger)
+        child._open(wire, self._presence.station, [self._members[rank] for rank in ranks], timeout)
+        child._calls.ledger.descend_from(self._calls.ledger)
         if self._topology:
-            try:
+            with suppress(UsageError):  # they are linked only through other ranks; the network will route
                 child._topology = self._topology.subset(ranks)
-            except UsageError:  # they are linked only through other ranks; the network will route
-                child._topology = None
         child._connect(self)
         return child
 

@@ -2,12 +2,11 @@
 
 import marshal
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ._backend import Backend
 from ._buffer import host_scratch
 from ._dtypes import UINT8
-from ._errors import MismatchError, UsageError, name_ranks
+from ._errors import MismatchError, name_ranks
 from ._presence import Presence
 from ._wire import BODIES, Wire
 
@@ -18,15 +17,7 @@ def subgroup(parent: Backend, ranks: Sequence[int], timeout: float | None) -> Ba
     """The communicator of `ranks`, in that order. They all call this, and the other ranks need not."""
     parent.sync()
     _meet(parent, list(ranks))
-    child = type(parent).__new__(type(parent))
-    child._threads_allowed = parent._threads_allowed
-    members = [parent._members[rank] for rank in ranks]
-    child._open(_wire_among(parent._presence, ranks), parent._presence.station, members, timeout)
-    child._calls.ledger.descend_from(parent._calls.ledger)
-    if parent._topology:
-        with suppress(UsageError):  # they are linked only through other ranks; the network will route
-            child._topology = parent._topology.subset(ranks)
-    child._connect(parent)
+    child = parent._adopt(_wire_among(parent._presence, ranks), ranks, timeout)
     child._open_host()
     return child
 
