@@ -13,6 +13,7 @@ import standin
 from support.values import ALGORITHMS, assert_same, counting, reduced
 
 import collectives as cc
+from collectives._arrays import wrap
 from collectives.comm._gpu_buffer import GpuBuffer
 from collectives.comm._gpu_streams import foreign_lane
 
@@ -125,12 +126,20 @@ def test_an_array_lives_until_its_work_ends_and_no_longer(comm):
 
 def test_communicators_enqueue_in_call_order(comm):
     """Left to their threads, even ranks would enqueue on `comm` first, and odd ranks on `other`."""
+
+    def all_reduce_after(delay, each, buffer):
+        time.sleep(delay)
+        each.all_reduce(buffer, buffer, cc.ReduceOp.SUM)
+
     with comm.split(0) as other:
         x, y = ready(counting(comm.rank, 7)), ready(counting(comm.rank, 9))
-        (other if comm.rank % 2 == 0 else comm)._calls.submit(time.sleep, 0.05)
-        handles = [cc.all_reduce(comm, x, async_op=True), cc.all_reduce(other, y, async_op=True)]
-        for handle in handles:
-            handle.wait()
+        jobs = [
+            each._calls.submit(all_reduce_after, delay, each, wrap(array).read(True))
+            for each, array, delay in [(comm, x, comm.rank % 2 / 10), (other, y, (1 - comm.rank % 2) / 10)]
+        ]
+        for job in jobs:
+            job.result()
+        other.sync()
         assert_same(x.get(), total(comm, 7))
         assert_same(y.get(), total(comm, 9))
 
