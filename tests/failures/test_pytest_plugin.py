@@ -63,7 +63,7 @@ SUITE = """
     def test_last(comm):
         assert cc.all_gather_object(comm, RANK) == list(range(comm.size))
 """
-PYTEST = ("-m", "pytest", "-v", "-rs", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
+PYTEST = ("-m", "pytest", "-v", "-rs", "--color=no", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
 WITHOUT_PYTEST_MPI = ("-p", "no:pytest_mpi")
 
 
