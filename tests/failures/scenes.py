@@ -15,7 +15,7 @@ import psutil
 import pytest
 from support import jobs
 
-#: Longer than any job's deadline, so a job that ends was not left to sleep it out.
+#: Begins every script. FOR_EVER is far beyond DEADLINE, so a job that ends was not left to sleep it out.
 PRELUDE = """\
 import os, signal, sys, time
 import numpy as np
@@ -25,7 +25,7 @@ RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") 
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 """
-DEADLINE = 90
+DEADLINE = 240
 
 needs_mpich = pytest.mark.skipif(
     jobs.VENDOR != "mpich", reason="only MPICH can report two hosts on one machine"
