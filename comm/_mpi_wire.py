@@ -8,9 +8,16 @@ from mpi4py import MPI
 
 from ._wire import MAIL, Post
 
+_IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
+_IDLE_NAP = 5e-4
+
 
 class MPIWire:
     spins = 8
+    #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
+    #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
+    shares_core = False
+    _resumed = 0.0
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         comm.Set_errhandler(MPI.ERRORS_RETURN)
@@ -30,6 +37,10 @@ class MPIWire:
     def pause(self, seconds: float) -> None:
         if seconds:
             time.sleep(seconds)
+        elif self.shares_core:
+            if time.perf_counter() - self._resumed < _IDLE_POLL:
+                time.sleep(_IDLE_NAP)
+            self._resumed = time.perf_counter()
         else:
             os.sched_yield()
 

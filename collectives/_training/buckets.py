@@ -13,7 +13,7 @@ from .gradients import gradient_dtype
 Allocate = Callable[[int, torch.dtype, torch.device], Tensor]
 
 _ALIGNMENT = 64  # bytes; kernels that load whole vectors want each gradient aligned
-_BUCKETS_WANTED = 16  # the last one cannot overlap with anything
+_BUCKETS_WANTED = 8  # each costs a few round trips, but the last one overlaps with nothing
 _SMALLEST, _LARGEST = 256 << 10, 32 << 20
 
 

@@ -5,15 +5,18 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, refuse
 from collectives.comm._errors import UsageError
+from collectives.comm._mpi import MPICommunicator
 from collectives.comm._protocol import Communicator
 
 from .buckets import Bucket, SideStream
 from .gradients import Reduce, average, gradient_dtype
+from .hosts import ByHost
 from .weighting import Scaling, scaling_of
 
 CALL = "GradientSync"
@@ -41,6 +44,11 @@ class Overlap:
         self._streams = {device: SideStream(device) for device in {b.flat.device for b in buckets}}
         self._step: _Step | None = None
         self._lock = Lock()  # autograd has a thread for each device
+        senders = [comm, reduce.leaders] if isinstance(reduce, ByHost) else [comm]
+        on_cpu = torch.device("cpu") in self._streams
+        self._wires: list[Any] = [
+            c._presence.wire for c in senders if on_cpu and isinstance(c, MPICommunicator)
+        ]
         self.views = {index: view for bucket in buckets for index, view in bucket.views.items()}
 
     def hooks(self) -> list[tuple[Tensor, Callable[[Tensor], None]]]:
@@ -61,8 +69,16 @@ class Overlap:
 
     def begin(self, amount: bytes) -> None:
         self._calls.drain()  # an abandoned step may still be using the buckets
-        self._step = step = _Step(self._buckets)
+        step = _Step(self._buckets)
+        self._switch_to(step)
         self._submit(step, self._weigh, step, amount)
+
+    def _switch_to(self, step: _Step | None) -> _Step | None:
+        """Returns the step that was under way."""
+        for wire in self._wires:
+            wire.shares_core = step is not None
+        previous, self._step = self._step, step
+        return previous
 
     def _weigh(self, step: _Step, amount: bytes) -> None:
         step.scaling = scaling_of(CALL, all_gather_object(self._comm, amount), self._comm.rank)
@@ -114,7 +130,7 @@ class Overlap:
 
     def finish(self) -> None:
         """Start the remaining buckets, wait for all, and hand this rank's gradients back."""
-        step, self._step = self._step, None
+        step = self._switch_to(None)
         assert step
         for awaited in step.awaited[step.started :]:
             for index in awaited:
@@ -135,7 +151,7 @@ class Overlap:
 
     def abandon(self, error: UsageError) -> bool:
         """Tell the other ranks, behind the buckets that have started. False if no step is under way."""
-        step, self._step = self._step, None
+        step = self._switch_to(None)
         if step:
             self._submit(step, refuse, CALL, self._comm, error)
         return step is not None

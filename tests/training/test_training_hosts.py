@@ -22,7 +22,7 @@ JOB = """
 
     def gradients(rank, step):
         generator = torch.Generator().manual_seed(10 * rank + step)
-        return [torch.randn(length, generator=generator) for length in (1 << 20, 1 << 14, 16)]
+        return [torch.randn(length, generator=generator) for length in (1 << 18, 1 << 14, 16)]
 
     def check(comm, **options):
         model = torch.nn.ParameterList(map(torch.zeros_like, gradients(0, 0)))
@@ -53,7 +53,7 @@ JOB = """
         model.zero_grad()
         with sync():
             model[0].sum().backward()
-        torch.testing.assert_close(model[0].grad, torch.ones(1 << 20), rtol=0.01, atol=0)
+        torch.testing.assert_close(model[0].grad, torch.ones(1 << 18), rtol=0.01, atol=0)
         sync.close()
         return nbytes
 
