@@ -20,6 +20,7 @@ DTYPE, SHAPE = "the dtype", "the shape"
 
 RECORD_BYTES = 12
 REFUSAL = bytes(RECORD_BYTES)  # the record of a rank whose arguments are wrong
+RELAYED = b"\xff" * RECORD_BYTES  # what comes before the record of a C entry point
 _LONGEST_LIST = 8
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ._errors import UsageError
 
 ALGORITHMS = ("ring", "tree", "all_to_all", "native")
-LAST_TAG = 32767
+LAST_TAG = 32767  # of users; the package's own messages use higher ones
 
 
 def checked_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:

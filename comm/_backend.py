@@ -3,8 +3,9 @@
 import marshal
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -42,7 +43,7 @@ class Backend:
 
     backend: str
     _wire_path: str
-    _shortcut: "Segment | None" = None  # the C entry points look here
+    _shortcut: "Segment | Callable[[bytes, bytes], object] | None" = None  # the C entry points look here
     _threads_allowed = True
 
     def _open(self, wire: Wire, station: Station, members: Sequence[Member], timeout: float | None) -> None:
@@ -58,7 +59,7 @@ class Backend:
         self._calls.carry_bytes = _CARRIED_BYTES // self.size
         self._calls.carry_path = self._calls.message_path = self._wire_path
         self._engines: dict[str | None, Engine] = {}
-        self._topology: Topology | None = None
+        self._topology: Topology | None = None  # one that the user gave
         self._host: Any = None
         weakref.finalize(self, station.orphans.append, self._presence).atexit = False
 
@@ -70,7 +71,8 @@ class Backend:
 
         def prepare() -> Job:
             checked_timeout(timeout)
-            self._topology = _load(topology, self.size)
+            if given := _load(topology, self.size):
+                self._use_topology(given)
             digest = self._topology.fingerprint[:12] if self._topology else "detected"
             return Job({"the topology": digest}, lambda notes: None)
 
@@ -84,6 +86,10 @@ class Backend:
         self._rounds.calls_made = 0
         self._calls.ledger.calls.clear()
         self._calls.ledger.bytes.clear()
+
+    def _use_topology(self, topology: "Topology") -> None:
+        self._topology = topology
+        self._rounds.fit_pieces(topology)
 
     def _open_host(self) -> None:
         self._host = self._spawn(self._neighbours)
@@ -101,7 +107,7 @@ class Backend:
         child._calls.ledger.descend_from(self._calls.ledger)
         if self._topology:
             with suppress(UsageError):  # they are linked only through other ranks; the network will route
-                child._topology = self._topology.subset(ranks)
+                child._use_topology(self._topology.subset(ranks))
         child._connect(self)
         return child
 
@@ -113,9 +119,11 @@ class Backend:
 
     @property
     def topology(self) -> "Topology":
-        if self._topology is None:
-            self._topology = self._detect_topology()
-        return self._topology
+        return self._topology or self._detected
+
+    @cached_property
+    def _detected(self) -> "Topology":
+        return self._detect_topology()
 
     def _detect_topology(self) -> "Topology":
         return planning.Topology.from_places(planning.Place(m.host, m.numa) for m in self._members)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from ._agreement import RECORD_BYTES, REFUSAL, Statement, Terms, call_site, judge, record_of
+from ._agreement import RECORD_BYTES, REFUSAL, RELAYED, Statement, Terms, call_site, judge, record_of
 from ._errors import MismatchError, UsageError
 from ._ledger import Entry, Ledger, running
 from ._protocol import Timeout
@@ -139,6 +139,31 @@ class Calls:
         if self.shortcut:
             self.shortcut.holds += change
 
+    def relay(self, record: bytes, data: bytes) -> list[bytes] | None:
+        """The agreement round of a small all_reduce that a C entry point has checked. None sends the
+        call to Python, and on every rank once anything has been shared."""
+        meeting, ledger, head = self._meeting, self.ledger, RELAYED + record
+        if self._queued or ledger.recorder or len(data) > self.carry_bytes:
+            return None
+        with self._turn:
+            if meeting.call:
+                return None
+            meeting.call = "all_reduce"
+            try:
+                blobs = meeting.share(head + data)
+            except BaseException as error:
+                ledger.failures[type(error).__name__] += 1
+                raise
+            finally:
+                meeting.call = None
+            for blob in blobs:
+                if not blob.startswith(head):
+                    return None
+            meeting.calls_made += 1
+            ledger.count("all_reduce", len(data))
+            ledger.paths[self.carry_path] += 1
+            return blobs
+
     def _execute(self, call: str, job: Job | Exception, site: str | None) -> Any:
         meeting, ledger, shortcut = self._meeting, self.ledger, self.shortcut
         with self._turn:
@@ -154,7 +179,7 @@ class Calls:
                     time.sleep(1e-4)
                 meeting.call = call
                 if isinstance(job, Exception):
-                    meeting.share(REFUSAL)
+                    self._share_record(REFUSAL)
                     self._share_statements(Statement(call, {}, site or call_site(), str(job)))
                     raise job
                 if job.timeout is not ...:
@@ -185,12 +210,20 @@ class Calls:
 
     def _agree(self, call: str, job: Job, site: str | None) -> list[bytes]:
         record = record_of(call, job.terms)
-        blobs = self._meeting.share(record + job.note)
+        blobs = self._share_record(record + job.note)
         notes = [blob[RECORD_BYTES:] for blob in blobs if blob.startswith(record)]
         if len(notes) < len(blobs):
             statements = self._share_statements(Statement(call, job.terms, site or call_site()))
             raise judge(self._meeting.describe(), statements)
         return notes
+
+    def _share_record(self, mine: bytes) -> list[bytes]:
+        """A rank that came by `relay` sees that we did not, and comes again this way."""
+        blobs = self._meeting.share(mine)
+        for blob in blobs:
+            if blob.startswith(RELAYED):
+                return self._meeting.share(mine)
+        return blobs
 
     def _share_statements(self, mine: Statement) -> list[Statement]:
         return [pickle.loads(blob) for blob in self._meeting.share(pickle.dumps(mine))]

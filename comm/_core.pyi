@@ -40,6 +40,7 @@ class Segment:
         slot_bytes: int,
         one_round_bytes: int,
         uncached_bytes: int,
+        spins: int,
         crowded: bool,
         keeper: _Keeper,
         /,

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arguments import LAST_TAG
 from ._buffer import Buffer
 from ._pool import POOL, Bytes
 from ._protocol import Envelope
@@ -104,9 +105,8 @@ class Mailbox:
 
     def _forget(self, source: int, channel: int) -> None:
         self._withdrawn.add((source, channel))
-        for message in [m for m in self._messages if (m.envelope.source, m.channel) == (source, channel)][
-            -1:
-        ]:
+        sent = [m for m in self._messages if (m.envelope.source, m.channel) == (source, channel)]
+        for message in sent[-1:]:
             self._release(message)
             self._messages.remove(message)
             if message in self._unparked:
@@ -124,7 +124,8 @@ class Mailbox:
     def find(self, source: int | None, tag: int | None) -> Message | None:
         self.collect()
         for message in self._messages:
-            if source in (None, message.envelope.source) and tag in (None, message.envelope.tag):
+            its_source, its_tag, _, _ = message.envelope
+            if source in (None, its_source) and (its_tag <= LAST_TAG if tag is None else its_tag == tag):
                 return message
         return None
 

@@ -28,7 +28,7 @@ def send(presence: Presence, header: bytes, data: Buffer, dest: int, tag: int, m
             requests = []
         raise
     finally:
-        if not spin(requests, presence.wire.spins):
+        if not spin(requests, presence.wire):
             try:
                 what = f"send to rank {dest} (tag {tag})"
                 Wait(presence, what, presence.timeout, [dest], TRANSFER).for_requests(requests)
@@ -42,7 +42,7 @@ def _give_up_sending(
     presence: Presence, requests: list[Request], data: Buffer, dest: int, channel: int
 ) -> None:
     with presence.station.lock:
-        if not spin(requests, 0):
+        if not all(request.Test() for request in requests):
             presence.abandon([], requests, data)
             if channel and not presence.closed:
                 presence.mailbox.withdraw(dest, channel)
@@ -56,23 +56,22 @@ def recv(
     presence: Presence, source: int | None, tag: int | None, accept: Accept, timeout: float | None
 ) -> Envelope:
     presence.check("recv")
-    mailbox, lock = presence.mailbox, presence.station.lock
+    mailbox, lock, polls = presence.mailbox, presence.station.lock, presence.wire.spins
     while True:
         with lock:
-            message = mailbox.find(source, tag)
-            for _ in range(presence.wire.spins):
-                if message:
-                    break
-                message = mailbox.find(source, tag)
-            if message:
+            if message := mailbox.find(source, tag):
                 into = accept(message.envelope)
                 if into is None:
                     return message.envelope
                 requests = mailbox.claim(message, into)
                 break
-        _await_arrival(presence, source, tag, timeout)
+        if polls:
+            polls -= 1
+            presence.wire.pause(0)
+        else:
+            _await_arrival(presence, source, tag, timeout)
 
-    if not spin(requests, presence.wire.spins):
+    if not spin(requests, presence.wire):
         _finish_receiving(presence, message, requests, into if message.data is None else message.data)
     if message.channel:
         with lock:

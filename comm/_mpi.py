@@ -9,6 +9,7 @@ import numpy as np
 from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
 from ._engine import Engine
 from ._errors import CollectiveTimeoutError, PeerLostError, UsageError, name_ranks
+from ._extension import HAVE_CORE, core
 from ._member import Member, cores_per_rank, numa_node, usable_cores
 from ._pool import POOL, Bytes
 from ._process import STATION, start_mpi
@@ -69,10 +70,10 @@ class MPICommunicator(Backend):
         self._segment = segment if len(self._hosts) == 1 else None
         if self._segment:
             self._calls.shortcut, self._calls.carry_path = self._segment, "shared_memory"
-            if os.environ.get("COLLECTIVES_FAST_PATH") != "0":
-                self._shortcut = self._segment
         elif len(self._hosts) == 1 < self.size:
             self._calls.carry_path = "fallback"
+        if os.environ.get("COLLECTIVES_FAST_PATH") != "0" and HAVE_CORE and self.size <= core.MOST_INPUTS:
+            self._shortcut = self._segment or self._calls.relay
 
     def _make_engine(self, algorithm: str | None) -> Engine:
         if algorithm == "native":

@@ -13,7 +13,7 @@ _IDLE_NAP = 5e-4
 
 
 class MPIWire:
-    spins = 8
+    spins = 64  # enough for a round trip on a local network
     #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
     #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
     shares_core = False

@@ -9,15 +9,18 @@ import numpy as np
 from ._presence import Presence
 from ._protocol import Meanwhile, Transfers
 from ._waiting import ARRIVAL, TRANSFER, Wait, spin
-from ._wire import DATA, ROUND, Request, post_pieces
+from ._wire import DATA, PIECE_BYTES, ROUND, Request, post_pieces
 
 if TYPE_CHECKING:
+    from collectives.topology import Topology
+
     from ._core import Segment
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _INBOX_BYTES = 1 << 16
+_PIECE_SECONDS, _SHORTEST_PIECE = 250e-6, 1 << 15
 
 
 class Rounds:
@@ -30,6 +33,7 @@ class Rounds:
         self.calls_made = 0
         self.check = presence.check
         self.fail = presence.fail
+        self._pieces = [PIECE_BYTES] * self._wire.size  # by peer
         self.regroup([[rank] for rank in range(self._wire.size)], None)
 
     def regroup(self, groups: Sequence[Sequence[int]], segment: "Segment | None") -> None:
@@ -38,13 +42,24 @@ class Rounds:
         self._one_group = len(groups) == 1
         mine = next(index for index, group in enumerate(groups) if self._wire.rank in group)
         self._leads = groups[mine][0] == self._wire.rank
-        around = [*groups[mine:], *groups[:mine]]
-        # Bruck's all-gather: at distance d, pass the first d groups we hold to the leader d places back.
-        distances = [1 << step for step in range((len(groups) - 1).bit_length())]
+        # At distance d, a leader passes on the first d groups that it holds. With a power of two it swaps
+        # with one partner, so replies carry TCP's acknowledgements; otherwise this is Bruck's all-gather.
+        total = len(groups)
+        swaps = total.bit_count() == 1
+        around = [groups[mine ^ i if swaps else (mine + i) % total] for i in range(total)]
         self._hops = [
-            (around[-d][0], around[d][0], sum(map(len, around[: min(d, len(groups) - d)]))) for d in distances
+            (around[d if swaps else -d][0], around[d][0], sum(map(len, around[: min(d, total - d)])))
+            for d in (1 << step for step in range((total - 1).bit_length()))
         ]
         self._order = np.argsort([rank for group in around for rank in group]).tolist()
+
+    def fit_pieces(self, topology: "Topology") -> None:
+        """Send short pieces over slow links. MPI shakes hands before a long one, and on a slow link
+        the handshake queues behind the data."""
+        me = self._wire.rank
+        for peer in self._presence.peers:
+            if bandwidth := max(topology.bandwidth(me, peer), topology.bandwidth(peer, me)):
+                self._pieces[peer] = min(max(int(bandwidth * _PIECE_SECONDS), _SHORTEST_PIECE), PIECE_BYTES)
 
     def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run one collective step. If it breaks off, so does the communicator."""
@@ -86,7 +101,7 @@ class Rounds:
         wire, inbox = self._wire, self._inbox
         fits = len(outgoing) < _INBOX_BYTES
         first = b"\0" + outgoing if fits else b"\1" + len(outgoing).to_bytes(8, "little")
-        sends, recvs = [wire.isend(first, dest, ROUND)], [wire.irecv(inbox, source, ROUND)]
+        recvs, sends = [wire.irecv(inbox, source, ROUND)], [wire.isend(first, dest, ROUND)]
         self._complete(recvs, sends, first, ARRIVAL)
         if fits and not inbox[0]:
             return inbox[1:]
@@ -103,10 +118,10 @@ class Rounds:
         outgoing: list[Request] = []
         for peer, buffer in recvs:
             if buffer.count:
-                incoming += post_pieces(wire.irecv, buffer.memory(), peer, DATA)
+                incoming += post_pieces(wire.irecv, buffer.memory(), peer, DATA, self._pieces[peer])
         for peer, buffer in sends:
             if buffer.count:
-                outgoing += post_pieces(wire.isend, buffer.memory(), peer, DATA)
+                outgoing += post_pieces(wire.isend, buffer.memory(), peer, DATA, self._pieces[peer])
         self._complete(incoming, outgoing, (sends, recvs), TRANSFER, meanwhile)
 
     def _complete(
@@ -121,7 +136,7 @@ class Rounds:
         try:
             if meanwhile:
                 meanwhile()
-            if not spin(requests, self._wire.spins):
+            if not spin(requests, self._wire):
                 self.wait(awake).for_requests(requests)
         except BaseException:
             self._presence.abandon(recvs, sends, (memory, self._inbox))

@@ -94,10 +94,12 @@ def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bo
     # a round costs a context switch for each.
     one_round_bytes = slot_bytes // (4 if crowded else 16) // len(group)
     uncached_bytes = max(shared // len(group), 16 * slot_bytes)
+    # A spin is about 25 ns. Waits that include a network round trip are not worth spinning for.
+    spins = 16 if len(hosts) > 1 else 250 if crowded else 4000
     segment = None
     if mappings:
         sizes = slot_bytes, one_round_bytes, uncached_bytes
-        segment = core.Segment(mappings[0], group.index(rank), len(group), *sizes, crowded, rounds)
+        segment = core.Segment(mappings[0], group.index(rank), len(group), *sizes, spins, crowded, rounds)
     rounds.regroup(hosts, segment)
     return segment
 

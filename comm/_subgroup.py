@@ -10,7 +10,7 @@ from ._errors import MismatchError, name_ranks
 from ._presence import Presence
 from ._wire import BODIES, Wire
 
-_TAG = 1 << 20  # beyond those of users
+_TAG = (1 << 31) - 1  # beyond those of users and of GPU messages
 
 
 def subgroup(parent: Backend, ranks: Sequence[int], timeout: float | None) -> Backend:

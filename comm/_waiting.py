@@ -8,7 +8,7 @@ from time import monotonic
 
 from ._errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
 from ._presence import Goodbye, Presence
-from ._wire import Request
+from ._wire import Request, Wire
 
 WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
 
@@ -175,11 +175,13 @@ class Wait:
         return CollectiveTimeoutError(text + advice, missing)
 
 
-def spin(requests: Sequence[Request], spins: int) -> bool:
+def spin(requests: Sequence[Request], wire: Wire) -> bool:
     """Whether the requests end within a few polls, as most do."""
+    polls = wire.spins
     for request in requests:
         while not request.Test():
-            spins -= 1
-            if spins < 0:
+            if not polls:
                 return False
+            polls -= 1
+            wire.pause(0)
     return True

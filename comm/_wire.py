@@ -11,6 +11,7 @@ from ._pool import Bytes
 MAIL = 0  # envelopes and notices
 ROUND = 1  # the agreement round
 DATA = 2  # `exchange`
+# Channel 15 carries the answers to GPU messages.
 BODIES = range(16, 32768)  # one for each long message in flight
 
 #: Long transfers go in pieces, so that a wait can see progress and no count reaches 2**31.
@@ -30,7 +31,7 @@ Post = Callable[[Any, int, int], Request]
 class Wire(Protocol):
     rank: int
     size: int
-    spins: int  # how many polls are worth making before the first pause
+    spins: int  # how many polls are worth making before a `Wait` is set up
     isend: Post  # (memory, peer, channel)
     irecv: Post  # the memory may be longer than the message
 
@@ -49,7 +50,9 @@ class Wire(Protocol):
     def free(self) -> None: ...
 
 
-def post_pieces(post: Post, memory: Bytes, peer: int, channel: int) -> list[Request]:
-    if len(memory) <= PIECE_BYTES:
+def post_pieces(
+    post: Post, memory: Bytes, peer: int, channel: int, piece: int = PIECE_BYTES
+) -> list[Request]:
+    if len(memory) <= piece:
         return [post(memory, peer, channel)]
-    return [post(memory[at : at + PIECE_BYTES], peer, channel) for at in range(0, len(memory), PIECE_BYTES)]
+    return [post(memory[at : at + piece], peer, channel) for at in range(0, len(memory), piece)]

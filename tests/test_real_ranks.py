@@ -16,6 +16,7 @@ CONFIGURATIONS = {
     "fast path on one rank": (3, {}, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "no C core": (3, {}, ["-p", "support.no_core", *NUMPY_ONLY]),
     "3 ranks on 2 hosts": (3, jobs.TWO_HOSTS | SMALL_PIECES, NUMPY_ONLY),
+    "2 hosts, fast path on one rank": (2, jobs.TWO_HOSTS, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "4 ranks on 2 hosts": (4, jobs.TWO_HOSTS, []),
 }
 

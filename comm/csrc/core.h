@@ -8,6 +8,7 @@
 #include "algorithms.h"
 
 enum { ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER, BARRIER, SHORTCUT_CALLS, SHARE = SHORTCUT_CALLS };
+enum { MOST_INPUTS = 1024 };        /* bounds the stack that fold uses */
 enum { LONG_CALL_BYTES = 1 << 17 }; /* from here on, other threads may run while we copy */
 
 typedef struct {
@@ -78,7 +79,7 @@ PyObject *new_like(const Operand *like, int64_t rows);
 int mark_written(const Operand *operands, Py_ssize_t count);
 uint64_t mix_shape(uint64_t digest, const Operand *operand);
 
-/* shortcuts.c and fused.c. Each returns the result; or NULL with an exception; or NULL without one,
+/* shortcuts.c, fused.c and relay.c. Each returns the result; or NULL with an exception; or NULL without one,
  * to hand the call to Python. */
 typedef struct {
     PyObject *name, *x, *out;
@@ -88,6 +89,7 @@ typedef struct {
 typedef PyObject *Shortcut(Segment *segment, Request *request);
 extern Shortcut *const shortcuts[SHORTCUT_CALLS];
 Shortcut fused_shortcut;
+PyObject *relayed_all_reduce(PyObject *relay, Request *request);
 bool is_container(PyObject *object);
 bool finish(Segment *segment, const Request *request, Outcome outcome);
 

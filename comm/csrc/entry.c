@@ -8,7 +8,7 @@ typedef struct {
     int call;
 } Entry;
 
-static PyObject *segment_name, *op_name, *root_name, *out_name;
+static PyObject *shortcut_name, *op_name, *root_name, *out_name;
 
 static bool read_op(const Entry *self, PyObject *op, Record *record) {
     PyObject *code = PyUnicode_Check(op) ? PyDict_GetItem(self->ops, op) : NULL;
@@ -51,16 +51,19 @@ static bool read_arguments(const Entry *self, PyObject *const *args, Py_ssize_t 
 static PyObject *try_shortcut(Entry *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     if (!count || in_forked_child || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
         return NULL;
-    PyObject *object = PyObject_GetAttr(args[0], segment_name), *result = NULL;
+    PyObject *object = PyObject_GetAttr(args[0], shortcut_name), *result = NULL;
+    Request request = {.name = self->name, .record = {.call = (uint8_t)self->call, .shortcut = 1}};
     if (object && Py_IS_TYPE(object, &SegmentType)) {
         Segment *segment = (Segment *)object;
-        Request request = {.name = self->name, .record = {.call = (uint8_t)self->call, .shortcut = 1}};
         if (!segment->holds && !segment->running &&
             read_arguments(self, args, count, keywords, segment->team.size, &request)) {
             segment->running = PyThread_get_thread_ident(); /* already now: torch may release the GIL */
             result = shortcuts[self->call](segment, &request);
             segment->running = 0;
         }
+    } else if (object && object != Py_None && self->call == ALL_REDUCE &&
+               read_arguments(self, args, count, keywords, 0, &request)) {
+        result = relayed_all_reduce(object, &request);
     }
     Py_XDECREF(object);
     return result;
@@ -81,7 +84,7 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
         return NULL;
     if (call < 0 || call >= SHORTCUT_CALLS)
         return PyErr_Format(PyExc_ValueError, "no shortcut has number %d", call);
-    if (!out_name && !((segment_name = PyUnicode_InternFromString("_shortcut")) &&
+    if (!out_name && !((shortcut_name = PyUnicode_InternFromString("_shortcut")) &&
                        (op_name = PyUnicode_InternFromString("op")) &&
                        (root_name = PyUnicode_InternFromString("root")) &&
                        (out_name = PyUnicode_InternFromString("out"))))

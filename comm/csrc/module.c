@@ -3,8 +3,6 @@
 
 #include <pthread.h>
 
-enum { MOST_INPUTS = 1024 }; /* bounds the stack that fold uses */
-
 bool in_forked_child;
 
 static void note_fork(void) { in_forked_child = true; }

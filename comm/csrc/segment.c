@@ -210,19 +210,19 @@ static PyObject *segment_close(Segment *self, PyObject *Py_UNUSED(ignored)) {
 static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Mapping *mapping;
     PyObject *keeper;
-    int rank, size, crowded;
+    int rank, size, spins, crowded;
     Py_ssize_t slot_bytes, one_round_bytes, uncached_bytes;
-    if (!PyArg_ParseTuple(args, "O!iinnnpO", &MappingType, &mapping, &rank, &size, &slot_bytes,
-                          &one_round_bytes, &uncached_bytes, &crowded, &keeper))
+    if (!PyArg_ParseTuple(args, "O!iinnnipO", &MappingType, &mapping, &rank, &size, &slot_bytes,
+                          &one_round_bytes, &uncached_bytes, &spins, &crowded, &keeper))
         return NULL;
-    if (size < 2 || rank < 0 || rank >= size || slot_bytes < (Py_ssize_t)BLOCK * size || one_round_bytes < 0 ||
+    if (size < 2 || spins < 0 || rank < 0 || rank >= size || slot_bytes < (Py_ssize_t)BLOCK * size || one_round_bytes < 0 ||
         one_round_bytes > slot_bytes || mapping->nbytes < team_bytes(size, (size_t)slot_bytes))
         return PyErr_Format(PyExc_ValueError, "impossible segment layout");
     Segment *self = (Segment *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->team = (Team){rank, size, mapping->memory, (size_t)slot_bytes, (size_t)one_round_bytes,
-                        (size_t)uncached_bytes, crowded, 0, release_gil, tick};
+                        (size_t)uncached_bytes, spins, crowded, 0, release_gil, tick};
     self->mapping = (Mapping *)Py_NewRef(mapping);
     self->keeper = Py_NewRef(keeper);
     return (PyObject *)self;

@@ -9,7 +9,6 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SPINS = 1000 };                    /* tens of microseconds */
 static const double YIELD_SECONDS = 1e-3; /* after which a wake-up from sleep costs little in comparison */
 
 static inline void relax(void) {
@@ -57,7 +56,7 @@ static inline void wake_sleepers(const Team *team) {
 /* Not at all while a rank that has yet to post needs this very core. */
 static int spins_worth_making(const Team *team) {
     if (!team->crowded)
-        return SPINS;
+        return team->spins;
     _Atomic uint16_t *cpus = lobby(team)->cpus, *mine = &cpus[team->rank % SEATS];
     uint16_t cpu = (uint16_t)sched_getcpu();
     if (atomic_load_explicit(mine, memory_order_relaxed) != cpu)
@@ -66,7 +65,7 @@ static int spins_worth_making(const Team *team) {
         if (rank != team->rank && atomic_load_explicit(&cpus[rank % SEATS], memory_order_relaxed) == cpu &&
             !has_posted(team, rank))
             return 0;
-    return SPINS / 4;
+    return team->spins;
 }
 
 static bool wait_for_all(Team *team) {

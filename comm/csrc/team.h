@@ -45,6 +45,7 @@ typedef struct Team {
     size_t slot_bytes;
     size_t one_round_bytes; /* an all-reduce up to this size has every rank add all the slots */
     size_t uncached_bytes;  /* a result of this size or more would not stay in the shared cache */
+    int spins;              /* polls before the first yield */
     bool crowded;           /* ranks outnumber cores, so we may be in the way of the rank we wait for */
     uint64_t round;
     void (*before_blocking)(struct Team *);

@@ -71,7 +71,7 @@ int main(void) {
         pthread_t threads[MOST_RANKS];
         for (int rank = 0; rank < size; rank++) {
             teams[rank] = (Team){.rank = rank, .size = size, .memory = memory, .slot_bytes = SLOT_BYTES,
-                                 .one_round_bytes = 200, .uncached_bytes = 8000, .crowded = size > 2,
+                                 .one_round_bytes = 200, .uncached_bytes = 8000, .spins = 100, .crowded = size > 2,
                                  .before_blocking = nothing, .tick = nap};
             pthread_create(&threads[rank], NULL, play, &teams[rank]);
         }
