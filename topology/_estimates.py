@@ -36,7 +36,8 @@ class Overheads(NamedTuple):
     fold: float  # per byte received for reduction
 
 
-CPU = Overheads(call=0.0, step=15e-6, message=4e-6, fold=1 / 5e9)
+# `message` was measured over TCP, where every message costs system calls at both ends.
+CPU = Overheads(call=0.0, step=15e-6, message=12e-6, fold=1 / 5e9)
 # A GPU's steps are queued ahead on its stream. `call` is the middle of NCCL's base latency for a ring.
 GPU = Overheads(call=7.5e-6, step=0.0, message=0.0, fold=1 / 500e9)
 
