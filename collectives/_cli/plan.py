@@ -11,7 +11,7 @@ from math import nan
 import collectives as cc
 from collectives.comm import _launcher
 from collectives.topology import ALGORITHMS, OPERATIONS, Plan, Topology, candidates
-from collectives.topology._explain import _title, _verdict
+from collectives.topology._explain import title_of, verdict
 
 from . import link_tables, pictures, sources, terminal, units
 from .workloads import WORKLOADS
@@ -91,7 +91,7 @@ def _show_algorithms(rankings: list[list[Plan]]) -> None:
             else "not priced"
             for name in ALGORITHMS
         ]
-        terminal.add_row(table, units.size(chosen.nbytes), *cells, _title(chosen))
+        terminal.add_row(table, units.size(chosen.nbytes), *cells, title_of(chosen))
     terminal.show(table)
 
 
@@ -100,17 +100,17 @@ def _show_variants(rankings: list[list[Plan]]) -> None:
         terminal.say()
         table = terminal.table(f"candidates at {units.size(ranked[0].nbytes)}", "time", left=1)
         for plan in ranked:
-            terminal.add_row(table, _title(plan), units.time(plan.seconds))
+            terminal.add_row(table, title_of(plan), units.time(plan.seconds))
         terminal.show(table)
 
 
 def _show_reasons(rankings: list[list[Plan]]) -> None:
     """One reason for each run of sizes that have the same winner."""
     said = None
-    for title, group in groupby(rankings, lambda ranked: _title(ranked[0])):
+    for title, group in groupby(rankings, lambda ranked: title_of(ranked[0])):
         run = list(group)
         first, middle, last = (units.size(run[at][0].nbytes) for at in (0, len(run) // 2, -1))
-        reason = _verdict(run[len(run) // 2][0], run[len(run) // 2])
+        reason = verdict(run[len(run) // 2][0], run[len(run) // 2])
         span, at = (first, "") if len(run) == 1 else (f"{first} to {last}", f"At {middle}, it")
         terminal.say(f"{span}: {title}", "bold")
         if reason != said:

@@ -5,6 +5,12 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 
+from collectives.topology._units import count as count
+from collectives.topology._units import figure as figure
+from collectives.topology._units import rate as rate
+from collectives.topology._units import size as size
+from collectives.topology._units import time as time
+
 _QUANTITY = re.compile(r"((?:[0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?) ?(\D*)")
 _POWERS = tuple(enumerate("kmgt", 1))
 _BYTES = {"": 1, "b": 1} | {
@@ -29,10 +35,10 @@ def _quantity(text: str, units: Mapping[str, int | Fraction], expected: str) -> 
 
 
 def parse_size(text: str) -> int:
-    size = _quantity(text.lower(), _BYTES, "a size such as 4096, 64K or 1.5MiB")
-    if not 1 <= size <= 1 << 50:
+    nbytes = _quantity(text.lower(), _BYTES, "a size such as 4096, 64K or 1.5MiB")
+    if not 1 <= nbytes <= 1 << 50:
         raise ArgumentTypeError(f"expected a size from 1 byte to 1024T, not {text!r}")
-    return int(size)
+    return int(nbytes)
 
 
 def parse_sizes(text: str) -> list[int]:
@@ -40,10 +46,10 @@ def parse_sizes(text: str) -> list[int]:
 
 
 def parse_rate(text: str) -> float:
-    rate = _quantity(text, _RATES, "a rate such as 100Gbit, 1.25GB/s or 1e9 (bytes per second)")
-    if not rate:
+    speed = _quantity(text, _RATES, "a rate such as 100Gbit, 1.25GB/s or 1e9 (bytes per second)")
+    if not speed:
         raise ArgumentTypeError(f"expected a rate above 0, not {text!r}")
-    return float(rate)
+    return float(speed)
 
 
 def parse_time(text: str) -> float:
@@ -57,27 +63,3 @@ def parse_count(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
-
-
-def figure(value: float) -> str:
-    """Three significant digits, or all of those before the point."""
-    return f"{value:.0f}" if value >= 999.5 else f"{value:.3g}"
-
-
-def size(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return f"{figure(nbytes / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def rate(bytes_per_second: float) -> str:
-    scale, unit = (1e9, "GB/s") if bytes_per_second >= 1e9 else (1e6, "MB/s")
-    return f"{figure(bytes_per_second / scale)} {unit}"
-
-
-def time(seconds: float) -> str:
-    scale, unit = (1.0, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{figure(seconds * scale)} {unit}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
