@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from collectives._operations.copies import all_gather, broadcast
+from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, collective
 from collectives._operations.shared import shared_zeros
@@ -33,7 +33,7 @@ from .gradients import average, fill_in, presence, present_anywhere, reducer
 from .hosts import ByHost
 from .model import Model, changed_error
 from .overlap import CALL, Overlap
-from .weighting import AMOUNT_BYTES, pack_amount, scaling_of
+from .weighting import AMOUNT_BYTES, MEAN, pack_amount, scaling_of
 
 
 class GradientSync:
@@ -177,7 +177,7 @@ class GradientSync:
             [note] * comm.size if alike else [joined[at : at + width] for at in range(0, len(joined), width)]
         )
         scaling = scaling_of(CALL, notes, comm.rank)
-        if overlap or not alike or note.find(0, AMOUNT_BYTES) >= 0:
+        if overlap or not alike or scaling != MEAN or note.find(0, AMOUNT_BYTES) >= 0:
             wanted = present_anywhere(notes)
             if overlap:
                 overlap.hand_out({i for i in overlap.views if wanted[i] and not note[AMOUNT_BYTES + i]})
@@ -185,8 +185,8 @@ class GradientSync:
             gradients = fill_in(model.parameters, wanted)
         if gradients:
             average(self._reduce, gradients, scaling)
-        if comm.size > 1 and (buffers := model.buffers()):
-            broadcast(comm, buffers, scaling.first_rank)
+        if comm.size > 1:
+            model.buffers.broadcast(comm, scaling.first_rank)
         if self._wants_buckets and not overlap:
             self._make_buckets()
 

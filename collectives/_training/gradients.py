@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -105,14 +106,29 @@ def present_anywhere(notes: Sequence[bytes]) -> list[int]:
 
 
 def fill_in(parameters: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-    """The wanted gradients, with zeros for those that this rank lacks."""
+    """The wanted gradients, each in memory of its own, with zeros for those that this rank lacks.
+
+    Autograd may give several parameters views of one gradient, whose elements would be scaled twice.
+    """
+    owners = list(compress(parameters, wanted))
     gradients = []
-    for parameter, is_wanted in zip(parameters, wanted, strict=True):
-        if is_wanted:
-            if (gradient := parameter.grad) is None:
-                gradient = parameter.grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
-            gradients.append(gradient)
+    for parameter in owners:
+        if (gradient := parameter.grad) is None:
+            gradient = parameter.grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
+        gradients.append(gradient)
+    taken = 0  # the end of the last gradient that stays where it is
+    for start, index in sorted(zip(map(Tensor.data_ptr, gradients), range(len(owners)), strict=True)):
+        gradient = gradients[index]
+        if start >= taken and (gradient.is_contiguous() or _is_dense(gradient)):
+            taken = start + gradient.nbytes
+        else:
+            gradients[index] = owners[index].grad = gradient.clone()
     return gradients
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether it is a permutation of a contiguous tensor, as a channels-last one is."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
@@ -128,19 +144,12 @@ def average(reduce: Reduce, gradients: Tensor | list[Tensor], scaling: Scaling) 
     if factor == 1 == divisor:
         reduce(gradients, op)
     else:
-        distinct = _distinct(gradients)
+        listed = [gradients] if isinstance(gradients, Tensor) else gradients
         with torch.no_grad():
             if not factor:
-                torch._foreach_zero_(distinct)  # multiplying would keep NaN
+                torch._foreach_zero_(listed)  # multiplying would keep NaN
             elif factor != 1:
-                torch._foreach_mul_(distinct, factor)
+                torch._foreach_mul_(listed, factor)
             reduce(gradients, op)
             if divisor != 1:
-                torch._foreach_div_(distinct, divisor)
-
-
-def _distinct(gradients: Tensor | list[Tensor]) -> list[Tensor]:
-    """Autograd may give two parameters views of one gradient, which must be scaled only once."""
-    if isinstance(gradients, Tensor):
-        return [gradients]
-    return list({(each.data_ptr(), each.numel()): each for each in gradients}.values())
+                torch._foreach_div_(listed, divisor)

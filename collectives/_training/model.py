@@ -11,6 +11,7 @@ from collectives._arrays import wrap
 from collectives.comm._agreement import Terms
 from collectives.comm._errors import UsageError
 
+from .buffers import Buffers
 from .gradients import describe, in_fusing_order, sparse_error
 
 
@@ -35,42 +36,43 @@ class Model:
             for name, layer in module.named_modules()
             if isinstance(layer, nn.modules.batchnorm._BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
         ]
-        # Reading the modules' own tables costs a hundredth of a walk through the model.
-        places = [name.rpartition(".") for name in self.names]
-        layers = dict(module.named_modules())
-        self._tables = [layers[path]._parameters for path, _, _ in places]
-        self._keys = [key for _, _, key in places]
-        self._buffers = [
-            (f"{path}.{key}".lstrip("."), layer._buffers, key)
-            for path, layer in (layers.items() if with_buffers else ())
-            for key in layer._buffers.keys()  # noqa: SIM118 (a ScriptModule's table is not iterable)
-        ]
-        self.terms = _terms(named) | {f"buffer {name}": describe(b) for name, b in self.buffers().items()}
+        self.buffers = Buffers(dict(module.named_modules()) if with_buffers else {})
+        self.terms = _terms(named) | self.buffers.terms()
+        self._module = module
+        self._note_structure()
 
-    def buffers(self) -> dict[str, Tensor]:
-        """As they are now: a forward pass may replace them."""
-        return {name: found for name, table, key in self._buffers if (found := table[key]) is not None}
+    def _note_structure(self) -> None:
+        """Reading the modules' own tables costs a small part of a walk through the model."""
+        tables: list[Any] = [t for each in self._module.modules() for t in (each._parameters, each._modules)]
+        entries = [(table, key, value) for table in tables for key, value in table.items()]
+        self._tables = tables
+        self._homes, self._keys, self._values = zip(*entries, strict=True)
 
     def check_unchanged(self) -> None:
+        """Layers may come and go, as long as the model has the same parameters."""
         try:
-            if all(map(is_, map(getitem, self._tables, self._keys), self.parameters)):
+            if sum(map(len, self._tables)) == len(self._keys) and all(
+                map(is_, map(getitem, self._homes, self._keys), self._values)
+            ):
                 return
         except KeyError:
             pass
-        for name, table, key, parameter in zip(
-            self.names, self._tables, self._keys, self.parameters, strict=True
-        ):
-            if key not in table or table[key] is not parameter:
+        now = {id(parameter): name for name, parameter in self._module.named_parameters()}
+        for name, parameter in zip(self.names, self.parameters, strict=True):
+            if now.pop(id(parameter), None) is None:
                 raise changed_error(name)
+        if now:
+            raise changed_error(next(iter(now.values())), "added")
+        self._note_structure()
 
     def indices(self, parameters: Iterable[Tensor]) -> list[int]:
         places = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         return [places[id(parameter)] for parameter in parameters]
 
 
-def changed_error(name: str) -> UsageError:
+def changed_error(name: str, how: str = "replaced, moved or converted") -> UsageError:
     return UsageError(
-        f"parameter {name} has been replaced, moved or converted since this GradientSync was made. "
+        f"parameter {name} has been {how} since this GradientSync was made. "
         "Make a new one after changing the model"
     )
 

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives._operations.runner import collective
+from collectives._operations.runner import calls_of, collective
 from collectives.comm._arguments import checked_int
 from collectives.comm._buffer import even_counts
 from collectives.comm._calls import Calls, Job, named
@@ -25,6 +25,8 @@ def shard(comm: Communicator, n: int, *, shares: Sequence[float] | None = None) 
 
     It does not communicate.
     """
+    if not hasattr(comm, "rank"):
+        calls_of(comm, "shard")  # says what is wrong with it
     try:
         return _part(checked_int("n", n, 0), _checked_shares(shares, comm.size), comm.rank, comm.size)
     except UsageError as error:
@@ -62,8 +64,8 @@ def _batches(
     # Unlike Generator's, RandomState's permutation is the same in every version of NumPy.
     order = np.arange(n) if seed is None else np.random.RandomState(np.random.PCG64(seed)).permutation(n)
     whole, rest = divmod(n, width)
-    usual, last = (_part(length, shares, comm.rank, comm.size) for length in (width, rest))
-    full = order[: whole * width].reshape(whole, width)[:, usual.start : usual.stop].copy()
+    usual, last = (_part(length, shares, comm.rank, comm.size) for length in (min(width, n), rest))
+    full = order[: whole * width].reshape(whole, min(width, n))[:, usual.start : usual.stop].copy()
     short = order[whole * width :][last.start : last.stop].copy() if rest and not drop_last else None
     terms = {"n": n, "global_batch_size": width, "the seed": seed, "drop_last": bool(drop_last)}
     return Job(terms | {"the shares": shares}, lambda notes: Batches(full, short))

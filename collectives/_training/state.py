@@ -5,9 +5,12 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from collectives._arrays import allocate, try_wrap
-from collectives._arrays.tensor import CUPY, NUMPY, Tensor
+from collectives._arrays.tensor import NUMPY, Tensor
 from collectives._operations.copies import broadcast
+from collectives._operations.header import device_of
 from collectives._operations.objects import all_gather_object, broadcast_object
 from collectives._operations.runner import collective
 from collectives.comm._agreement import Terms
@@ -37,8 +40,8 @@ def broadcast_state(comm: Communicator, *objects: Any, root: int = 0) -> None:
     for number, (target, state) in enumerate(zip(objects, states, strict=True)):
         received = _share(comm, state, root)
         try:
-            if comm.rank != root:
-                target.load_state_dict(received)
+            if received:
+                target.load_state_dict(received.load())
         except Exception as error:
             problem = problem or f"{_title(number, target)} could not load the state of rank {root}: {error}"
     problems = all_gather_object(comm, problem)
@@ -93,14 +96,25 @@ class _Packed(pickle.Pickler):
         self.frame = file.getvalue()
 
     def persistent_id(self, obj: Any) -> int | None:
-        is_numeric = getattr(getattr(obj, "dtype", None), "kind", "f") not in "OSUMm"
-        tensor = try_wrap(obj) if is_numeric else None
+        try:
+            tensor = try_wrap(obj)
+        except UsageError:
+            if _is_whole(obj):
+                return None
+            raise
         if tensor is None:
             return None
-        place = self._places.setdefault((tensor.library, tensor.identity()), len(self.tensors))
+        place = self._places.setdefault(tensor.identity(), len(self.tensors))
         if place == len(self.tensors):
             self.tensors.append(tensor)
-        return place
+        return place if self.tensors[place].library == tensor.library else None
+
+
+def _is_whole(array: Any) -> bool:
+    """Whether a pickle can stand in for an array that `broadcast` refuses, unlike for a shard of one."""
+    if isinstance(array, np.ndarray):
+        return True
+    return getattr(array, "is_cpu", False) and (array.is_quantized or "sparse" in str(array.layout))
 
 
 class _Unpacker(pickle.Unpickler):
@@ -112,7 +126,7 @@ class _Unpacker(pickle.Unpickler):
         return self._tensors[pid]
 
 
-def _share(comm: Communicator, packed: _Packed | None, root: int) -> Any:
+def _share(comm: Communicator, packed: _Packed | None, root: int) -> _Unpacker | None:
     """The root's state, on the ranks that pass None."""
     if packed:
         outlines = [Outline(t.library, t.shape, t.dtype.name, t.device != "cpu") for t in packed.tensors]
@@ -120,14 +134,14 @@ def _share(comm: Communicator, packed: _Packed | None, root: int) -> Any:
         broadcast(comm, [tensor.source for tensor in packed.tensors], root)
         return None
     frame, outlines = broadcast_object(comm, None, root)
-    tensors = [_allocate(outline, getattr(comm, "device", "cpu")) for outline in outlines]
-    return _Unpacker(frame, broadcast(comm, tensors, root)).load()
+    tensors = [_allocate(outline, device_of(comm)) for outline in outlines]
+    return _Unpacker(frame, broadcast(comm, tensors, root))
 
 
 def _allocate(outline: Outline, device: str) -> Any:
-    """GPU data lands on this rank's GPU if it has one."""
-    device = device if outline.on_gpu else "cpu"
-    library = outline.library
-    if library == CUPY and device == "cpu":
-        library = NUMPY
-    return allocate(library, outline.shape, DTYPES[outline.dtype], device).source
+    """GPU data lands where `recv` would put it, or in a NumPy array on a rank that cannot hold it."""
+    shape, dtype = outline.shape, DTYPES[outline.dtype]
+    try:
+        return allocate(outline.library, shape, dtype, device if outline.on_gpu else "cpu").source
+    except UsageError:
+        return allocate(NUMPY, shape, dtype, "cpu").source

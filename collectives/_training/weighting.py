@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
     first_rank: int = 0  # with any data
 
 
-_MEAN = Scaling()
+MEAN = Scaling()
 
 
 def pack_amount(weight: Any, count: Any) -> bytes:
@@ -46,7 +46,7 @@ def pack_amount(weight: Any, count: Any) -> bytes:
 def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
     kind, mine = _AMOUNT.unpack_from(notes[rank])
     if kind != _COUNT and mine and notes.count(notes[rank]) == len(notes):
-        return _MEAN
+        return MEAN
     kinds, amounts = zip(*map(_AMOUNT.unpack_from, notes), strict=True)
     if len(set(kinds)) > 1:
         raise _mismatch(call, kinds)
@@ -56,7 +56,7 @@ def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
         return Scaling(factor=0.0)
     if kind == _COUNT:
         return Scaling(float(mine > 0), "mean", total / len(notes), first)
-    return _MEAN if len(set(amounts)) == 1 else Scaling(mine / total, "sum", 1.0, first)
+    return MEAN if len(set(amounts)) == 1 else Scaling(mine / total, "sum", 1.0, first)
 
 
 def _mismatch(call: str, kinds: Sequence[int]) -> MismatchError:

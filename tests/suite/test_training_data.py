@@ -18,7 +18,7 @@ def test_validation_counts_each_item_once(comm):
     assert list(mine) == cc.reduce_scatter(comm, np.arange(5), "max").tolist()
 
 
-@pytest.mark.parametrize(("n", "width"), [(0, 3), (1, 3), (13, 4), (12, 6), (5, 1)])
+@pytest.mark.parametrize(("n", "width"), [(0, 3), (1, 3), (13, 4), (12, 6), (5, 1), (5, 2**63 - 1)])
 def test_batches_are_those_of_one_process(comm, n, width):
     alone = [rows.tolist() for rows in cc.batches(cc.NoOpCommunicator(), n, width, seed=7)]
     assert sorted(itertools.chain(*alone)) == list(range(n))
@@ -26,6 +26,11 @@ def test_batches_are_those_of_one_process(comm, n, width):
     assert global_batches(comm, n, width, seed=7, shares=range(1, comm.size + 1)) == alone
     assert global_batches(comm, n, width, seed=7, drop_last=True) == alone[: n // width]
     assert global_batches(comm, n, width) == [list(range(n))[at : at + width] for at in range(0, n, width)]
+
+
+def test_shard_needs_a_communicator(comm):
+    with pytest.raises(cc.UsageError, match="shard: the first argument must be a communicator"):
+        cc.shard(5, comm)
 
 
 def test_shares_size_each_part(comm):
@@ -94,6 +99,18 @@ def test_broadcast_state_takes_any_object(comm, lib):
     assert lib.numpy(got[3][2]).tolist() == table.T.tolist()
     assert got["tied"][0] is got["tied"][1]
     assert lib.numpy(got["tied"][0]).tolist() == table.tolist()
+
+
+def test_broadcast_state_takes_arrays_that_broadcast_refuses(comm):
+    torch = pytest.importorskip("torch")
+    dense = torch.arange(3.0)
+    state = [dense.to_sparse(), np.array([(4, 5.5)], "i4,f8"), np.ma.array([6, 7], mask=[0, 1])]
+    counter = Counter(None if comm.rank else [*state, dense, dense.numpy()])
+    cc.broadcast_state(comm, counter)
+    sparse, *rest = counter.state
+    assert sparse.to_dense().tolist() == [0, 1, 2]
+    assert [each.tolist() for each in rest] == [[(4, 5.5)], [6, None], [0, 1, 2], [0, 1, 2]]
+    assert isinstance(rest[-1], np.ndarray)
 
 
 def test_broadcast_state_reports_trouble_on_all_ranks(comm):

@@ -158,6 +158,44 @@ def test_dtypes_and_shared_gradients(comm, way):
 
 
 @every_way
+@pytest.mark.parametrize("amount", ["weight", "count"])
+def test_gradients_that_autograd_cut_from_one_tensor(comm, way, amount):
+    """`cat` hands out slices of its gradient, and `+` hands out the whole twice. Rank 1 has none."""
+    model = nn.ParameterList(torch.zeros(length) for length in (4, 4, 1, 3))
+    sync, slope = make_sync(comm, model, way), torch.arange(1.0, 5)
+    mine = 0 if comm.rank == 1 else comm.rank + 2
+    with sync(**{amount: mine}):
+        if mine:
+            total = model[0].view(4) + model[1].view(4) + torch.cat([model[2], model[3]])
+            (total * slope * (mine if amount == "count" else 1)).sum().backward()
+    for parameter, want in zip(model, [slope, slope, slope[:1], slope[1:]], strict=True):
+        assert parameter.grad.tolist() == pytest.approx(want.tolist())
+
+
+def test_expanded_buffers_and_caches_of_a_ranks_own(comm):
+    model = nn.Linear(2, 2)
+    model.register_buffer("places", (torch.arange(3) + comm.rank).expand(2, 3))
+    model.register_buffer("made", None, persistent=False)
+    model.register_buffer("grown", torch.zeros(1), persistent=False)
+    sync = cc.GradientSync(comm, model)
+    for _ in range(2):
+        with sync():
+            model.made = None if comm.rank else torch.ones(2)
+            model.grown = torch.arange(comm.rank + 1)
+        assert model.places.tolist() == [[0, 1, 2]] * 2
+        assert (model.made is None, model.grown.tolist()) == (comm.rank > 0, list(range(comm.rank + 1)))
+
+
+def test_a_buffer_of_the_state_that_one_rank_makes_is_a_mismatch(comm):
+    if comm.size == 1:
+        pytest.skip("needs two ranks")
+    model = nn.Linear(2, 2)
+    model.register_buffer("centre", None)
+    with pytest.raises(cc.MismatchError, match="centre"), cc.GradientSync(comm, model)():
+        model.centre = None if comm.rank else torch.ones(2)
+
+
+@every_way
 def test_an_overflow_on_one_rank_skips_the_step_on_all(comm, way):
     model = nn.ParameterList([torch.zeros(2)])
     sync, scaler = make_sync(comm, model, way), torch.amp.GradScaler("cpu", init_scale=8.0)

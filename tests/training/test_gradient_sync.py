@@ -73,6 +73,32 @@ def test_misuse_of_the_block(comm):
         pass
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: model.add_module("0", nn.Linear(2, 2)), "0.bias has been replaced"),
+        (lambda model: model.append(nn.Linear(2, 2)), "2.weight has been added"),
+        (lambda model: setattr(model[1], "gain", nn.Parameter(torch.ones(1))), "1.gain has been added"),
+    ],
+)
+def test_new_parameters_are_never_left_out_silently(comm, change, words):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    sync = cc.GradientSync(comm, model)
+    model[1] = nn.Tanh()  # harmless
+    with sync():
+        pass
+    change(model)
+    with pytest.raises(cc.UsageError, match=words), sync():
+        pass
+
+
+def test_a_buffer_that_cannot_be_sent_is_named_at_once(comm):
+    model = nn.Linear(2, 2)
+    model.register_buffer("graph", torch.eye(2).to_sparse())
+    with pytest.raises(cc.UsageError, match=r"buffer graph: sparse.*broadcast_buffers=False"):
+        cc.GradientSync(comm, model)
+
+
 def test_the_model_stays_an_ordinary_one(comm):
     model = nn.Linear(2, 2)
     sync = cc.GradientSync(comm, model)

@@ -1,0 +1,74 @@
+"""A model's buffers, which GradientSync broadcasts at the end of each step."""
+
+from torch import Tensor, nn, strided
+
+from collectives._arrays import wrap
+from collectives._operations.copies import broadcast
+from collectives._operations.objects import all_gather_object
+from collectives.comm._agreement import Terms
+from collectives.comm._errors import MismatchError, UsageError
+from collectives.comm._protocol import Communicator
+
+from .gradients import describe
+
+_REMEDY = "Pass broadcast_buffers=False to leave each rank's buffers alone"
+
+
+class Buffers:
+    """Looks them up at each step, since a forward pass may make or replace them."""
+
+    def __init__(self, layers: dict[str, nn.Module]) -> None:
+        self._places = {
+            f"{path}.{key}".lstrip("."): (layer, key)
+            for path, layer in layers.items()
+            for key in layer._buffers.keys()  # noqa: SIM118 (a ScriptModule's table is not iterable)
+        }
+
+    def terms(self) -> Terms:
+        """Checks that they can be sent."""
+        found = self._current()
+        for name, buffer in found.items():
+            try:
+                wrap(buffer)
+            except UsageError as error:
+                raise UsageError(f"buffer {name}: {error}. {_REMEDY}") from None
+        return {f"buffer {name}": describe(found[name]) if name in found else None for name in self._places}
+
+    def _current(self) -> dict[str, Tensor]:
+        return {
+            name: _unexpanded(buffer)
+            for name, (layer, key) in self._places.items()
+            if (buffer := layer._buffers[key]) is not None
+        }
+
+    def broadcast(self, comm: Communicator, root: int) -> None:
+        if not self._places:
+            return
+        try:
+            broadcast(comm, self._current(), root)
+        except (MismatchError, UsageError) as error:  # one or the other on every rank
+            if not self._forget_uneven_caches(comm):
+                error.add_note(f"x is the model's buffers. {_REMEDY}")
+                raise
+            self.broadcast(comm, root)
+
+    def _forget_uneven_caches(self, comm: Communicator) -> bool:
+        """A buffer outside the state whose shape follows a rank's own data stays that rank's own."""
+        found = self._current()
+        caches = {
+            name: describe(found[name]) if name in found else None
+            for name, (layer, key) in self._places.items()
+            if key in layer._non_persistent_buffers_set
+        }
+        everyones = all_gather_object(comm, caches)
+        uneven = {name for theirs in everyones for name, _ in theirs.items() ^ everyones[0].items()}
+        for name in uneven:
+            self._places.pop(name, None)
+        return bool(uneven)
+
+
+def _unexpanded(buffer: Tensor) -> Tensor:
+    """The distinct elements of a buffer that `expand` made, which can be written."""
+    if buffer.layout is not strided or buffer.is_contiguous():
+        return buffer
+    return buffer[tuple(slice(None if stride else 1) for stride in buffer.stride())]
