@@ -21,7 +21,8 @@ def _pieces(buffer: Buffer) -> Iterator[Buffer]:
 
 
 def _numbers(buffer: Buffer) -> Any:
-    return buffer.owner.view(np.uint8) if buffer.dtype.kind == "bool" else buffer.owner
+    """mpi4py knows no MPI type for a dtype that spells out its byte order, even the native one."""
+    return buffer.owner.view(np.uint8 if buffer.dtype.kind == "bool" else buffer.dtype.numpy)
 
 
 class NativeEngine:

@@ -23,7 +23,8 @@ class HostTensor(Tensor):
         self.source = self.array = array
         self.shape = array.shape
         self.dtype = dtype = dtype_of(array.dtype)
-        dense = array.flags.c_contiguous and array.dtype.isnative
+        flags = array.flags
+        dense = flags.c_contiguous and flags.aligned and array.dtype.isnative
         self._own = Buffer(array.ravel(), dtype) if dense else None
 
     def read(self, on_device: bool = False) -> Buffer:

@@ -58,6 +58,9 @@ class Tensor(ABC):
     @abstractmethod
     def check_writable(self, name: str) -> None: ...
 
+    def mark_written(self) -> None:  # noqa: B027 (only torch keeps count)
+        """Part of `commit`. A broadcast's root calls it too, so that autograd sees all ranks alike."""
+
     def identity(self) -> Hashable:
         """Equal for tensors that are the very same elements."""
         return self.device, self.layout(), self.shape, self.dtype

@@ -1,5 +1,6 @@
 """torch tensors. Imported when the first one turns up."""
 
+from collections.abc import Hashable
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -48,27 +49,53 @@ def from_array(array: NDArray[Any]) -> torch.Tensor:
 
 
 class TorchHostTensor(HostTensor):
-    __slots__ = ("_lazy", "needs_gradients")
+    __slots__ = ("needs_gradients",)
     library = TORCH
 
     def __init__(self, x: torch.Tensor) -> None:
         tracked = x.requires_grad
         self.needs_gradients = tracked and torch.is_grad_enabled()
-        data = x.detach() if tracked else x
-        self._lazy = x.is_neg() or x.is_conj()  # its memory does not hold its values
-        super().__init__(
-            as_array(data.resolve_neg().resolve_conj() if self._lazy else data, dtype_of_torch(x.dtype))
-        )
+        super().__init__(as_array(x.detach() if tracked else x, dtype_of_torch(x.dtype)))
         self.source = x
 
     def commit(self, buffer: Buffer) -> None:
         super().commit(buffer)
-        if self._lazy:
-            self.source.data.copy_(from_array(self.array))
+        self.mark_written()
+
+    def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.source)
 
     def new(self, shape: tuple[int, ...]) -> Tensor:
         return allocate(shape, self.dtype, "cpu")
+
+
+class LazyHostTensor(TorchHostTensor):
+    """A conjugate or negative view. `array` is its memory, whose signs differ from those of its values."""
+
+    __slots__ = ()
+
+    def __init__(self, x: torch.Tensor) -> None:
+        memory = x.conj() if x.is_conj() else x
+        super().__init__(torch._neg_view(memory) if x.is_neg() else memory)
+        self.source, self._own = x, None
+
+    def _flip(self, array: NDArray[Any]) -> None:
+        if self.source.is_conj():
+            np.conjugate(array, out=array)
+        if self.source.is_neg():
+            np.negative(array, out=array)
+
+    def read(self, on_device: bool = False) -> Buffer:
+        packed = super().read()
+        self._flip(packed.owner)
+        return packed
+
+    def commit(self, buffer: Buffer) -> None:
+        super().commit(buffer)
+        self._flip(self.array)
+
+    def identity(self) -> Hashable:
+        return super().identity(), self.source.is_conj(), self.source.is_neg()
 
 
 class Linear(torch.autograd.Function):
@@ -98,7 +125,10 @@ def wrap(x: torch.Tensor) -> Tensor:
         raise UsageError("a tensor on the meta device has no data")
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UsageError(f"a {type(x).__name__} does not hold its own data. Pass the plain tensor inside it")
-    return TorchHostTensor(x) if x.is_cpu else _devices().TorchDeviceTensor(x)
+    if x.is_cpu:
+        return LazyHostTensor(x) if x.is_neg() or x.is_conj() else TorchHostTensor(x)
+    tensor: Tensor = _devices().TorchDeviceTensor(x)
+    return tensor
 
 
 @cache

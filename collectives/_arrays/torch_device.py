@@ -59,6 +59,9 @@ class TorchDeviceTensor(Tensor):
             with _on(self._stream), torch.inference_mode():  # in which any tensor may be written
                 self._data.copy_(self._view(buffer))
             note_copy("strided" if on_device else "to_device", buffer.nbytes, start)
+        self.mark_written()
+
+    def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.source)
 
     def new(self, shape: tuple[int, ...]) -> Tensor:

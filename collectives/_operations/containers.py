@@ -2,7 +2,11 @@
 
 import pickle
 from collections.abc import Hashable, MutableMapping
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
@@ -34,8 +38,14 @@ class Leaves:
         if depth > _DEEPEST:
             raise UsageError(f"x is nested more than {_DEEPEST} deep. Does it contain itself?")
         if (children := _children(node)) is not None:
-            for key, child in children:
-                self._visit(child, f"{path}[{key!r}]", depth + 1)
+            for (_, label, _), (_, following, _) in pairwise(children):
+                if label == following:
+                    raise UsageError(
+                        f"{path} has two keys that print as {label}, so ranks cannot match them. "
+                        "Use strings or numbers as keys"
+                    )
+            for _, label, child in children:
+                self._visit(child, f"{path}[{label}]", depth + 1)
         elif scalars.is_scalar(node):
             self.scalars[path], self.terms[path] = node, "a scalar"
         elif tensor := try_wrap(node):
@@ -54,19 +64,31 @@ class Leaves:
         return _replace(self._x, "x", dict(zip(self.scalars, values, strict=True))) if values else self._x
 
 
-def _children(node: Any) -> list[tuple[Any, Any]] | None:
+def _children(node: Any) -> list[tuple[Any, Any, Any]] | None:
+    """Each one's key, the label by which ranks match it, and its value."""
     if isinstance(node, list | tuple):
-        return list(enumerate(node))
+        return [(index, index, child) for index, child in enumerate(node)]
     if isinstance(node, MutableMapping):
-        return sorted(node.items(), key=lambda item: repr(item[0]))
+        return sorted(((key, _label(key), child) for key, child in node.items()), key=itemgetter(1))
     return None
+
+
+def _label(key: Any) -> str:
+    """`repr`, but alike for keys that are equal, such as 3 and a 3 from `numpy.unique`."""
+    if isinstance(key, np.generic):
+        return repr(key.item())
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_label, key))})"
+    if isinstance(key, frozenset):  # its order differs between processes
+        return f"{{{', '.join(sorted(map(_label, key)))}}}"
+    return repr(key)
 
 
 def _replace(node: Any, path: str, values: dict[str, Any]) -> Any:
     children = _children(node)
     if children is None:
         return values.get(path, node)
-    replaced = [(key, _replace(child, f"{path}[{key!r}]", values)) for key, child in children]
+    replaced = [(key, _replace(child, f"{path}[{label}]", values)) for key, label, child in children]
     if not isinstance(node, tuple):
         for key, child in replaced:
             node[key] = child
@@ -106,6 +128,9 @@ def broadcast(comm: Communicator, calls: Calls, x: Any, root: int, algorithm: st
         run_fused(
             calls, tensors, on_device, lambda b: comm.broadcast(b, root, algorithm), is_root, not is_root
         )
+        if is_root:
+            for tensor in tensors:
+                tensor.mark_written()
         return leaves.with_scalars(pickle.loads(notes[root][1:]))
 
     return _job(calls, leaves, {"the root": root, "the algorithm": algorithm}, run)

@@ -46,7 +46,9 @@ def _broadcast(comm: Communicator, calls: Calls, x: Any, root: Any, algorithm: A
             calls.ledger.took(calls.carry_path, "all_to_all")
             if not is_root:
                 buffer.memory().data[:] = notes[root][1:]
-        if not is_root:
+        if is_root:
+            tensor.mark_written()
+        else:
             tensor.commit(buffer)
         return x
 

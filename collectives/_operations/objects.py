@@ -2,32 +2,43 @@
 
 import marshal
 import pickle
+from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from collectives.comm._arguments import checked_rank
 from collectives.comm._buffer import bytes_buffer, host_scratch
-from collectives.comm._calls import Calls, Job
+from collectives.comm._calls import Calls, Handle, Job
 from collectives.comm._dtypes import UINT8
 from collectives.comm._errors import UsageError
 from collectives.comm._protocol import Communicator
 
-from .runner import collective
+from .runner import calls_of, collective
 
 T = TypeVar("T")
 
 
-def broadcast_object(comm: Communicator, obj: Any, root: int = 0) -> Any:
+def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
     """The root's `obj` on every rank. The other ranks' `obj` is ignored."""
-    data = collective("broadcast_object", False, _broadcast_object, comm, obj, root)
-    return obj if data is None else pickle.loads(data)
+    outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
+    return _then(comm, outcome, lambda data: obj if data is None else pickle.loads(data))
 
 
-def all_gather_object(comm: Communicator, obj: T) -> list[T]:
+@overload
+def all_gather_object(comm: Communicator, obj: T, *, async_op: Literal[False] = False) -> list[T]: ...
+@overload
+def all_gather_object(comm: Communicator, obj: T, *, async_op: Literal[True]) -> Handle[list[T]]: ...
+def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -> Any:
     """A copy of every rank's `obj`, in rank order."""
-    return [
-        pickle.loads(data) for data in collective("all_gather_object", False, _all_gather_object, comm, obj)
-    ]
+    outcome = collective("all_gather_object", async_op, _all_gather_object, comm, obj)
+    return _then(comm, outcome, lambda pickles: [pickle.loads(data) for data in pickles])
+
+
+def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
+    """Unpickling comes after the collective, so that one rank's failure in it leaves the others in step."""
+    if isinstance(outcome, Handle):
+        return Handle(calls_of(comm).submit(lambda: unpickle(outcome.wait())))
+    return unpickle(outcome)
 
 
 def _pickled(obj: object) -> bytes:

@@ -1,6 +1,7 @@
 import threading
 
 import numpy as np
+import pytest
 from support.values import assert_same, counting, reduced
 
 import collectives as cc
@@ -66,3 +67,21 @@ def test_threads_may_share_a_communicator(comm):
     for thread in threads:
         thread.join()
     assert results == [19_999 * comm.size + sum(range(comm.size))] * 30
+
+
+def test_objects_in_the_background(comm):
+    handles = [
+        cc.broadcast_object(comm, "ab" * 20_000 + str(comm.rank), comm.size - 1, async_op=True),
+        cc.all_gather_object(comm, {"rank": comm.rank}, async_op=True),
+    ]
+    assert handles[1].wait() == [{"rank": rank} for rank in range(comm.size)]
+    assert handles[0].done() and handles[0].wait() == "ab" * 20_000 + str(comm.size - 1)
+
+
+def test_a_conjugate_view_is_read_when_its_turn_comes(comm):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1 + 2j, 3 - 4j]).conj()
+    cc.all_reduce(comm, x, async_op=True)
+    cc.all_reduce(comm, x.imag, async_op=True)
+    cc.all_reduce(comm, x)
+    assert x.tolist() == [comm.size**2 * complex(a, comm.size * b) for a, b in [(1, -2), (3, 4)]]

@@ -24,6 +24,15 @@ def test_a_leaf_is_reduced_as_data(comm, wrap):
             loss.backward()
 
 
+@pytest.mark.parametrize("algorithm", ["tree"])
+def test_a_broadcast_bumps_the_version_on_the_root_too(comm, algorithm):
+    for wrap in (lambda x: x, lambda x: [x]):
+        x = torch.nn.Parameter(leaf(comm, 3))
+        version = x._version
+        cc.broadcast(comm, wrap(x), algorithm=algorithm)
+        assert x.tolist() == [0, 1, 2] and x._version > version
+
+
 def test_inference_tensors(comm):
     with torch.inference_mode():
         assert cc.all_reduce(comm, torch.ones(2)).tolist() == [comm.size] * 2

@@ -92,3 +92,25 @@ def test_no_element_is_reduced_twice(comm, lib, length):
 def test_empty_containers(comm):
     assert cc.all_reduce(comm, []) == []
     assert cc.broadcast(comm, {}) == {}
+
+
+def test_keys_match_if_they_are_equal(comm):
+    number, word = (np.int64, np.str_) if comm.rank else (int, str)
+    x = {number(3): 1, word("a"): 2, (number(1), "b"): 3, frozenset([8, 0] if comm.rank else [0, 8]): 4}
+    assert list(cc.all_reduce(comm, x).values()) == [comm.size * value for value in (1, 2, 3, 4)]
+
+
+def test_keys_that_cannot_be_told_apart_are_refused(comm):
+    class Layer:
+        def __repr__(self):
+            return "Layer()"
+
+    with pytest.raises(cc.UsageError, match=r"two keys that print as Layer\(\)"):
+        cc.all_reduce(comm, {Layer(): np.ones(1), Layer(): np.ones(1)})
+
+
+def test_a_conjugate_view_that_appears_twice(comm):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1 + 2j]) if comm.rank else torch.tensor([1 - 2j]).conj()
+    cc.all_reduce(comm, [x, x])
+    assert x.tolist() == [comm.size * (1 + 2j)]

@@ -49,6 +49,18 @@ def test_c_order_meets_fortran_order(comm, lib):
     assert_same(lib.numpy(cc.all_reduce(comm, x)), total(comm, (2, 3)))
 
 
+@pytest.mark.parametrize("algorithm", [None, "ring", "native"])
+def test_arrays_as_files_give_them(comm, algorithm):
+    """One starts at an odd address, and one has a dtype that spells out its byte order."""
+    shape, want = 5003, total(comm, 5003)
+    unaligned = np.frombuffer(bytearray(8 * shape + 1), float, offset=1)
+    for x in (unaligned, np.empty(shape, np.dtype(float).newbyteorder("<"))):
+        x[...] = counting(comm.rank, shape)
+        part = cc.reduce_scatter(comm, x, algorithm=algorithm)
+        assert_same(part, np.array_split(want, comm.size)[comm.rank])
+        assert_same(cc.all_reduce(comm, x, algorithm=algorithm), want)
+
+
 def test_ranks_may_mix_libraries(comm, lib):
     mine = lib if comm.rank % 2 else LIBRARIES["numpy"]
     for length in (4, 40000):
