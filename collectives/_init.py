@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from collectives.comm import _launcher, _threads
 from collectives.comm._backend import DEFAULT_TIMEOUT, Backend
 from collectives.comm._errors import BackendUnavailableError, UsageError
+from collectives.comm._member import usable_cores
 from collectives.comm._mpi import MPICommunicator
 from collectives.comm._process import refuse_in_child, refuse_torchrun
 
@@ -62,12 +63,13 @@ def init(
     if reasons:
         apart = comm.backend == "noop" and launcher is not None and launcher.size > 1
         _explain(comm, reasons, outcome.gpus_passed_over, apart)
+    unbound_cores = len(usable_cores())
     if bind:
         from ._binding import bind_near_device
 
         bind_near_device(comm)
     if isinstance(comm, MPICommunicator):
-        cap_compute_threads(comm._core_share)
+        cap_compute_threads(comm._core_share, unbound_cores)
     return comm
 
 

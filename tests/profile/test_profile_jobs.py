@@ -191,6 +191,24 @@ def test_binding(run, ranks, cores, shares):
     ]
 
 
+@two_cores
+def test_binding_does_not_make_a_default_thread_count_look_chosen(run):
+    """The ranks may use 2 of 64 cores, so 2 threads are torch's default, though each is pinned to one."""
+    found = run(
+        2,
+        """
+        import psutil, torch
+        psutil.cpu_count = lambda logical=True: 64
+        torch.set_num_threads(2)
+        comm = cc.init(bind=True)
+        report(threads=torch.get_num_threads())
+        """,
+        env=dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], ""),
+        first=f"import os; os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[:2]})",
+    )
+    assert found == [{"threads": 1}] * 2
+
+
 @gpus
 @pytest.mark.skipif(not os.sched_getaffinity(0) >= {0, 1}, reason="needs CPUs 0 and 1")
 def test_gpus(run, tmp_path):
