@@ -29,19 +29,14 @@ def run_tests(ranks, backend, library, *arguments, env=None):
     assert re.search(r"\d+ passed", done.stdout), done.stdout
 
 
-def suite_for(library, backend):
-    """On a communicator whose device is the CPU, `broadcast_state` delivers CuPy arrays as NumPy's."""
-    return [SUITE, "-k", library + " and not broadcast_state" * (backend == "mpi")]
-
-
 def run_script(folder, ranks, source, check=True, **env):
     return jobs.run(ranks, jobs.write_script(folder, source), env=STAND_IN | env, check=check)
 
 
 @needs_standin
-@pytest.mark.parametrize("backend", ["nccl", "mpi"])
+@pytest.mark.parametrize("backend", ["nccl", "mpi"], ids=["nccl", "staged"])
 def test_the_common_suite_on_the_stand_in(own_machine, backend):
-    run_tests(2, backend, "cupy", "-p", "standin.plugin", *suite_for("cupy", backend), env=STAND_IN)
+    run_tests(2, backend, "cupy", "-p", "standin.plugin", SUITE, "-k", "cupy", env=STAND_IN)
 
 
 @needs_standin
@@ -181,7 +176,7 @@ def real_gpus(library):
 @pytest.mark.parametrize(("backend", "library"), [("nccl", "cupy"), ("nccl", "torch-cuda"), ("mpi", "cupy")])
 def test_the_common_suite_on_real_gpus(backend, library):
     first = ["-p", "torch"] * (library == "torch-cuda")  # so that its NCCL is the one that gets loaded
-    run_tests(real_gpus(library), backend, library, *first, *suite_for(library, backend))
+    run_tests(real_gpus(library), backend, library, *first, SUITE, "-k", library)
 
 
 @pytest.mark.gpu

@@ -36,8 +36,6 @@ def test_bfloat16_sum(comm, lib):
 @pytest.mark.parametrize("repeats", [1, 30000])
 def test_float16_mean_neither_overflows_nor_flushes(comm, lib, algorithm, repeats):
     values = np.tile(np.array([60000, 2.0**-24], np.float16), repeats)
-    if comm.backend == "nccl" and algorithm in (None, "native"):
-        pytest.skip("NCCL promises only its own arithmetic")
     assert_same(lib.numpy(cc.all_reduce(comm, lib.tensor(values), "mean", algorithm=algorithm)), values)
 
 
@@ -58,8 +56,6 @@ def test_narrow_floats_round_once(comm, lib, dtype, algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS[:4])
 @pytest.mark.parametrize("dtype", ["float64", "float32", *NARROW])
 def test_min_and_max_keep_nan(comm, lib, dtype, algorithm):
-    if comm.backend == "nccl" and algorithm is None:
-        pytest.skip("NCCL promises only its own arithmetic")
     for op, length in [("max", comm.size), ("min", 20000)]:
         x = lib.tensor(
             np.where(np.arange(length) % comm.size == comm.rank, np.nan, comm.rank + 1).astype(dtype)
