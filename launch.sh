@@ -35,7 +35,8 @@ install() {
     [[ -f $stamp && $(<"$stamp") == "$state" ]] && return
     echo "launch.sh: installing into $venv; the first time takes a few minutes" >&2
     [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv" >&2
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --constraint "$root/constraints.txt" "$@" >&2
+    PYTHONWARNINGS=ignore "$venv/bin/pip" install --quiet --disable-pip-version-check \
+        --constraint "$root/constraints.txt" "$@" >&2
     echo "$state" >"$stamp"
 }
 

@@ -1,7 +1,7 @@
 """Checked, fast collective operations for NumPy, torch and CuPy tensors."""
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from ._init import init
 from ._operations.copies import all_gather, barrier, broadcast
@@ -42,7 +42,9 @@ _LAZY = {
 }
 _SUBMODULES = ("testing", "torch_backend")
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
+    from . import testing as testing
+    from . import torch_backend as torch_backend
     from ._profile.recording import profile
     from ._training.balance import balance
     from ._training.gradient_sync import GradientSync
@@ -66,6 +68,8 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
+
+del TYPE_CHECKING
 
 __all__ = [
     "BackendUnavailableError",

@@ -9,6 +9,8 @@ from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from collectives import topology as planning
 
 from . import _messages
@@ -194,7 +196,8 @@ class Backend:
         """Collective: a communicator for each color, ordered by key and then by rank. None opts out."""
 
         def prepare() -> Job:
-            mine = None if color is None else checked_int("color", color)
+            is_flag = isinstance(color, bool | np.bool_)
+            mine = None if color is None else checked_int("color", int(color) if is_flag else color)
 
             def run(notes: list[bytes]) -> Self | None:
                 choices = [(*marshal.loads(note), rank) for rank, note in enumerate(notes)]

@@ -1,7 +1,7 @@
 """What a communicator has done, for `stats` and for a profile."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, process_time
@@ -40,9 +40,9 @@ _family_lock = threading.RLock()
 
 class Ledger:
     def __init__(self) -> None:
-        self.calls: Counter[str] = Counter()
-        self.bytes: Counter[str] = Counter()
-        self.paths: Counter[str] = Counter()
+        self.calls: defaultdict[str, int] = defaultdict(int)
+        self.bytes: defaultdict[str, int] = defaultdict(int)
+        self.paths: defaultdict[str, int] = defaultdict(int)
         self.failures: Counter[str] = Counter()
         self.last_sample = perf_counter(), process_time()  # CPU use is measured from here
         self.recorder: Callable[[Entry], None] | None = None  # set while anyone listens
@@ -59,7 +59,8 @@ class Ledger:
 
     def forget(self, call: str) -> None:
         """Leave out a call that only reads the counters."""
-        del self.calls[call], self.bytes[call]
+        self.calls.pop(call, None)
+        self.bytes.pop(call, None)
 
     def took(self, path: str, algorithm: str | None = None, predicted_seconds: float | None = None) -> None:
         """Note how the running collective moves its data. A fused one does so for each of its messages."""

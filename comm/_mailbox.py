@@ -23,7 +23,7 @@ from ._wire import BODIES, MAIL, Request, Wire, post_pieces
 
 _FRONT = struct.Struct("<iiIIQ")  # source, tag, header length, body channel or 0, data length
 _NOTICE, _WITHDRAWAL = -1, -2  # in place of a tag
-_INLINE_BYTES = 3 << 10  # with its header, a letter is then short enough for any MPI to send at once
+INLINE_BYTES = 3 << 10  # with its header, a letter is then short enough for any MPI to send at once
 _LETTER_BYTES = 1 << 16
 _BACKLOG_SECONDS, _BACKLOG_PROBES = 0.05, 32
 
@@ -61,7 +61,7 @@ class Mailbox:
         if dest == wire.rank:
             self._messages.append(Message(Envelope(dest, tag, header, nbytes), 0, data.memory().copy()))
             return [], 0
-        channel = next(self._channels) if nbytes > _INLINE_BYTES else 0
+        channel = next(self._channels) if nbytes > INLINE_BYTES else 0
         letter = _FRONT.pack(wire.rank, tag, len(header), channel, nbytes) + header
         if not channel:
             return [wire.isend(letter + data.owner.tobytes(), dest, MAIL)], 0
@@ -84,8 +84,8 @@ class Mailbox:
         """Keep the memory of a request that nobody will wait for, until it ends."""
         self._unfinished.append((request, memory))
 
-    def collect(self) -> None:
-        """Take in the letters that have arrived."""
+    def collect(self, wanted: tuple[int | None, int | None] | None = None) -> Message | None:
+        """Take in the letters that have arrived, stopping at a whole message of the wanted source and tag."""
         letter = self._letter
         while self._wire.next_letter(letter):
             source, tag, header_bytes, channel, nbytes = _FRONT.unpack_from(letter)
@@ -102,6 +102,9 @@ class Mailbox:
             self._messages.append(message)
             if channel:
                 self._unparked.append(message)
+            elif wanted == (source, tag):
+                return message
+        return None
 
     def _forget(self, source: int, channel: int) -> None:
         self._withdrawn.add((source, channel))
@@ -122,7 +125,11 @@ class Mailbox:
         return (message.envelope.source, message.channel) in self._withdrawn
 
     def find(self, source: int | None, tag: int | None) -> Message | None:
-        self.collect()
+        if not self._messages:  # the usual wait: the next letter is the one
+            if (message := self.collect((source, tag))) and len(self._messages) == 1:
+                return message
+        else:
+            self.collect()
         for message in self._messages:
             its_source, its_tag, _, _ = message.envelope
             if source in (None, its_source) and (its_tag <= LAST_TAG if tag is None else its_tag == tag):

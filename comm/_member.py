@@ -34,7 +34,9 @@ def numa_node(cores: frozenset[int]) -> int | None:
 def cache_bytes(level: int, default: int) -> int:
     """The size of the first core's level-2 or level-3 cache."""
     with suppress(OSError, ValueError):
-        return int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text().rstrip("K\n")) << 10
+        return (
+            int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text().rstrip("K\n")) << 10
+        )
     return default
 
 
@@ -50,3 +52,8 @@ def cores_per_rank(members: Sequence[Member], me: Member) -> float:
     """This rank's fair share of the cores that it may run on. Below 1, ranks outnumber cores."""
     neighbours = [member.cores for member in members if member.host == me.host]
     return sum(1 / sum(core in cores for cores in neighbours) for core in me.cores)
+
+
+def is_crowded(share: float) -> bool:
+    """Whether a share of the cores is less than one, allowing for rounding in its sum."""
+    return share < 0.999

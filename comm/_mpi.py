@@ -10,7 +10,7 @@ from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
 from ._engine import Engine
 from ._errors import CollectiveTimeoutError, PeerLostError, UsageError, name_ranks
 from ._extension import HAVE_CORE, core
-from ._member import Member, cores_per_rank, numa_node, usable_cores
+from ._member import Member, cores_per_rank, is_crowded, numa_node, usable_cores
 from ._pool import POOL, Bytes
 from ._process import STATION, start_mpi
 from ._shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
@@ -62,7 +62,7 @@ class MPICommunicator(Backend):
         segment = None
         if len(self._hosts) < self.size and not self._sharing_error:
             try:
-                segment = join_segments(self._rounds, self.rank, self._hosts, self._core_share < 0.999)
+                segment = join_segments(self._rounds, self.rank, self._hosts, is_crowded(self._core_share))
             except SharingError as error:
                 self._sharing_error = error.with_traceback(None)
                 if self.rank == 0:

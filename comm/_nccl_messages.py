@@ -25,6 +25,7 @@ from ._nccl_channel import Channel
 from ._nccl_engine import transfer
 from ._presence import Presence
 from ._protocol import Accept, Envelope, Meanwhile, Transfers
+from ._wire import READY
 
 #: How long a sender waits for the answer, besides the time that staging would take.
 PATIENCE = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
@@ -33,7 +34,6 @@ _SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its 
 _OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
 _MARK = b"an offer"
 _FIRST_TAG, _TAGS = 1 << 15, 1 << 30  # above the user's
-_READY = 15  # the wire's channel for answers
 _NOTHING = bytes_buffer(bytearray())
 
 
@@ -177,14 +177,14 @@ class Courier:
     def _answer(self, sender: int, tag: int) -> None:
         presence, word = self._presence, tag.to_bytes(8, "little")
         with presence.station.lock:
-            presence.mailbox.see_through(presence.wire.isend(word, sender, _READY), word)
+            presence.mailbox.see_through(presence.wire.isend(word, sender, READY), word)
 
     def _is_answered(self, offer: _Offer) -> bool:
         """Answers that come too late are dropped here, or with the wire."""
         wire: Any = self._presence.wire
         word = bytearray(8)
         with self._presence.station.lock:
-            while not self._presence.closed and (answer := wire.comm.Improbe(offer.dest, _READY)):
+            while not self._presence.closed and (answer := wire.comm.Improbe(offer.dest, READY)):
                 answer.Recv(word)
                 if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
                     self._answers[key] = True

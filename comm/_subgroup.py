@@ -8,7 +8,7 @@ from ._buffer import host_scratch
 from ._dtypes import UINT8
 from ._errors import MismatchError, name_ranks
 from ._presence import Presence
-from ._wire import BODIES, Wire
+from ._wire import SUBGROUP, Wire
 
 _TAG = (1 << 31) - 1  # beyond those of users and of GPU messages
 
@@ -55,7 +55,7 @@ def _wire_among(presence: Presence, ranks: Sequence[int]) -> Wire:
     assert isinstance(presence.wire, MPIWire)
     everyone = presence.wire.comm.Get_group()
     group = everyone.Incl(ranks)
-    comm = presence.wire.comm.Create_group(group, BODIES.start - 1)  # a channel that nothing else uses
+    comm = presence.wire.comm.Create_group(group, SUBGROUP)
     group.Free()
     everyone.Free()
     return MPIWire(MPI.Intracomm(comm))

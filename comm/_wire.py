@@ -11,7 +11,8 @@ from ._pool import Bytes
 MAIL = 0  # envelopes and notices
 ROUND = 1  # the agreement round
 DATA = 2  # `exchange`
-# Channel 15 carries the answers to GPU messages.
+SUBGROUP = 3  # making a wire among some of the ranks
+READY = 4  # a receiver's answer to a GPU message
 BODIES = range(16, 32768)  # one for each long message in flight
 
 #: Long transfers go in pieces, so that a wait can see progress and no count reaches 2**31.

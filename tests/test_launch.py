@@ -31,7 +31,12 @@ def test_a_users_script_gets_its_arguments_and_passes_on_its_status(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["-n"], "number of ranks"), (["-n", "0"], "not '0'"), (["--fast"], "unknown option"), (["x.py"], "no such script")],
+    [
+        (["-n"], "number of ranks"),
+        (["-n", "0"], "not '0'"),
+        (["--fast"], "unknown option"),
+        (["x.py"], "no such script"),
+    ],
 )
 def test_bad_arguments(tmp_path, arguments, words):
     done = launch(*arguments, cwd=tmp_path)

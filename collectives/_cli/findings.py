@@ -15,6 +15,7 @@ from collectives.comm import _facts, _inventory, _launcher
 from collectives.comm._backend import Backend
 from collectives.comm._errors import name_ranks
 from collectives.comm._extension import HAVE_CORE, core
+from collectives.comm._member import is_crowded
 from collectives.comm._shared_memory import SWITCHED_OFF
 
 from . import units
@@ -139,7 +140,7 @@ def _host(comm: Backend) -> Iterator[Finding]:
     if os.environ.get("COLLECTIVES_FAST_PATH") == "0":
         yield Finding(WARNING, "fast path", "off, so small calls are slower", "Unset COLLECTIVES_FAST_PATH.")
     share = f"{units.figure(comm._core_share)} for each rank"
-    if comm._core_share < 0.999:
+    if is_crowded(comm._core_share):
         remedy = "Start fewer ranks on a host, or give the job more cores."
         yield Finding(WARNING, "cores", f"{share}: oversubscribed, so ranks wait for their turns", remedy)
     else:

@@ -33,10 +33,7 @@ class Header(NamedTuple):
 
     @staticmethod
     def pack(tensor: Tensor) -> bytes:
-        shape, kind = tensor.shape, ON_HOST if tensor.device == "cpu" else ON_DEVICE
-        return struct.pack(
-            f"<{len(shape) + 5}Q", VERSION, len(shape), *shape, tensor.dtype.id, tensor.library, kind
-        )
+        return _pack(tensor.shape, tensor.dtype, tensor.library, tensor.device)
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -62,6 +59,12 @@ class Header(NamedTuple):
             return allocate(self.library, self.shape, self.dtype, "cpu")
         stream = streams.get(self.library) if streams else None
         return allocate(self.library, self.shape, self.dtype, device_of(comm), stream)
+
+
+@lru_cache(maxsize=256)
+def _pack(shape: tuple[int, ...], dtype: DType, library: int, device: str) -> bytes:
+    kind = ON_HOST if device == "cpu" else ON_DEVICE
+    return struct.pack(f"<{len(shape) + 5}Q", VERSION, len(shape), *shape, dtype.id, library, kind)
 
 
 def device_of(comm: object) -> str:

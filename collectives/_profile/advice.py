@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 from collectives.comm._errors import name_ranks
-from collectives.comm._member import Member, cores_per_rank
+from collectives.comm._member import Member, cores_per_rank, is_crowded
 from collectives.comm._shared_memory import SWITCHED_OFF
+from collectives.topology._units import size as spell_bytes
 
 from .records import SMALL_BYTES, Facts, Record
-from .report import Report, spell_bytes, spell_rate, spell_seconds
+from .report import Report, spell_rate, spell_seconds
 
 K = TypeVar("K", bound=Hashable)
 
@@ -146,7 +147,7 @@ def _oversubscribed(report: Report) -> Iterator[str]:
     for host, records in _grouped(report, lambda facts: facts.host if facts.cores else None).items():
         members = [Member(each.rank, host, cores=each.facts.cores) for each in records]
         shares = [(each, cores_per_rank(members, me)) for each, me in zip(records, members, strict=True)]
-        if short := [each for each, share in shares if share < 0.999]:
+        if short := [each for each, share in shares if is_crowded(share)]:
             crowded.append((host, short))
         elif sum(each.facts.compute_threads for each in records) > _count_cores(records):
             threaded.append((host, records))

@@ -8,7 +8,6 @@ from collectives.comm._backend import Backend
 from collectives.comm._member import usable_cores
 from collectives.comm._protocol import Communicator
 from collectives.comm._stats import own_gpu
-from collectives.topology import Topology
 
 from .records import Facts
 
@@ -53,16 +52,8 @@ def _compute_threads() -> int:
 
 
 def _links(comm: Backend) -> str | None:
-    topology = comm._topology
-    on_cpus = all(member.device == "cpu" for member in comm._members)
-    if topology and (topology.source or (on_cpus and topology != _estimated(comm, topology))):
+    if comm._topology:
         return "given"
     if comm.backend == "threads":
         return None
     return "network" if len(comm._hosts) > 1 else "one host"
-
-
-def _estimated(comm: Backend, topology: Topology) -> Topology:
-    """What start-up would have detected."""
-    seats = zip(topology.places, comm._members, strict=True)
-    return Topology.from_places(place._replace(host=member.host) for place, member in seats)

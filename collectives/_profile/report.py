@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from collectives.topology import _units
+
 from .clocks import Clock
 from .records import Record
 
@@ -28,20 +30,11 @@ class Report:
         return max(ends) - self.start
 
 
-def spell_bytes(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return f"{_three_digits(nbytes / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 def spell_seconds(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{_three_digits(round(max(seconds, 0) * scale, 2))} {unit}"
+    """A difference of two readings may come out a little below zero."""
+    return _units.time(round(max(seconds, 0), 8))
 
 
 def spell_rate(nbytes: float, seconds: float) -> str:
     """In GB/s."""
-    return _three_digits(nbytes / seconds / 1e9)
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return _units.figure(nbytes / seconds / 1e9)

@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from collectives.topology._units import size as spell_bytes
+
 from .records import Key, Record, Totals
-from .report import Report, spell_bytes, spell_rate, spell_seconds
+from .report import Report, spell_rate, spell_seconds
 
 _MOST_RANKS = 16
 _TEXT_WIDTH = 80

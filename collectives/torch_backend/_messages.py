@@ -18,11 +18,10 @@ from collectives.comm._arguments import checked_rank, checked_tag
 from collectives.comm._backend import Backend
 from collectives.comm._calls import named
 from collectives.comm._errors import CollectiveTimeoutError, DistributedError, UsageError
+from collectives.comm._mailbox import INLINE_BYTES
 from collectives.comm._waiting import Wait
 
 from ._work import Background, Finished, seconds_of
-
-_EAGER_BYTES = 3 << 10  # a message this short leaves without waiting for its receiver
 
 
 class Messages:
@@ -54,7 +53,7 @@ class Messages:
         with self._lock:
             if dest in self._last_send and self._last_send[dest].is_completed():
                 del self._last_send[dest]
-            at_once = x.nbytes <= _EAGER_BYTES or dest == comm.rank or not comm._threads_allowed
+            at_once = x.nbytes <= INLINE_BYTES or dest == comm.rank or not comm._threads_allowed
             if dest in self._last_send or not at_once:
                 if dest not in self._threads:
                     self._threads[dest] = ThreadPoolExecutor(1, "collectives-send")

@@ -110,10 +110,9 @@ PyObject *fused_shortcut(Segment *segment, Request *request) {
         }
     }
     if ((done = done && all_apart(operands, count))) {
-        bool writes = record->call == ALL_REDUCE || record->root != segment->team.rank;
         begin(segment, request->name, record->nbytes);
         done = finish(segment, request, run_batches(segment, *record, operands, count)) &&
-               !(writes && mark_written(operands, count));
+               !mark_written(operands, count);
     }
     PyMem_Free(operands);
     Py_DECREF(items);

@@ -70,8 +70,8 @@ INLINE void prefetch_block(const char *block) {
 #define WRAPPING_MULTIPLY EACH(a[i] *= 1u * b[i]) /* 1u: narrow types would promote to signed int */
 #define LEAST EACH(a[i] = a[i] < b[i] ? a[i] : b[i])
 #define GREATEST EACH(a[i] = a[i] > b[i] ? a[i] : b[i])
-#define LEAST_OR_NAN EACH(a[i] = (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i])
-#define GREATEST_OR_NAN EACH(a[i] = (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i])
+#define LEAST_OR_NAN EACH(a[i] = ((a[i] < b[i]) | (a[i] != a[i])) ? a[i] : b[i])
+#define GREATEST_OR_NAN EACH(a[i] = ((a[i] > b[i]) | (a[i] != a[i])) ? a[i] : b[i])
 
 /* Two inputs get a loop of their own, which keeps its pointers in registers. */
 #define KERNEL(name, format, Lane, item_bytes, combine, divides)                                   \

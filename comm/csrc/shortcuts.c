@@ -76,8 +76,6 @@ static PyObject *broadcast_shortcut(Segment *segment, Request *request) {
     describe(&request->record, &x, x.nbytes);
     begin(segment, request->name, x.nbytes);
     Outcome outcome = broadcast(&segment->team, &request->record, x.data, x.nbytes);
-    if (is_root)
-        return finish(segment, request, outcome) ? Py_NewRef(x.object) : NULL;
     return result(segment, request, outcome, &x);
 }
 

@@ -17,7 +17,8 @@ def test_wrapping_a_users_communicator(tmp_path):
             waiting = theirs.irecv(source=1 - theirs.rank)  # any tag: it would catch our traffic
             with cc.MPICommunicator(theirs) as comm:
                 assert cc.all_gather(comm, np.array([world.rank])).tolist() == [2, 0]
-                assert cc.send_recv(comm, np.array(world.rank), 1 - comm.rank, 1 - comm.rank) == 2 - world.rank
+                peer = 1 - comm.rank
+                assert cc.send_recv(comm, np.array(world.rank), peer, peer) == 2 - world.rank
             theirs.send("mine", 1 - theirs.rank)
             assert waiting.wait() == "mine"
         for wrong in (lambda: cc.MPICommunicator(MPI.COMM_NULL), lambda: cc.all_reduce(world, np.ones(1))):
@@ -39,7 +40,8 @@ PATHS = """
     for length in (2, 100_000):
         assert cc.all_reduce(comm, np.ones(length)).min() == 2
     if comm.rank == 0:
-        print({path: count for path, count in comm.stats()["paths"].items() if count}, comm._presence.shortcuts_taken)
+        paths = {path: count for path, count in comm.stats()["paths"].items() if count}
+        print(paths, comm._presence.shortcuts_taken)
 """
 
 
@@ -78,7 +80,7 @@ def test_topology_files_at_init(tmp_path):
             Topology.tree(3, arity=1).save("line.json")
             Topology.ring(4).save("four.json")
         cc.barrier(first)
-        for topology in ("four.json", "absent.json" if first.rank else "line.json", None if first.rank else "line.json"):
+        for topology in ["four.json", *(["absent.json", None] if first.rank else ["line.json"] * 2)]:
             try:
                 cc.init(topology=topology)
             except cc.DistributedError as error:
@@ -88,7 +90,8 @@ def test_topology_files_at_init(tmp_path):
         assert comm.topology.bandwidth(0, 2) == 0
         ends = comm.split(comm.rank % 2)
         for algorithm in (None, "ring", "tree", "all_to_all"):
-            assert (cc.all_reduce(comm, np.arange(50_000), algorithm=algorithm) == 3 * np.arange(50_000)).all()
+            x = np.arange(50_000)
+            assert (cc.all_reduce(comm, x.copy(), algorithm=algorithm) == 3 * x).all()
             assert cc.all_reduce(ends, np.ones(9), algorithm=algorithm)[8] == ends.size
         """,
     )

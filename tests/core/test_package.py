@@ -52,7 +52,7 @@ def test_numpy_users_load_nothing_heavy():
 def test_only_the_intended_names_are_public():
     for name in cc.__all__:
         assert getattr(cc, name).__doc__, name
-    assert {name for name in vars(cc) if not name.startswith("_")} - set(cc.__all__) <= {
+    assert {name for name in vars(cc) if name[0].isalpha()} - set(cc.__all__) <= {
         *("comm", "topology", "testing", "torch_backend")
     }
 

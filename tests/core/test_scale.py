@@ -30,8 +30,8 @@ def test_over_two_gibibytes(tmp_path, shared_memory):
                 np.add(row[: len(block)], np.uint8((number + offset) % 256), out=block)
 
         def holds(offset, times=1):
-            want = lambda number, block: (row[: len(block)] * np.uint8(times)) + np.uint8((number * times + offset) % 256)
-            return all(np.array_equal(block, want(number, block)) for number, block in enumerate(blocks))
+            want = lambda number: row * np.uint8(times) + np.uint8((number * times + offset) % 256)
+            return all(np.array_equal(block, want(n)[: len(block)]) for n, block in enumerate(blocks))
 
         for algorithm in [None] if os.environ["COLLECTIVES_SHARED_MEMORY"] == "1" else [None, "native"]:
             fill(comm.rank)

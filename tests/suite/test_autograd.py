@@ -24,7 +24,7 @@ def test_a_leaf_is_reduced_as_data(comm, wrap):
             loss.backward()
 
 
-@pytest.mark.parametrize("algorithm", ["tree"])
+@pytest.mark.parametrize("algorithm", [None, "tree"])
 def test_a_broadcast_bumps_the_version_on_the_root_too(comm, algorithm):
     for wrap in (lambda x: x, lambda x: [x]):
         x = torch.nn.Parameter(leaf(comm, 3))

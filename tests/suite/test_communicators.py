@@ -17,7 +17,7 @@ def test_attributes(comm):
 
 
 def test_split_groups_by_color_and_orders_by_key(comm, lib):
-    for color in (lambda rank: rank % 2, lambda rank: -(rank // 2), lambda rank: 10**20):
+    for color in (lambda rank: rank % 2 == 0, lambda rank: -(rank // 2), lambda rank: 10**20):
         members = [rank for rank in reversed(range(comm.size)) if color(rank) == color(comm.rank)]
         with comm.split(color(comm.rank), key=-comm.rank) as part:
             assert (part.rank, part.size, part.backend) == (
