@@ -2,7 +2,7 @@
 
 import marshal
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ._core import Segment
 
-P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
 
 _INBOX_BYTES = 1 << 16
@@ -61,13 +61,13 @@ class Rounds:
             if bandwidth := max(topology.bandwidth(me, peer), topology.bandwidth(peer, me)):
                 self._pieces[peer] = min(max(int(bandwidth * _PIECE_SECONDS), _SHORTEST_PIECE), PIECE_BYTES)
 
-    def step(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def step(self, action: Callable[[*Ts], T], *args: *Ts) -> T:
         """Run one collective step. If it breaks off, so does the communicator."""
         presence = self._presence
         presence.check(self.call or "collective")
         presence.in_collective = True
         try:
-            result = action(*args, **kwargs)
+            result = action(*args)
             presence.steps_in_python += 1
             return result
         except BaseException as error:
@@ -78,9 +78,10 @@ class Rounds:
 
     def share(self, blob: bytes) -> list[bytes]:
         """Every rank's bytes, in rank order. No rank returns before all have called."""
-        return self.step(self._share, blob)
+        segment = self._segment
+        return self.step(segment.share if segment and self._one_group else self._share_by_hosts, blob)
 
-    def _share(self, blob: bytes) -> list[bytes]:
+    def _share_by_hosts(self, blob: bytes) -> list[bytes]:
         segment = self._segment
         blobs = segment.share(blob) if segment else [blob]
         if self._one_group:

@@ -80,8 +80,10 @@ def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bo
     """Collective: give each host that has several ranks a segment, or raise SharingError."""
     group = next(ranks for ranks in hosts if rank in ranks)
     private, shared = cache_bytes(2, 1 << 20), cache_bytes(3, 32 << 20)
-    # Two slots of ours and two of a peer's fit in the private cache.
-    slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or min(private // 4, 1 << 19)
+    # Two slots of ours and two of a peer's fit in the private cache. Ranks that take turns on a core
+    # cannot keep it anyway, and gain more from fewer rounds.
+    fitting = min(private // (2 if crowded else 4), 1 << 19)
+    slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or fitting
     views = [marshal.loads(blob) for blob in rounds.share(marshal.dumps((_obstacle(), slot_bytes, crowded)))]
     _raise_any([view[0] for view in views])
     slot_bytes = max(min(views[peer][1] for peer in group), _CELL_BYTES * len(group))
@@ -92,7 +94,7 @@ def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bo
     mappings = map_blocks(rounds.share, nbytes, group[:1] if len(group) > 1 else [])
     # Adding all slots saves a round, but has every rank read everything. When ranks outnumber cores,
     # a round costs a context switch for each.
-    one_round_bytes = slot_bytes // (4 if crowded else 16) // len(group)
+    one_round_bytes = slot_bytes // (8 if crowded else 16) // len(group)
     uncached_bytes = max(shared // len(group), 16 * slot_bytes)
     # A spin is about 25 ns. Waits that include a network round trip are not worth spinning for.
     spins = 16 if len(hosts) > 1 else 250 if crowded else 4000

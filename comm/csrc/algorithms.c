@@ -132,17 +132,24 @@ Outcome all_reduce_mapped(Team *team, const Record *record, char *const *arrays,
     return meet(team, NULL);
 }
 
+/* Where `writer` leaves `piece` bytes for `reader`: in the flag's line if all its pieces fit there. */
+static inline char *handover(const Team *team, int writer, int reader, uint64_t round, size_t piece) {
+    Slot *slot = slot_of(team, writer, round);
+    return piece * (size_t)(team->size - 1) <= sizeof slot->few
+               ? cell(slot->few, writer, reader, piece)
+               : traded_cell(team, writer, reader, round, widest_cell(team));
+}
+
 Outcome reduce_scatter(Team *team, const Record *record, const char *in, char *out, const size_t *cuts) {
     int me = team->rank, size = team->size;
     size_t longest = longest_share(team, cuts), piece = least(widest_cell(team), longest);
-    size_t width = piece < LINE ? piece : (piece + LINE - 1) / LINE * LINE, used = width * (size_t)(size - 1);
     const char *ins[size];
     size_t at = 0;
     do {
         for (int rank = 0; rank < size; rank++) {
             size_t length = window(cuts[rank + 1] - cuts[rank], at, piece);
             if (rank != me && length)
-                copy(cell(payload(next_slot(team), used), me, rank, width), in + cuts[rank] + at, length);
+                copy(handover(team, me, rank, team->round + 1, piece), in + cuts[rank] + at, length);
         }
         Outcome outcome = meet(team, at ? NULL : record);
         if (outcome != DONE)
@@ -153,7 +160,7 @@ Outcome reduce_scatter(Team *team, const Record *record, const char *in, char *o
             continue;
         char *result = out + at;
         for (int rank = 0; rank < size; rank++) {
-            char *theirs = cell(payload(posted_slot(team, rank), used), rank, me, width);
+            char *theirs = handover(team, rank, me, team->round, piece);
             ins[rank] = rank == me ? in + cuts[me] + at : theirs;
             if (rank != me && cuts[size] >= team->uncached_bytes)
                 result = theirs;

@@ -57,7 +57,7 @@ static inline size_t slot_stride(size_t slot_bytes) {
 }
 
 static inline size_t team_bytes(int size, size_t slot_bytes) {
-    return PAGE + 2 * (size_t)size * slot_stride(slot_bytes);
+    return PAGE + 3 * (size_t)size * slot_stride(slot_bytes);
 }
 
 static inline Lobby *lobby(const Team *team) { return (Lobby *)team->memory; }
@@ -75,6 +75,13 @@ static inline Slot *posted_slot(const Team *team, int rank) { return slot_of(tea
 static inline char *lasting_data(const Team *team, int rank, uint64_t round) {
     size_t half = team->size == 2 ? (size_t)rank : 0;
     return slot_of(team, rank, round)->data + half * slot_stride(team->slot_bytes);
+}
+
+/* After the slots, each pair of ranks has two cells of `width` bytes, which it trades as two ranks trade slots. */
+static inline char *traded_cell(const Team *team, int writer, int reader, uint64_t round, size_t width) {
+    int row = round % 2 ? reader : writer, column = round % 2 ? writer : reader;
+    size_t index = 2 * (size_t)team->size + (size_t)row;
+    return team->memory + PAGE + index * slot_stride(team->slot_bytes) + (size_t)(column - (column > row)) * width;
 }
 
 static inline char *payload(Slot *slot, size_t nbytes) {
