@@ -9,8 +9,9 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from collectives._arrays import allocate
+from collectives._arrays import allocate, wrap
 from collectives._arrays.tensor import CUPY, NUMPY, TORCH, Tensor
+from collectives.comm._buffer import host_scratch
 from collectives.comm._dtypes import DTYPES, DType
 from collectives.comm._errors import MismatchError
 
@@ -18,6 +19,7 @@ VERSION = 1
 MOST_DIMENSIONS = 64
 ON_HOST, ON_DEVICE = range(2)
 
+_POOLED_BYTES = 1 << 19  # from here on, a fresh array's page faults can cost more than its transfer
 _BY_ID = {dtype.id: dtype for dtype in DTYPES.values()}
 
 
@@ -55,6 +57,8 @@ class Header(NamedTuple):
 
     def allocate(self, comm: object, streams: Mapping[int, Any] | None = None) -> Tensor:
         """A tensor for the data. What comes from a GPU lands on the communicator's device."""
+        if self.library == NUMPY and self.nbytes >= _POOLED_BYTES:
+            return wrap(host_scratch(prod(self.shape), self.dtype).owner.reshape(self.shape))
         if self.device_kind == ON_HOST:
             return allocate(self.library, self.shape, self.dtype, "cpu")
         stream = streams.get(self.library) if streams else None
