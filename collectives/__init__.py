@@ -3,15 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ._init import init
-from ._operations.copies import all_gather, barrier, broadcast
-from ._operations.exchanges import all_to_all, gather, scatter
-from ._operations.messages import probe, recv, send, send_recv
-from ._operations.objects import all_gather_object, broadcast_object
-from ._operations.reductions import all_reduce, reduce, reduce_scatter
-from ._operations.shared import shared_zeros
 from .comm import Communicator, ReduceOp
-from .comm._calls import Handle
 from .comm._errors import (
     BackendUnavailableError,
     CollectiveTimeoutError,
@@ -21,30 +13,44 @@ from .comm._errors import (
     PeerLostError,
     UsageError,
 )
-from .comm._mpi import MPICommunicator
-from .comm._pool import empty_pool
-from .comm._threads import NoOpCommunicator
 
 # The rest loads on first use, which keeps the import quick and free of torch.
-_LAZY = {
-    "NCCLCommunicator": ".comm._nccl",
-    "GradientSync": "._training.gradient_sync",
-    "average_gradients": "._training.gradients",
-    "broadcast_state": "._training.state",
-    "batches": "._training.sampling",
-    "shard": "._training.sampling",
-    "lockstep": "._training.lockstep",
-    "balance": "._training.balance",
-    "profile": "._profile.recording",
-    "Device": ".comm._device",
-    "default_device": ".comm._inventory",
-    "devices": ".comm._inventory",
+_HOMES = {
+    "._init": ("init",),
+    "._operations.copies": ("all_gather", "barrier", "broadcast"),
+    "._operations.exchanges": ("all_to_all", "gather", "scatter"),
+    "._operations.messages": ("probe", "recv", "send", "send_recv"),
+    "._operations.objects": ("all_gather_object", "broadcast_object"),
+    "._operations.reductions": ("all_reduce", "reduce", "reduce_scatter"),
+    "._operations.shared": ("shared_zeros",),
+    "._profile.recording": ("profile",),
+    "._training.balance": ("balance",),
+    "._training.gradient_sync": ("GradientSync",),
+    "._training.gradients": ("average_gradients",),
+    "._training.lockstep": ("lockstep",),
+    "._training.sampling": ("batches", "shard"),
+    "._training.state": ("broadcast_state",),
+    ".comm._calls": ("Handle",),
+    ".comm._device": ("Device",),
+    ".comm._inventory": ("default_device", "devices"),
+    ".comm._mpi": ("MPICommunicator",),
+    ".comm._nccl": ("NCCLCommunicator",),
+    ".comm._pool": ("empty_pool",),
+    ".comm._threads": ("NoOpCommunicator",),
 }
+_LAZY = {name: home for home, names in _HOMES.items() for name in names}
 _SUBMODULES = ("testing", "torch_backend")
 
 if TYPE_CHECKING:
     from . import testing as testing
     from . import torch_backend as torch_backend
+    from ._init import init
+    from ._operations.copies import all_gather, barrier, broadcast
+    from ._operations.exchanges import all_to_all, gather, scatter
+    from ._operations.messages import probe, recv, send, send_recv
+    from ._operations.objects import all_gather_object, broadcast_object
+    from ._operations.reductions import all_reduce, reduce, reduce_scatter
+    from ._operations.shared import shared_zeros
     from ._profile.recording import profile
     from ._training.balance import balance
     from ._training.gradient_sync import GradientSync
@@ -52,9 +58,13 @@ if TYPE_CHECKING:
     from ._training.lockstep import lockstep
     from ._training.sampling import batches, shard
     from ._training.state import broadcast_state
+    from .comm._calls import Handle
     from .comm._device import Device
     from .comm._inventory import default_device, devices
+    from .comm._mpi import MPICommunicator
     from .comm._nccl import NCCLCommunicator
+    from .comm._pool import empty_pool
+    from .comm._threads import NoOpCommunicator
 else:
 
     def __getattr__(name: str) -> object:
