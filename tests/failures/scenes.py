@@ -124,7 +124,9 @@ def scene(source, ranks=2, places=("one host",), variants=None, **options):
 def press_ctrl_c(job):
     time.sleep(0.5)
     with suppress(ProcessLookupError):
-        job.send_signal(signal.SIGINT)
+        # Intel's mpirun is a shell script, and a terminal would signal the launcher under it as well.
+        launcher = psutil.Process(job.pid).children()[0] if jobs.VENDOR == "intel" else job
+        launcher.send_signal(signal.SIGINT)
 
 
 def _eventually(condition, seconds):

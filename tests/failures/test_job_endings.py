@@ -144,7 +144,7 @@ def test_a_rank_that_dies_in_a_transfer_ends_the_job_and_leaves_no_memory(ran):
     try:
         cc.all_reduce(comm, np.arange(4.0))
     except cc.CollectiveTimeoutError as error:
-        print(comm.rank, error.missing_ranks)
+        say(comm.rank, error.missing_ranks)
         VARIANT
     """,
     4,
