@@ -44,7 +44,7 @@ def test_on_real_ranks(failures, layout, check):
 
 
 def test_only_init_is_public():
-    assert [name for name in vars(cc.torch_backend) if not name.startswith("_")] == ["init"]
+    assert [name for name in vars(cc.torch_backend) if name[0].isalpha()] == ["init"]
 
 
 def test_it_needs_a_communicator_of_processes():
