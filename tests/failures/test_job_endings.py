@@ -88,6 +88,7 @@ def test_a_rank_that_closed_and_left_is_missed_by_the_next_init(ran):
     ran.ended_well("init: rank 1 exited without calling it")
 
 
+@pytest.mark.skipif(jobs.VENDOR == "openmpi", reason="its launcher may hang if a rank ends before MPI_Init")
 @scene(
     """
     if RANK == 1:
