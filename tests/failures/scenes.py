@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -68,6 +69,8 @@ class Scene:
             stderr=subprocess.PIPE,
             text=True,
         )
+        if jobs.VENDOR == "openmpi" and self.ranks:
+            threading.Thread(target=_end_idle_launcher, args=(job,), daemon=True).start()
         if self.meddle and _eventually(lambda: len(list(folder.glob("ready-*"))) == self.ranks, DEADLINE):
             self.meddle(job)
         done = jobs.finish(job, DEADLINE)
@@ -127,6 +130,17 @@ def press_ctrl_c(job):
         # Intel's mpirun is a shell script, and a terminal would signal the launcher under it as well.
         launcher = psutil.Process(job.pid).children()[0] if jobs.VENDOR == "intel" else job
         launcher.send_signal(signal.SIGINT)
+
+
+def _end_idle_launcher(job):
+    """Open MPI 5.0's launcher sometimes stays behind when all its ranks have ended."""
+    idle = 0
+    while job.returncode is None and idle < 30:
+        time.sleep(1)
+        with suppress(psutil.NoSuchProcess):
+            ranks = psutil.Process(job.pid).children()
+            idle = 0 if any(rank.status() != psutil.STATUS_ZOMBIE for rank in ranks) else idle + 1
+    job.kill()
 
 
 def _eventually(condition, seconds):
