@@ -14,8 +14,17 @@ USAGE
 
 fail() { echo "launch.sh: $1" >&2; exit 2; }
 
-root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
-venv=$(realpath -m "${COLLECTIVES_VENV:-$root/.venv}")
+# This script keeps to what macOS has too: bash 3.2, and no GNU options.
+script=${BASH_SOURCE[0]}
+[[ $script == /* ]] || script=$PWD/$script
+while [[ -L $script ]]; do
+    target=$(readlink "$script")
+    [[ $target == /* ]] || target=${script%/*}/$target
+    script=$target
+done
+root=$(cd -P "${script%/*}/" && pwd)
+venv=${COLLECTIVES_VENV:-$root/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
 ranks=4 testing=
 case ${1:-} in
     -h | --help) usage; exit ;;
@@ -43,9 +52,9 @@ install() {
 install run --editable "$root[mpich,torch]" scikit-learn
 export PATH=$venv/bin:$PATH
 if [[ $testing ]]; then
-    install test --editable "$root[test]" cupy-cuda13x
+    install test --editable "$root[test]" 'cupy-cuda13x; sys_platform == "linux"'
     cd "$root"
-    exec python -m pytest "$@"
+    exec python -m pytest ${1+"$@"}
 fi
 [[ $# -gt 0 ]] || set -- "$root/examples/train.py"
 exec mpirun -n "$ranks" python "$@"
