@@ -40,7 +40,7 @@ def map_blocks(share: Share, my_bytes: int, owners: Sequence[int]) -> "list[Mapp
         offer: tuple[str, int, int] | str | None = None
         try:
             if my_bytes:
-                descriptor = os.memfd_create("collectives")
+                descriptor = core.memfd_create()
                 stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, my_bytes)
                 offer = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, my_bytes

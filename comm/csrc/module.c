@@ -1,7 +1,10 @@
 /* The module collectives.comm._core. Its interface is described in _core.pyi. */
 #include "core.h"
 
+#include <linux/memfd.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 bool in_forked_child;
 
@@ -57,6 +60,12 @@ static PyObject *core_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args)
                                                             : NULL;
 }
 
+/* A Python that was built against an old C library, as conda's is, has no os.memfd_create. */
+static PyObject *core_memfd_create(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    long descriptor = syscall(SYS_memfd_create, "collectives", MFD_CLOEXEC);
+    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
+}
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "collectives.comm._core",
@@ -64,6 +73,7 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"fold", core_fold, METH_VARARGS, NULL},
         {"kernels", core_kernels, METH_VARARGS, NULL},
+        {"memfd_create", core_memfd_create, METH_NOARGS, NULL},
         {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},
         {"register_dtype", register_dtype, METH_VARARGS, NULL},
         {"register_tensor_types", register_tensor_types, METH_VARARGS, NULL},

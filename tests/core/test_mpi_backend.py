@@ -58,7 +58,12 @@ PATHS = """
             "{'fallback': 2} 0",
             1,
         ),
-        ("import os; os.memfd_create = lambda name: os.open('/no/such', 0)", {}, "{'fallback': 2} 0", 1),
+        (
+            "import os, collectives.comm._core as core; core.memfd_create = lambda: os.open('/no/such', 0)",
+            {},
+            "{'fallback': 2} 0",
+            1,
+        ),
     ],
 )
 def test_the_path_taken_and_the_one_warning(tmp_path, first, env, printed, warnings):
