@@ -9,7 +9,7 @@ from collectives.comm._backend import DEFAULT_TIMEOUT, Backend
 from collectives.comm._errors import BackendUnavailableError, UsageError
 from collectives.comm._member import usable_cores
 from collectives.comm._mpi import MPICommunicator
-from collectives.comm._process import refuse_in_child, refuse_torchrun
+from collectives.comm._process import no_mpi_job, refuse_in_child
 
 from ._compute_threads import cap_compute_threads
 
@@ -41,11 +41,16 @@ def init(
     if rank := _threads.current.rank:
         threads = _threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
         return _choice.seat_alone(threads, device)
-    refuse_in_child("init")
+    wants_a_job = names[0] != "noop"
+    if wants_a_job:
+        refuse_in_child("init")
     launcher = _launcher.detect()
     if names == ["auto"]:
-        refuse_torchrun(launcher)
+        if launcher and not launcher.starts_mpi:
+            raise no_mpi_job(launcher)
         names = ["nccl", "mpi"] if launcher else ["noop"]
+        if launcher and launcher.size is None and not launcher.started_several:
+            names.append("noop")  # a job of one rank needs no MPI, and this may be one
         if not launcher and device is None:
             device = _choice.usable_gpu()
     if "noop" in names:
@@ -59,17 +64,21 @@ def init(
     reasons = "; ".join(f"{name}: {reason}" for name, reason in outcome.passed_over.items())
     if comm is None and "noop" not in names:
         raise BackendUnavailableError(f"init: no back end could start. {reasons}")
-    comm = comm or _choice.seat_alone(_threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
-    if reasons:
-        apart = comm.backend == "noop" and launcher is not None and launcher.size > 1
-        _explain(comm, reasons, outcome.gpus_passed_over, apart)
-    unbound_cores = len(usable_cores())
-    if bind:
-        from ._binding import bind_near_device
+    apart = comm is None and launcher is not None and launcher.started_several
+    if comm is None:
+        if wants_a_job and not apart:
+            _launcher.warn_if_not_alone()
+        comm = _choice.seat_alone(_threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
+    with comm._starting():
+        if reasons:
+            _explain(comm, reasons, outcome.gpus_passed_over, apart)
+        unbound_cores = len(usable_cores())
+        if bind:
+            from ._binding import bind_near_device
 
-        bind_near_device(comm)
-    if isinstance(comm, MPICommunicator):
-        cap_compute_threads(comm._core_share, unbound_cores)
+            bind_near_device(comm)
+        if isinstance(comm, MPICommunicator):
+            cap_compute_threads(comm._core_share, unbound_cores)
     return comm
 
 

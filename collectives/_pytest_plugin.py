@@ -36,9 +36,26 @@ def _timeout(config: pytest.Config) -> float:
         raise pytest.UsageError(f"collectives_timeout must be a number of seconds, not {text!r}") from None
 
 
+def _backend(config: pytest.Config) -> str:
+    backend: str = config.getini("collectives_backend")
+    if _with_mpi(config) or backend == "noop":
+        return backend
+    launcher = _launcher.detect()
+    if launcher and launcher.started_several:
+        pytest.exit(
+            f"{launcher.describe()}, but without --with-mpi the comm fixture is rank 0 of 1 in each. "
+            f"Run `mpirun -n {launcher.size or 'N'} pytest --with-mpi`, or add `-o collectives_backend=noop` "
+            "if each process is meant to be alone",
+            pytest.ExitCode.USAGE_ERROR,
+        )
+    if launcher:
+        _launcher.warn_if_not_alone()
+    return "noop"
+
+
 def pytest_configure(config: pytest.Config) -> None:
     timeout, launcher = _timeout(config), _launcher.detect()
-    if _with_mpi(config) and launcher and launcher.size > 1:
+    if _with_mpi(config) and launcher and launcher.size != 1:
         config.pluginmanager.register(Pooling(timeout), _POOLING)
 
 
@@ -49,8 +66,7 @@ def comm(request: pytest.FixtureRequest) -> Iterator[Backend]:
     pooling = config.pluginmanager.get_plugin(_POOLING)
     if isinstance(pooling, Pooling):
         pooling.before_opening()
-    backend = config.getini("collectives_backend") if _with_mpi(config) else "noop"
-    with cc.init(backend, timeout=_timeout(config)) as opened:
+    with cc.init(_backend(config), timeout=_timeout(config)) as opened:
         if isinstance(pooling, Pooling):
             pooling.comm = opened
         yield opened

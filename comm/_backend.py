@@ -3,8 +3,8 @@
 import marshal
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -19,11 +19,12 @@ from ._buffer import Buffer
 from ._calls import Calls, Job
 from ._dtypes import ReduceOp
 from ._engine import Engine
-from ._errors import DistributedError, UsageError
+from ._errors import UsageError
 from ._member import Member, by_host
+from ._misuse import buffers_only
 from ._planned import PlannedEngine
 from ._pool import Bytes
-from ._presence import Presence
+from ._presence import Presence, could_not_start
 from ._protocol import Accept, Envelope, Meanwhile, Timeout, Transfers
 from ._rounds import Rounds
 from ._station import Station
@@ -55,15 +56,27 @@ class Backend:
         self._neighbours = next(ranks for ranks in self._hosts if self.rank in ranks)
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
         self.device = members[self.rank].device
-        self._presence = Presence(wire, station, [member.id for member in members], timeout)
-        self._rounds = Rounds(self._presence)
-        self._calls = Calls(self._rounds, self._threads_allowed)
-        self._calls.carry_bytes = _CARRIED_BYTES // self.size
-        self._calls.carry_path = self._calls.message_path = self._wire_path
         self._engines: dict[str | None, Engine] = {}
         self._topology: Topology | None = None  # one that the user gave
         self._host: Any = None
+        self._presence = Presence(wire, station, [member.id for member in members], timeout)
+        with self._starting():
+            self._rounds = Rounds(self._presence)
+            self._calls = Calls(self._rounds, self._threads_allowed)
+        self._calls.carry_bytes = _CARRIED_BYTES // self.size
+        self._calls.carry_path = self._calls.message_path = self._wire_path
+        station.communicators.add(self)
         weakref.finalize(self, station.orphans.append, self._presence).atexit = False
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Guards a part of the set-up. If it fails here, the other ranks are told why and stop waiting."""
+        try:
+            yield
+        except BaseException as error:
+            for comm in (self, self.host):
+                comm._presence.close(could_not_start(error))
+            raise
 
     def _connect(self, parent: Self | None) -> None:
         """Collective: set up whatever else the back end needs, once all ranks are known to be here."""
@@ -78,13 +91,10 @@ class Backend:
             digest = self._topology.fingerprint[:12] if self._topology else "detected"
             return Job({"the topology": digest}, lambda notes: None)
 
-        try:
+        with self._starting():
             self._calls.run("init", prepare)
             self._connect(None)
-            self._open_host()
-        except DistributedError:
-            self._presence.close("could not start")
-            raise
+        self._open_host()
         self._rounds.calls_made = 0
         self._calls.ledger.calls.clear()
         self._calls.ledger.bytes.clear()
@@ -94,7 +104,9 @@ class Backend:
         self._rounds.fit_pieces(topology)
 
     def _open_host(self) -> None:
-        self._host = self._spawn(self._neighbours)
+        with self._starting():
+            self._rounds.share(b"")  # making a wire cannot be interrupted, so learn that no rank has failed
+            self._host = self._spawn(self._neighbours)
 
     def _spawn(self, ranks: Sequence[int]) -> Self | None:
         """Collective: the communicator of `ranks`, or None for no ranks."""
@@ -106,11 +118,12 @@ class Backend:
         child = type(self).__new__(type(self))
         child._threads_allowed = self._threads_allowed
         child._open(wire, self._presence.station, [self._members[rank] for rank in ranks], timeout)
-        child._calls.ledger.descend_from(self._calls.ledger)
-        if self._topology:
-            with suppress(UsageError):  # they are linked only through other ranks; the network will route
-                child._use_topology(self._topology.subset(ranks))
-        child._connect(self)
+        with child._starting():
+            child._calls.ledger.descend_from(self._calls.ledger)
+            if self._topology:
+                with suppress(UsageError):  # they are linked only through other ranks; the network will route
+                    child._use_topology(self._topology.subset(ranks))
+            child._connect(self)
         return child
 
     @property
@@ -148,12 +161,15 @@ class Backend:
         """Collective: zeroed memory that all ranks can reduce in place, if the back end has any."""
         return None
 
+    @buffers_only
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp, algorithm: str | None = None) -> None:
         self._rounds.step(self._engine(algorithm, source).all_reduce, source, target, op)
 
+    @buffers_only
     def broadcast(self, buffer: Buffer, root: int, algorithm: str | None = None) -> None:
         self._rounds.step(self._engine(algorithm, buffer).broadcast, buffer, root)
 
+    @buffers_only
     def reduce_scatter(
         self,
         source: Buffer,
@@ -164,18 +180,22 @@ class Backend:
     ) -> None:
         self._rounds.step(self._engine(algorithm, source).reduce_scatter, source, target, counts, op)
 
+    @buffers_only
     def all_gather(
         self, source: Buffer, target: Buffer, counts: Sequence[int], algorithm: str | None = None
     ) -> None:
         self._rounds.step(self._engine(algorithm, source).all_gather, source, target, counts)
 
+    @buffers_only
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:
         self._calls.ledger.took(self._wire_path, "all_to_all")
         self._rounds.step(self._rounds.transfer, sends, recvs)
 
+    @buffers_only
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
         _messages.send(self._presence, header, data, dest, tag, meanwhile)
 
+    @buffers_only
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: Timeout = ...) -> Envelope:
         presence = self._presence
         return _messages.recv(presence, source, tag, accept, presence.timeout if timeout is ... else timeout)
@@ -235,6 +255,11 @@ class Backend:
             self._host._calls.drain()
             self._host._leave(reason)
 
+    def _drop_background_calls(self, error: BaseException) -> None:
+        """End the calls that are still queued, which may wait for ever, by failing the communicator."""
+        if not self._calls.idle:
+            self._presence.fail(error)
+
     def __enter__(self) -> Self:
         return self
 
@@ -245,8 +270,7 @@ class Backend:
             self.close()
         elif not self._presence.in_child:
             for comm in (self, self.host):
-                if not comm._calls.idle:
-                    comm._presence.fail(error)
+                comm._drop_background_calls(error)
             self._leave(f"has closed the communicator after {type(error).__name__}: {error}")
 
     def __reduce__(self) -> Any:

@@ -36,9 +36,9 @@ def _checked(device: Any) -> Device | None:
 def seat_alone(comm: Backend, device: object) -> Backend:
     """Give a device to a communicator whose ranks are all in this process."""
     try:
-        chosen = _checked(device)
+        with comm._starting():
+            chosen = _checked(device)
     except DistributedError as error:
-        comm._leave(f"could not start: {error}")
         raise named("init", error) from None
     if chosen and chosen != CPU:
         _nccl_startup.make_current(chosen)
@@ -65,13 +65,10 @@ def start(
             None, {name: str(error) if name == "mpi" else f"it needs MPI: {error}" for name in names}
         )
 
-    try:
+    with comm._starting():
         report = _nccl_startup.examine(chosen) if names[0] == "nccl" else Report(False)
         reports = _vote(comm, {"the back end": ", ".join(names), "bind": bind}, report, refusal)
         outcome = _try_nccl(comm, reports, topology, timeout) if names[0] == "nccl" else Outcome(None, {})
-    except BaseException:
-        comm._leave("could not start")
-        raise
     if outcome.comm or "mpi" not in names:
         comm.close()
         return outcome

@@ -18,6 +18,7 @@ from ._waiting import nap_after
 #: What one rank's fault causes on the others, from the most telling to the least.
 ECHOES = (MismatchError, CollectiveTimeoutError, PeerLostError)
 
+_OUTPUT_DELAY = 0.2  # seconds for the launcher to forward a rank's last words before the job ends
 _SUSPECT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
 _BYSTANDER_GRACE = 60  # and the least that it gives the others, which may be saving their work
 
@@ -44,8 +45,10 @@ class Ending:
         self._pid, self._rank, self._size = os.getpid(), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self._previous_hook = sys.excepthook
         self._child_status: object = None
+        self._abort_status = 0
         if self._size > 1:
             sys.excepthook = self._on_exception
+            self._watch_abort_status()
         if finalize is None:
             os.register_at_fork(after_in_child=self._watch_child_status)
         _AfterAtexit(self._on_exit)
@@ -75,6 +78,10 @@ class Ending:
             return
         if self._size > 1 and (error := _uncaught()):  # a later hook has replaced ours
             self._end_job(error)
+        if self._abort_status:  # mpi4py aborts the job after Python's last destructor
+            announce(self._rank, f"exits with status {self._abort_status}; ending the job")
+            time.sleep(_OUTPUT_DELAY)
+            return
         self._leave()
         if self._finalize:
             self._finalize()
@@ -84,11 +91,11 @@ class Ending:
         self._abort(
             report or f"uncaught {type(error).__name__}; ending the job",
             128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-            delay=0.7 if isinstance(error, ECHOES) else 0.2,
+            delay=0.7 if isinstance(error, ECHOES) else _OUTPUT_DELAY,
         )
 
-    def _abort(self, text: str, status: int = 1, delay: float = 0.2) -> NoReturn:
-        """Print `text` and end every rank. The delay lets the launcher forward the output."""
+    def _abort(self, text: str, status: int = 1, delay: float = _OUTPUT_DELAY) -> NoReturn:
+        """Print `text` and end every rank."""
         try:
             announce(self._rank, text)
             time.sleep(delay)
@@ -123,6 +130,22 @@ class Ending:
             self._end_job(error, _report(error))
         if suspects - station.exited:  # they closed the communicator, but may never reach MPI_Finalize
             signal.alarm(2 * _SUSPECT_GRACE)
+
+    def _watch_abort_status(self) -> None:
+        """Under `python -m mpi4py`, a non-zero exit status ends the job, so the rank must wait for nobody.
+        mpi4py has no way to read that status back, so this listens as it is set."""
+        usual = self._mpi._set_abort_status
+
+        def set_abort_status(status: int) -> None:
+            if os.getpid() != self._pid:  # a forked child must not end its parent's job
+                return
+            self._abort_status = status
+            usual(status)
+            if status and not self._mpi.Is_finalized():
+                for comm in list(self._station.communicators):
+                    comm._drop_background_calls(SystemExit(status))
+
+        self._mpi._set_abort_status = set_abort_status
 
     def _watch_child_status(self) -> None:
         usual_exit = sys.exit

@@ -1,5 +1,6 @@
 """What ranks learn about each other at start-up."""
 
+import fnmatch
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,11 +24,11 @@ def usable_cores() -> frozenset[int]:
 
 def numa_node(cores: frozenset[int]) -> int | None:
     """The NUMA node that holds all these cores, if one does."""
-    nodes = {
-        int(path.name.removeprefix("node"))
-        for core in cores
-        for path in Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")
-    }
+    nodes: set[int] = set()
+    for core in cores:
+        with suppress(FileNotFoundError, PermissionError):
+            names = os.listdir(f"/sys/devices/system/cpu/cpu{core}")
+            nodes.update(int(name.removeprefix("node")) for name in fnmatch.filter(names, "node[0-9]*"))
     return nodes.pop() if len(nodes) == 1 else None
 
 

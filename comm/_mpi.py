@@ -1,20 +1,21 @@
 """The MPI back end: a host's ranks meet in shared memory, and hosts meet over MPI."""
 
 import os
-import time
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ._backend import DEFAULT_TIMEOUT, Backend, initial_timeout
 from ._engine import Engine
-from ._errors import CollectiveTimeoutError, PeerLostError, UsageError, name_ranks
+from ._errors import UsageError
 from ._extension import HAVE_CORE, core
-from ._member import Member, cores_per_rank, is_crowded, numa_node, usable_cores
+from ._launcher import warn_if_not_alone
+from ._member import cores_per_rank, is_crowded
+from ._mpi_meeting import duplicate, introduce
 from ._pool import POOL, Bytes
 from ._process import STATION, start_mpi
 from ._shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
-from ._waiting import nap_after
+from ._threads import current
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -40,6 +41,11 @@ class MPICommunicator(Backend):
     def _start(
         self, mpi_comm: "MPI.Intracomm | None", topology: "TopologySource", timeout: float | None, device: str
     ) -> None:
+        if current.rank and current.rank.station.job_size > 1:
+            raise UsageError(
+                f"{type(self).__name__}: the ranks of testing.run are threads, which MPI cannot tell apart. "
+                "Use the communicator that testing.run passes in, or collectives.init()"
+            )
         world = start_mpi(initial_timeout(timeout))
         from mpi4py import MPI
 
@@ -49,9 +55,11 @@ class MPICommunicator(Backend):
             mpi_comm = world
         if not isinstance(mpi_comm, MPI.Comm) or not mpi_comm or mpi_comm.Is_inter():
             raise UsageError(f"MPICommunicator needs a live mpi4py intracommunicator, not {mpi_comm!r}")
-        comm = _duplicate(mpi_comm, initial_timeout(timeout))
+        if world.size == 1 and mpi_comm != MPI.COMM_SELF:
+            warn_if_not_alone()
+        comm = duplicate(mpi_comm, initial_timeout(timeout))
         self._threads_allowed = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        self._open(MPIWire(comm), STATION, _introduce(comm, device), initial_timeout(timeout))
+        self._open(MPIWire(comm), STATION, introduce(comm, device), initial_timeout(timeout))
         self._settle(topology, timeout)
 
     def _connect(self, parent: Self | None) -> None:
@@ -98,47 +106,3 @@ class MPICommunicator(Backend):
         memory: Bytes = np.frombuffer(self._segment.region(tuple(mappings)), np.uint8)
         POOL.account(memory, nbytes, "shared")
         return memory
-
-
-def _duplicate(mpi_comm: "MPI.Intracomm", timeout: float | None) -> "MPI.Intracomm":
-    """Wait for all ranks without burning a core. There is no wire yet on which to ask who is missing."""
-    from mpi4py import MPI
-
-    ids = _world_ranks(mpi_comm)
-    comm, request = mpi_comm.Idup()
-    start = time.monotonic()
-    while not any(request.Test() for _ in range(16)):
-        waited = time.monotonic() - start
-        STATION.progress()
-        if gone := [rank for rank, id in enumerate(ids) if id in STATION.exited]:
-            raise PeerLostError(f"init: {name_ranks(gone)} exited without calling it")
-        if timeout is not None and waited > max(timeout, 10):  # processes start at different speeds
-            raise CollectiveTimeoutError(f"init: not all {len(ids)} ranks called it within {waited:.0f} s")
-        time.sleep(nap_after(waited))
-    return MPI.Intracomm(comm)
-
-
-def _world_ranks(comm: "MPI.Intracomm") -> list[int]:
-    from mpi4py import MPI
-
-    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    ranks = group.Translate_ranks(None, world)
-    group.Free()
-    world.Free()
-    return ranks
-
-
-def _introduce(comm: "MPI.Intracomm", device: str) -> list[Member]:
-    """A host is whatever MPI says can share memory; its name only labels it."""
-    from mpi4py import MPI
-
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    leader = node.bcast(comm.rank)
-    node.Free()
-    cores = usable_cores()
-    me = Member(MPI.COMM_WORLD.rank, MPI.Get_processor_name(), numa_node(cores), cores, device)
-    leaders, members = zip(*comm.allgather((leader, me)), strict=True)
-    names = {leader: members[leader].host for leader in leaders}
-    if len(set(names.values())) < len(names):
-        names = {leader: f"{name}/{number}" for number, (leader, name) in enumerate(names.items())}
-    return [member._replace(host=names[leader]) for leader, member in zip(leaders, members, strict=True)]

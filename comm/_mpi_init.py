@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from ._ending import announce
 from ._errors import name_ranks
@@ -28,19 +29,21 @@ def initialize(launcher: Launcher | None, timeout: float | None) -> None:
     import mpi4py
     from mpi4py import MPI
 
-    level = getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper() if mpi4py.rc.threads else 'SINGLE'}")
     with ExitStack() as stack:
-        if launcher and launcher.size > 1:
+        if launcher and launcher.size != 1:
             over = threading.Event()
             stack.callback(over.set)
             threading.Thread(target=_watch, args=(launcher, timeout, over), daemon=True).start()
         in_main = threading.current_thread() is threading.main_thread()
         if in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
-        if status := ctypes.CDLL(MPI.__file__).MPI_Init_thread(
-            None, None, level, ctypes.byref(ctypes.c_int())
-        ):
-            raise RuntimeError(f"MPI_Init_thread returned error {status}")
+        if mpi4py.rc.threads:
+            level = getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}")
+            status = _function("MPI_Init_thread")(None, None, level, ctypes.byref(ctypes.c_int()))
+        else:
+            status = _function("MPI_Init")(None, None)
+        if status:
+            raise RuntimeError(f"MPI could not start: error {status}")
     handlers = {"exception": MPI.ERRORS_RETURN, "abort": MPI.ERRORS_ABORT, "fatal": MPI.ERRORS_ARE_FATAL}
     if handler := handlers.get(mpi4py.rc.errors):
         MPI.COMM_WORLD.Set_errhandler(handler)
@@ -49,9 +52,26 @@ def initialize(launcher: Launcher | None, timeout: float | None) -> None:
 
 def finalize_last() -> None:
     """Have MPI finalised when mpi4py would do it: after Python's last destructor."""
+    ctypes.pythonapi.Py_AtExit(_function("MPI_Finalize"))
+
+
+def would_abort(launcher: Launcher) -> bool:
+    """Whether MPI_Init is sure to end the process, because the library cannot talk to this launcher."""
     from mpi4py import MPI
 
-    ctypes.pythonapi.Py_AtExit(ctypes.CDLL(MPI.__file__).MPI_Finalize)
+    if launcher.name == OPEN_MPI:
+        return MPI.get_vendor()[0] in ("MPICH", "Intel MPI")
+    only_pmix = "PMIX_RANK" in os.environ and not {"PMI_FD", "PMI_PORT"} & os.environ.keys()
+    build = MPI.Get_library_version()  # MPICH's includes its configure options
+    plain_mpich = build.startswith("MPICH Version") and "pmi" not in build.lower()
+    return only_pmix and plain_mpich and _function("PMIx_Init") is None
+
+
+def _function(name: str) -> Any:
+    """The C function that mpi4py would call, or None. A preloaded profiler's comes before the library's."""
+    from mpi4py import MPI
+
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(MPI.__file__), name, None)
 
 
 def _watch(launcher: Launcher, timeout: float | None, over: threading.Event) -> None:
@@ -62,9 +82,8 @@ def _watch(launcher: Launcher, timeout: float | None, over: threading.Event) -> 
         if gone and gone == gone_before:
             error = f"PeerLostError: init: {gone} exited without calling it"
         elif timeout is not None and waited > max(timeout, _LEAST_TIMEOUT):
-            error = (
-                f"CollectiveTimeoutError: init: not all {launcher.size} ranks called it within {waited:.0f} s"
-            )
+            ranks = f"{launcher.size} ranks" if launcher.size else "ranks"
+            error = f"CollectiveTimeoutError: init: not all {ranks} called it within {waited:.0f} s"
         else:
             if waited > WARN_AFTER and not warned:
                 warned = True

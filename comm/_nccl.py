@@ -14,6 +14,7 @@ from ._device import Device
 from ._engine import Engine
 from ._errors import BackendUnavailableError, UsageError, name_ranks
 from ._inventory import require
+from ._misuse import buffers_only
 from ._mpi import MPICommunicator
 from ._planned import PlannedEngine
 from ._protocol import Accept, Envelope, Meanwhile, Timeout, Transfers
@@ -138,6 +139,7 @@ class NCCLCommunicator(MPICommunicator):
         planned = PlannedEngine(self.topology, plan, self.rank, partial(transfer, channel), ledger, "nccl")
         return NCCLEngine(channel, self.rank, self.size, algorithm, ledger, planned, self._make_engine(plan))
 
+    @buffers_only
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:
         from ._nccl_engine import transfer
 
@@ -149,9 +151,11 @@ class NCCLCommunicator(MPICommunicator):
         self._calls.ledger.took("nccl", "all_to_all")
         self._rounds.step(transfer, self._start_nccl(), sends, recvs)
 
+    @buffers_only
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
         self._courier.send(header, data, dest, tag, meanwhile)
 
+    @buffers_only
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: Timeout = ...) -> Envelope:
         return self._courier.recv(source, tag, accept, self._presence.timeout if timeout is ... else timeout)
 

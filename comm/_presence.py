@@ -20,6 +20,7 @@ IN_CHILD = (
     "this process is a child of a rank (a DataLoader worker?), and only the rank itself can communicate. "
     "Pass the rank and size to the child as plain numbers"
 )
+NOT_STARTED = "could not start"
 _LONGEST_REASON = 1000  # characters; a notice must fit in one letter
 
 _forks = 0
@@ -31,6 +32,11 @@ def _count_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_count_fork)
+
+
+def could_not_start(error: BaseException) -> str:
+    """Completes "rank 1 ..." in the other ranks' errors."""
+    return f"{NOT_STARTED}: {type(error).__name__}: {error}".removesuffix(": ")
 
 
 class Goodbye(NamedTuple):
@@ -73,8 +79,8 @@ class Presence:
         self._said_final = False
         self._failures_seen: dict[Presence, int] = {}  # other lines that failed, with our steps back then
         with station.lock:
-            self._lifeline = len(ids) == station.job_size > 1 and not station.has_lifeline
-            station.has_lifeline |= self._lifeline
+            self.is_lifeline = len(ids) == station.job_size > 1 and not station.has_lifeline
+            station.has_lifeline |= self.is_lifeline
             for line in self._other_lines():
                 if line.failure:
                     self._note_failure(line)
@@ -106,13 +112,15 @@ class Presence:
         if self.closed:
             raise UsageError(f"{call}: the communicator is closed")
 
-    def call_roll(self, ranks: Sequence[int]) -> None:
-        """Ask ranks where they are. Those that are waiting, on any communicator, answer."""
+    def call_roll(self, ranks: Sequence[int], closed_too: bool = False) -> None:
+        """Ask ranks where they are. Those that are waiting, on any communicator, answer. On a lifeline,
+        so do those that have closed it."""
         with self.station.lock:
             self._roll_calls += 1
             self.answers.clear()
             for rank in ranks:
-                if rank not in self.goodbyes and not self._said_final:
+                listens = rank in self.still_open if closed_too else rank not in self.goodbyes
+                if listens and not self._said_final:
                     self.mailbox.notify(rank, RollCall(self._roll_calls))
 
     def fail(self, error: BaseException) -> None:
@@ -149,7 +157,7 @@ class Presence:
     def close(self, reason: str, exiting: bool = False) -> None:
         with self.station.lock:
             if not self._said_final and (exiting or not (self.failure or self.closed)):
-                self._said_final = exiting or not self._lifeline
+                self._said_final = exiting or not self.is_lifeline
                 self._tell(Goodbye(self.steps, reason, final=self._said_final, exiting=exiting))
             while self._failures_seen:
                 line, steps_then = self._failures_seen.popitem()

@@ -17,33 +17,33 @@ if TYPE_CHECKING:
 
 STATION = Station()
 
+NO_LIBRARY = "no MPI library could be loaded"
 _RANK_PID = "COLLECTIVES_RANK_PID"  # children inherit it along with the launcher's variables
 
 
 def refuse_in_child(call: str) -> None:
-    if _launcher.detect() is None:
+    launcher = _launcher.detect()
+    if launcher is None or not launcher.starts_mpi:
         return
-    multiprocessing = sys.modules.get("multiprocessing")
-    is_worker = multiprocessing and (
-        multiprocessing.parent_process() or getattr(multiprocessing.current_process(), "_inheriting", False)
-    )
-    if is_worker or os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid()):
+    if _launcher.in_multiprocessing_child() or os.environ.get(_RANK_PID, str(os.getpid())) != str(
+        os.getpid()
+    ):
         raise UsageError(f"{call}: {IN_CHILD}")
 
 
-def refuse_torchrun(launcher: _launcher.Launcher | None) -> None:
-    if launcher and launcher.name == _launcher.TORCHRUN:
-        raise LaunchError(
-            f"torchrun started {launcher.size} processes, but it starts no MPI job, so each would be rank 0 "
-            f"of 1. Use `mpirun -n {launcher.size} python ...` instead"
-        )
+def no_mpi_job(launcher: _launcher.Launcher) -> LaunchError:
+    return LaunchError(
+        f"{launcher.describe()}, but it starts no MPI job, so each would be rank 0 of 1. "
+        f"Use `mpirun -n {launcher.size} python ...` instead"
+    )
 
 
 def start_mpi(timeout: float | None = DEFAULT_TIMEOUT) -> "MPI.Intracomm":
     """Start MPI if need be, and return its world."""
     refuse_in_child("init")
     launcher = _launcher.detect()
-    refuse_torchrun(launcher)
+    if launcher and launcher.name == _launcher.TORCHRUN:
+        raise no_mpi_job(launcher)
     finalizes = _load_mpi()
     from mpi4py import MPI
 
@@ -51,15 +51,15 @@ def start_mpi(timeout: float | None = DEFAULT_TIMEOUT) -> "MPI.Intracomm":
         raise BackendUnavailableError("MPI has been finalised, and cannot start again in this process")
     library = MPI.get_vendor()[0]
     if not MPI.Is_initialized():
-        from ._mpi_init import initialize
+        from ._mpi_init import initialize, would_abort
 
-        if launcher and launcher.name == _launcher.OPEN_MPI and library in ("MPICH", "Intel MPI"):
-            raise _wrong_launcher(launcher, library)  # they would abort inside MPI_Init
+        if launcher and would_abort(launcher):
+            raise _wrong_launcher(launcher, library)
         initialize(launcher, timeout)
     if _guard_process(finalizes) != os.getpid():
         raise UsageError(f"init: {IN_CHILD}")
-    if launcher and launcher.size > 1 and MPI.COMM_WORLD.size == 1:
-        raise _wrong_launcher(launcher, library)
+    if launcher and launcher.started_several and MPI.COMM_WORLD.size == 1:
+        raise _wrong_launcher(launcher, library) if launcher.starts_mpi else no_mpi_job(launcher)
     if launcher:
         os.environ[_RANK_PID] = str(os.getpid())
     return MPI.COMM_WORLD
@@ -67,7 +67,7 @@ def start_mpi(timeout: float | None = DEFAULT_TIMEOUT) -> "MPI.Intracomm":
 
 def _wrong_launcher(launcher: _launcher.Launcher, library: str) -> LaunchError:
     return LaunchError(
-        f"{launcher.name} started {launcher.size} processes, but {library} cannot see them. "
+        f"{launcher.describe()}, but {library} cannot see {'them' if launcher.size else 'the job'}. "
         f"Use that library's own mpirun (look in {os.path.dirname(sys.executable)}), or point "
         "MPI4PY_LIBMPI at the launcher's library. Under Slurm, try `srun --mpi=pmix` or `--mpi=pmi2`"
     )
@@ -93,8 +93,7 @@ def _load_mpi() -> bool:
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise BackendUnavailableError(
-            f"no MPI library could be loaded ({reason}). Load your site's MPI, or "
-            "`pip install 'tensor-collectives[mpich]'`"
+            f"{NO_LIBRARY} ({reason}). Load your site's MPI, or `pip install 'tensor-collectives[mpich]'`"
         ) from error
     return usual["finalize"] is not False and not overruled
 

@@ -1,7 +1,11 @@
 """All the communicators of one rank, so that a wait on any of them keeps the others moving."""
 
 import threading
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakSet
+
+if TYPE_CHECKING:
+    from ._backend import Backend
 
 
 class Line(Protocol):
@@ -17,6 +21,7 @@ class Station:
         self.has_lifeline = False  # a line to all the job's ranks, which outlasts `close` to tell of exits
         self.lock = threading.RLock()  # guards every line's state
         self.lines: list[Line] = []
+        self.communicators: WeakSet[Backend] = WeakSet()
         self.orphans: list[Line] = []  # their communicators were garbage collected, at any moment
         self.exited: set[int] = set()  # the job-wide ids of the ranks that said they are exiting
         self.activity = "a collective"  # the latest long wait, for roll calls

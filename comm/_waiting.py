@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ._errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
-from ._presence import Goodbye, Presence
+from ._presence import NOT_STARTED, Goodbye, Presence
 from ._wire import Request, Wire
 
 WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
@@ -119,7 +119,8 @@ class Wait:
         verb = (
             first.reason.replace("has ", "have ", 1) if len(alike) > 1 and not first.failed else first.reason
         )
-        advice = "" if first.failed or self._peers else ". Every rank must make the same collective calls"
+        explained = first.failed or first.reason.startswith(NOT_STARTED)
+        advice = "" if explained or self._peers else ". Every rank must make the same collective calls"
         return PeerLostError(f"{self._what}: {name_ranks(alike)} {verb}{advice}")
 
     def _watch_clock(self, now: float, idle: float) -> None:

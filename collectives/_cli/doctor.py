@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
     except cc.DistributedError as error:
         if not terminal.speaks():
             raise
-        found += [findings.failed_start(error), *findings.of_this_rank(None)]
+        found += [findings.failed_start(error), *findings.lightning(error), *findings.of_this_rank(None)]
     else:
         found += _examine(comm, [str(warning.message) for warning in caught])
     _show(found)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import collectives as cc
@@ -16,6 +17,7 @@ from collectives.comm._backend import Backend
 from collectives.comm._errors import name_ranks
 from collectives.comm._extension import HAVE_CORE, core
 from collectives.comm._member import is_crowded
+from collectives.comm._process import NO_LIBRARY
 from collectives.comm._shared_memory import SWITCHED_OFF
 
 from . import units
@@ -38,7 +40,8 @@ class Finding(NamedTuple):
 
 def launcher() -> Finding:
     if found := _launcher.detect():
-        return Finding(OK, "launcher", f"{found.name}, with {units.count(found.size, 'rank')}")
+        size = units.count(found.size, "rank") if found.size else "a number of ranks that it does not give"
+        return Finding(OK, "launcher", f"{found.name}, with {size}")
     return Finding(OK, "launcher", "none. `mpirun -n 2 collectives doctor` checks a real job")
 
 
@@ -52,11 +55,31 @@ def failed_start(error: cc.DistributedError) -> Finding:
     return Finding(FATAL, "start-up", text, f"{remedy}.")
 
 
+def lightning(error: cc.DistributedError) -> list[Finding]:
+    """Installing this package brings mpi4py, which breaks Lightning as long as there is no MPI library."""
+    if NO_LIBRARY not in str(error) or not find_spec("mpi4py"):
+        return []
+    if not any(map(find_spec, ("lightning", "pytorch_lightning", "lightning_fabric"))):
+        return []
+    return [
+        Finding(
+            WARNING,
+            "Lightning",
+            "its Trainer imports mpi4py, and so dies with RuntimeError while there is no MPI library, "
+            "even in programs that do not use this package",
+            "Load your site's MPI, or pip install 'tensor-collectives[mpich]'.",
+        )
+    ]
+
+
 def backend(comm: Backend, warned: list[str]) -> Finding:
     text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(len(comm._hosts), 'host')}"
     if about_gpus := [warning.removeprefix("collectives: ") for warning in warned if "GPUs" in warning]:
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
         return Finding(WARNING, "back end", f"{text}; {about_gpus[0]}", remedy)
+    if comm.size == 1 and (sign := _launcher.sign_of_a_job()):
+        remedy = "If you started several processes, use the mpirun of the MPI library below."
+        return Finding(WARNING, "back end", f"{text}, though {sign}", remedy)
     return Finding(OK, "back end", text)
 
 

@@ -72,6 +72,18 @@ def test_a_missing_mpi_is_fatal_and_the_rest_is_still_checked(job, tmp_path):
     finding(done, "ok", "C core")
 
 
+def test_a_missing_mpi_is_said_to_break_lightning(job, tmp_path):
+    (tmp_path / "lightning.py").touch()  # the job runs in this folder, so it counts as installed
+    done = job(None, "doctor", env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, status=1)
+    assert all(text in finding(done, "warning", "Lightning") for text in ("RuntimeError", "[mpich]"))
+
+
+def test_a_launcher_that_gives_no_size_and_leaves_one_rank_is_a_warning(job):
+    done = job(None, "doctor", env={"ALPS_APP_PE": "0"})
+    assert "aprun" in finding(done, "ok", "launcher")
+    assert "without saying of how many" in finding(done, "warning", "back end")
+
+
 def test_torchrun_is_fatal(job):
     env = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
     assert "mpirun -n 2" in finding(job(None, "doctor", env=env, status=1), "fatal", "start-up")

@@ -161,3 +161,25 @@ def test_a_rank_that_never_finishes_a_test_ends_the_run(ran):
 def test_a_rank_that_quits_ends_the_run(ran):
     ran.ended_badly()
     assert "INTERNALERROR" not in ran.stdout + ran.stderr
+
+
+ONE_TEST = "def test_size(comm): assert comm.size == 1"
+
+
+@suite(2, tests=ONE_TEST)
+def test_the_fixture_refuses_a_launcher_without_the_option(ran):
+    ran.ended_badly()
+    assert "Run `mpirun -n 2 pytest --with-mpi`" in ran.stdout + ran.stderr
+    assert "passed" not in ran.stdout
+
+
+@suite(2, "-o", "collectives_backend=noop", tests=ONE_TEST)
+def test_each_process_may_be_alone_on_purpose(ran):
+    ran.ended_well()
+    assert ran.stdout.count("1 passed") == 2
+
+
+@suite(2, tests="import pytest\n@pytest.fixture\ndef comm(): return 1\ndef test_own(comm): assert comm == 1")
+def test_a_suite_with_its_own_comm_fixture_is_left_alone(ran):
+    ran.ended_well()
+    assert ran.stdout.count("1 passed") == 2
