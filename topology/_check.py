@@ -12,6 +12,7 @@ from ._errors import UsageError
 from ._links import integer
 from ._model import Topology
 from ._plan import OPERATIONS
+from ._quoting import quote
 from ._schedule import Send, Step
 
 _NOTHING = -1
@@ -31,7 +32,7 @@ def check(schedule: _Steps, topology: Topology, operation: str, *, root: int = 0
     contribution exactly once, and gives all ranks results that were folded in the same order.
     """
     if operation not in OPERATIONS:
-        raise UsageError(f"operation must be one of {', '.join(OPERATIONS)}, not {operation!r}.")
+        raise UsageError(f"operation must be one of {', '.join(OPERATIONS)}, not {quote(operation)}.")
     if schedule.size != topology.size:
         raise UsageError(f"the schedule is for {schedule.size} ranks, the topology for {topology.size}.")
     root = integer(root, "root", 0, topology.size - 1)

@@ -74,7 +74,9 @@ def layouts(topology: Topology, operation: str, root: int) -> list[Layout]:
 
 def _graph(topology: Topology, links: Links) -> Graph:
     key = ("graph", id(links))  # the topology keeps its tables alive
-    graph: Graph = topology._cache.get(key) or topology._cache.setdefault(key, Graph(links.bandwidth))
+    if key not in topology._cache:
+        topology._cache[key] = Graph(np.asarray(links.bandwidth))
+    graph: Graph = topology._cache[key]
     return graph
 
 
@@ -146,4 +148,4 @@ def _nested(topology: Topology, operation: str, root: int, count: int) -> Layout
 
 
 def _wired_in_pairs(links: Links) -> bool:
-    return bool((links.kind == KINDS.index("nvlink")).any())
+    return bool((np.asarray(links.kind) == KINDS.index("nvlink")).any())

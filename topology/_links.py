@@ -5,15 +5,19 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ._errors import UsageError
 from ._estimates import ESTIMATES, KINDS
+from ._matrices import ByPlace, submatrix
+from ._quoting import quote
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+    from ._matrices import Matrix
 
     Floats = NDArray[np.float64]
     Ints = NDArray[np.intp]
@@ -36,34 +40,25 @@ class Place(NamedTuple):
 class Links(NamedTuple):
     """Read-only matrices, indexed [source, destination]. The diagonal means nothing."""
 
-    bandwidth: Floats
-    latency: Floats
-    kind: NDArray[np.uint8]  # indexes KINDS
+    bandwidth: Matrix
+    latency: Matrix
+    kind: Matrix  # indexes KINDS
 
     @classmethod
-    def build(cls, size: int, bandwidth: ArrayLike, latency: ArrayLike, kind: ArrayLike, what: str) -> Links:
+    def build(
+        cls, size: int, bandwidth: ArrayLike, latency: ArrayLike, kind: ArrayLike | ByPlace, what: str
+    ) -> Links:
         """Check figures that are each a matrix or one number. One number takes no room at any size."""
         speeds = _figures(bandwidth, size, f"{what}bandwidth", 1e-3, 1e18)
         return cls(
             speeds,
             _figures(latency, size, f"{what}latency", 0.0, 1e6, speeds),
-            np.broadcast_to(np.asarray(kind, np.uint8), (size, size)),
+            kind if isinstance(kind, ByPlace) else np.broadcast_to(np.asarray(kind, np.uint8), (size, size)),
         )
 
     def take(self, members: Sequence[int]) -> Links:
         """The links among some members, renumbered."""
-
-        def cut(matrix: NDArray[Any]) -> NDArray[Any]:
-            if is_constant(matrix):
-                return np.broadcast_to(matrix[0, 0], (len(members), len(members)))
-            return matrix[np.ix_(members, members)]
-
-        return Links(cut(self.bandwidth), cut(self.latency), cut(self.kind))
-
-
-def is_constant(matrix: NDArray[Any]) -> bool:
-    """Whether a matrix is stored as one number."""
-    return not any(matrix.strides)
+        return Links(*(submatrix(matrix, members) for matrix in self))
 
 
 def _figures(
@@ -109,9 +104,9 @@ def estimated_within(places: Sequence[Place]) -> Links:
     gpu = np.array([place.device != "cpu" for place in places])
     if len(set(numa.tolist()) - {-1}) < 2 and gpu.all() == gpu.any():
         return estimated(len(places), KINDS.index("pcie" if gpu[0] else "shared_memory"))
-    far = (numa[:, None] != numa) & (numa[:, None] >= 0) & (numa >= 0)
-    names = ("shared_memory", "cross_numa", "pcie", "cross_pcie")
-    return estimated(len(places), np.array([*map(KINDS.index, names)])[far + 2 * (gpu[:, None] & gpu)])
+    bandwidths, latencies = np.array([ESTIMATES[name] for name in ByPlace.KINDS]).T
+    kinds = np.array([KINDS.index(name) for name in ByPlace.KINDS], np.uint8)
+    return Links(*(ByPlace(numa, gpu, values) for values in (bandwidths, latencies, kinds)))
 
 
 def integer(value: object, what: str, least: int, most: int) -> int:
@@ -121,23 +116,27 @@ def integer(value: object, what: str, least: int, most: int) -> int:
     except TypeError:
         number = least - 1
     if isinstance(value, bool) or not least <= number <= most:
-        raise UsageError(f"{what} must be an integer from {least} to {most}, not {value!r}.")
+        raise UsageError(f"{what} must be an integer from {least} to {most}, not {quote(value)}.")
     return number
 
 
 def checked_places(places: Iterable[Place]) -> tuple[Place, ...]:
     """Places as a tuple; plain tuples of the same fields are accepted."""
     if not isinstance(places, Iterable):
-        raise UsageError(f"places must be a sequence of Place, not {places!r}.")
+        raise UsageError(f"places must be a sequence of Place, not {quote(places)}.")
     result = []
     for rank, given in enumerate(places):
         if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
-            raise UsageError(f"the place of rank {rank} must be Place(host, numa, device), not {given!r}.")
-        host, numa, device = Place(*given)
+            raise UsageError(
+                f"the place of rank {rank} must be Place(host, numa, device), not {quote(given)}."
+            )
+        host, numa, device = given if len(given) == 3 else Place(*given)
         if not (isinstance(host, str) and host):
-            raise UsageError(f"the host of rank {rank} must be a name, not {host!r}.")
+            raise UsageError(f"the host of rank {rank} must be a name, not {quote(host)}.")
         if not (isinstance(device, str) and _is_device(device)):
-            raise UsageError(f'the device of rank {rank} must be "cpu" or like "cuda:0", not {device!r}.')
+            raise UsageError(
+                f'the device of rank {rank} must be "cpu" or like "cuda:0", not {quote(device)}.'
+            )
         if numa is not None:
             numa = integer(numa, f"the NUMA node of rank {rank}", 0, 1 << 20)
         result.append(Place(host, numa, device))

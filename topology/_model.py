@@ -12,7 +12,9 @@ import numpy as np
 from . import _shapes
 from ._errors import UsageError
 from ._estimates import KINDS
-from ._links import Links, Place, checked_places, integer, is_constant, ranks_by_host, unreachable
+from ._links import Links, Place, checked_places, integer, ranks_by_host, unreachable
+from ._matrices import ByPlace, is_constant
+from ._quoting import clip, clip_path, quote
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -64,7 +66,7 @@ class Topology:
     def from_matrix(cls, bandwidth: ArrayLike, latency: ArrayLike) -> Topology:
         """One rank per host. Bytes per second and seconds, [source][destination]; bandwidth 0 is no link."""
         if not isinstance(bandwidth, Sequence | np.ndarray) or getattr(bandwidth, "ndim", 2) == 0:
-            raise UsageError(f"bandwidth must be a square matrix, not {bandwidth!r}.")
+            raise UsageError(f"bandwidth must be a square matrix, not {quote(bandwidth)}.")
         return cls.from_places(_shapes.places(len(bandwidth), 1), bandwidth=bandwidth, latency=latency)
 
     @classmethod
@@ -128,7 +130,7 @@ class Topology:
         """The topology of these ranks, renumbered in the order given."""
         chosen = [integer(rank, "a rank", 0, self.size - 1) for rank in ranks]
         if not chosen or len(set(chosen)) < len(chosen):
-            raise UsageError(f"a subset needs one or more distinct ranks, not {chosen}.")
+            raise UsageError(f"a subset needs one or more distinct ranks, not {clip(str(chosen))}.")
         seats: dict[int, list[int]] = {}
         for host, seat in map(self._seats.__getitem__, chosen):
             seats.setdefault(host, []).append(seat)
@@ -136,12 +138,12 @@ class Topology:
         try:
             return Topology(tuple(self.places[r] for r in chosen), within, self._between.take(list(seats)))
         except UsageError as error:
-            raise UsageError(f"ranks {chosen}, renumbered from 0: {error}") from None
+            raise UsageError(f"ranks {clip(str(chosen))}, renumbered from 0: {error}") from None
 
     def require_size(self, size: int) -> None:
         """Refuse a job with another number of ranks."""
         if size != self.size:
-            name = f"the topology in {self.source}" if self.source else "the topology"
+            name = f"the topology in {clip_path(self.source)}" if self.source else "the topology"
             raise UsageError(
                 f"{name} describes {self.size} ranks, but this job has {size}. "
                 f"Start {self.size} ranks, or make a topology for {size} with `collectives calibrate`."
@@ -150,9 +152,9 @@ class Topology:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the places and links."""
-        from ._files import digest
+        from ._fingerprint import fingerprint
 
-        return digest(self)
+        return fingerprint(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Topology) and self.fingerprint == other.fingerprint
@@ -172,10 +174,15 @@ class Topology:
         return self._between, (host_a, host_b)
 
     def _require_connected(self) -> None:
-        for name, links in {id(t): (h, t) for h, t in zip(self.hosts, self._within, strict=True)}.values():
-            if len(links.bandwidth) > 1 and not links.bandwidth.all():
-                raise UsageError(f"the ranks of host {name} must all be linked, but a bandwidth there is 0.")
-        bandwidth = self._between.bandwidth
+        for name, links in zip(self.hosts, self._within, strict=True):
+            matrix = links.bandwidth
+            if isinstance(matrix, ByPlace) or len(matrix) == 1:
+                continue
+            if not (matrix[0, 0] if is_constant(matrix) else matrix.all()):
+                raise UsageError(
+                    f"the ranks of host {clip(name)} must all be linked, but a bandwidth there is 0."
+                )
+        bandwidth = np.asarray(self._between.bandwidth)
         if is_constant(bandwidth) and bandwidth[0, 0]:
             return
         for outward in (True, False):

@@ -1,73 +1,150 @@
 """Reads the output of `nvidia-smi topo -m`, as people save it: one host, with a rank on each GPU."""
 
 import re
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
 
 from ._errors import UsageError
 from ._links import Place
 from ._model import Topology
+from ._nvidia_smi_text import CELL, LINK, PEER_STATUS, Line, Table, line_number, tables
+from ._quoting import quote
 
 MAX_GPUS = 256
+_WRAPPED_WITHIN = 4096  # characters from the start of the titles
 
-# Colour codes, with or without the escape character, which copying from a terminal often drops.
-_COLOUR = re.compile(r"(?:\x1b|\^\[)?\[[0-9;]{0,16}m")
-_GPU = re.compile(r"GPU[0-9]{1,6}")
-_TITLE = re.compile(r"CPU Affinity|NUMA Affinity|GPU NUMA ID|\S+")
+_AFFINITY = re.compile(r"N/A|[0-9](?:[0-9,-]*[0-9])?")  # a list of CPUs or of NUMA nodes
+# Only nvidia-smi's own tabs show which cell is empty. By the number of affinity columns: the end of a row,
+# from its last link on. The group is the NUMA Affinity cell.
+_CELLS_BY_TABS = {
+    2: re.compile(r"[A-Z][0-9]{0,2} ?\t[0-9,-]*\t([0-9,-]*)$"),
+    3: re.compile(r"[A-Z][0-9]{0,2} ?\t[0-9,-]*\t([0-9,-]*|N/A)\t\t(?:[0-9,-]*|N/A) *$"),
+}
+_SAVE_AGAIN = "Save it again with `nvidia-smi topo -m > FILE`."
+
+
+class _Host(NamedTuple):
+    """What one matrix says."""
+
+    gpus: list[str]
+    links: list[list[str]]
+    nodes: list[int | None]
+
+
+class _BadLine(Exception):
+    """Its arguments are the line and the cause."""
 
 
 def read(text: str) -> Topology:
-    """Lines around the matrix, NIC rows and columns, and the legend are skipped."""
-    lines = _COLOUR.sub("", text).splitlines() if "GPU" in text else []
-    rows = [(number, line.split()) for number, line in enumerate(lines, 1) if "GPU" in line]
-    rows = [(number, words) for number, words in rows if _GPU.fullmatch(words[0])]
-    headers = [index for index, (_, words) in enumerate(rows) if _is_header(words)]
-    if not headers:
-        raise UsageError(
-            "this is neither a JSON topology nor `nvidia-smi topo -m` output: "
-            "no line holds the column titles (GPU0 GPU1 ...), parted by tabs or spaces."
-        )
-    if len(headers) > 1:
-        raise UsageError(f"line {rows[headers[1]][0]} starts a second matrix; keep only one in the file.")
-    titles = _TITLE.findall(" ".join(rows[headers[0]][1]))
-    gpus = [title for title in titles if _GPU.fullmatch(title)]
-    if len(gpus) > MAX_GPUS:
-        raise UsageError(f"the matrix has {len(gpus)} GPUs; the limit is {MAX_GPUS}.")
-    if titles[: len(gpus)] != gpus or len(set(gpus)) < len(gpus):
-        raise UsageError(f"line {rows[headers[0]][0]}: the titles must start with each GPU, once.")
-
-    cells: dict[str, list[str]] = {}
-    for number, (name, *row) in rows[headers[0] + 1 :]:
-        if len(cells) == len(gpus) and "X" not in row:
-            continue  # a remark under the matrix
-        if name not in gpus or name in cells:
-            raise UsageError(f"line {number}: {name} has {'a second row' if name in cells else 'no column'}.")
-        if len(row) < len(gpus):
-            raise UsageError(f"line {number}: {name} has {len(row)} links, but there are {len(gpus)} GPUs.")
-        if [label == "X" for label in row[: len(gpus)]] != [gpu == name for gpu in gpus]:
-            raise UsageError(f"line {number}: the row of {name} must have X in its own column, and no other.")
-        cells[name] = row
-    for gpu in gpus:
-        if gpu not in cells:
-            raise UsageError(f"the row of {gpu} is missing. Was the output cut short?")
-
-    labels = [cells[gpu][: len(gpus)] for gpu in gpus]
-    places = [Place("localhost", _numa(titles, cells[gpu]), f"cuda:{gpu[3:]}") for gpu in gpus]
-    topology = Topology.from_places(places, gpu_links={"localhost": labels})
-    for a, row in enumerate(labels):
+    """Other output, NIC rows and columns, and the legend are skipped."""
+    try:
+        gpus, links, nodes = _only_host(text)
+    except _BadLine as error:
+        line, cause = error.args
+        raise UsageError(f"line {line_number(text, line)}: {cause}") from None
+    places = [Place("localhost", node, f"cuda:{gpu[3:]}") for gpu, node in zip(gpus, nodes, strict=True)]
+    topology = Topology.from_places(places, gpu_links={"localhost": links})
+    for a, row in enumerate(links):
         for b, label in enumerate(row[:a]):
-            if label != labels[b][a]:
-                raise UsageError(f"{gpus[a]} to {gpus[b]} is {label}, but the way back is {labels[b][a]}.")
+            if label != links[b][a]:
+                raise UsageError(f"{gpus[a]} to {gpus[b]} is {label}, but the way back is {links[b][a]}.")
     return topology
 
 
-def _is_header(words: list[str]) -> bool:
-    """A row also starts with a GPU's name, but goes on with link labels, one of them X."""
-    if "X" in words:
-        return False
-    return len(words) == 1 or bool(_GPU.fullmatch(words[1])) or (words[0] == "GPU0" and "Affinity" in words)
+def _only_host(text: str) -> _Host:
+    """Several ranks may each have printed the matrix, if their copies agree."""
+    first, *others = _link_tables(tables(text))
+    host, prefixes = _host(first, text), {first.titles.prefix}
+    for table in others:
+        prefix = table.titles.prefix
+        if prefix in prefixes:
+            raise _BadLine(table.titles, "a second matrix starts here; keep only one in the file.")
+        prefixes.add(prefix)
+        if _host(table, text) != host:
+            raise _BadLine(
+                table.titles,
+                f"a second matrix, behind {quote(prefix)}, differs from the one behind "
+                f"{quote(first.titles.prefix)}. The file can describe one host; keep only that one's lines.",
+            )
+    return host
 
 
-def _numa(titles: list[str], row: list[str]) -> int | None:
-    """Older drivers have no such column, and some print N/A, a range, or nothing for a cell."""
-    cells = dict(zip(titles, row, strict=True)) if len(titles) == len(row) else {}
-    cell = cells.get("NUMA Affinity", "")
-    return int(cell) if re.fullmatch(r"[0-9]{1,4}", cell) else None
+def _link_tables(found: list[Table]) -> list[Table]:
+    """Those of `topo -m`. Failing that, the likeliest table, so that its fault can be named."""
+
+    def has(table: Table, cell: re.Pattern[str]) -> bool:
+        return any(cell.fullmatch(row.first_cell) for row in table.rows)
+
+    def has_affinity(table: Table) -> bool:
+        return "Affinity" in table.titles.rest and any(row.is_row for row in table.rows)
+
+    if sure := [table for table in found if has_affinity(table) or has(table, LINK)]:
+        return sure
+    if any(has(table, PEER_STATUS) for table in found):
+        raise UsageError(f"this is the output of `nvidia-smi topo -p2p`, which has no links. {_SAVE_AGAIN}")
+    if likely := [table for table in found if table.rows or len(table.gpus) > 1]:
+        return [max(likely, key=lambda table: len(table.rows))]
+    raise UsageError(
+        "this is neither a JSON topology nor `nvidia-smi topo -m` output: "
+        "no line holds the column titles (GPU0 GPU1 ...), parted by tabs or spaces, with rows under it."
+    )
+
+
+def _host(table: Table, text: str) -> _Host:
+    gpus, titles = table.gpus, table.titles
+    if len(gpus) > MAX_GPUS:
+        raise UsageError(f"the matrix has {len(gpus)} GPUs; the limit is {MAX_GPUS}.")
+    if not "".join((titles.gpu + titles.rest).split()).startswith("".join(gpus)) or len(set(gpus)) < len(
+        gpus
+    ):
+        raise _BadLine(titles, "the titles must start with each GPU, once.")
+    columns = _affinity_columns(titles)
+    above_rows = text[titles.start : table.rows[0].start] if table.rows else ""
+    if columns == 1 and "NUMA" in above_rows[:_WRAPPED_WITHIN].replace("\r", "").replace("\n", ""):
+        raise _BadLine(titles, f"the NUMA titles are wrapped or cut short. {_SAVE_AGAIN}")
+
+    links: dict[str, list[str]] = {}
+    nodes: dict[str, int | None] = {}
+    for row in table.rows:
+        if row.gpu not in gpus or row.gpu in links:
+            raise _BadLine(row, f"{row.gpu} has {'a second row' if row.gpu in links else 'no column'}.")
+        cells = CELL.findall(row.rest)
+        if len(cells) < len(gpus):
+            raise _BadLine(row, f"{row.gpu} has {len(cells)} links, but there are {len(gpus)} GPUs.")
+        links[row.gpu] = cells[: len(gpus)]
+        if [label == "X" for label in links[row.gpu]] != [gpu == row.gpu for gpu in gpus]:
+            raise _BadLine(row, f"the row of {row.gpu} must have X in its own column, and no other.")
+        nodes[row.gpu] = _numa(row, cells[len(gpus) :], columns)
+    for gpu in gpus:
+        if gpu not in links:
+            raise _BadLine(titles, f"the row of {gpu} is missing. Was the output cut short?")
+    return _Host(gpus, [links[gpu] for gpu in gpus], [nodes[gpu] for gpu in gpus])
+
+
+def _affinity_columns(titles: Line) -> int:
+    """Of CPU Affinity, NUMA Affinity and GPU NUMA ID, older drivers print only the first one or two."""
+    joined = "".join(titles.rest.split())
+    return 3 if "GPUNUMAID" in joined else 2 if "NUMAAffinity" in joined else 1
+
+
+def _numa(row: Line, cells: list[str], columns: int) -> int | None:
+    """`cells` follow the GPUs' columns. None is a node that the driver does not know, or several nodes."""
+    cells = list(dropwhile(lambda cell: cell[0].isupper() and cell != "N/A", cells))  # the NICs' columns
+    affinities = list(takewhile(_AFFINITY.fullmatch, cells))
+    while len(affinities) > columns and affinities[0] == "N/A":  # a NIC whose link is unknown
+        del affinities[0]
+    if columns == 1 and len(affinities) <= 1:
+        return None
+    if columns > 1 and columns <= len(affinities) <= 3:
+        node = affinities[1]
+    elif cells and set(cells) == {"N/A"}:
+        return None
+    elif columns > 1 and (by_tabs := _CELLS_BY_TABS[columns].search(row.rest)):
+        node = by_tabs[1]
+    else:
+        raise _BadLine(
+            row,
+            f"the NUMA node of {row.gpu} cannot be told from {quote(' '.join(cells))}: its CPU Affinity and "
+            f"NUMA Affinity cells have merged, or a cell or title is missing. {_SAVE_AGAIN}",
+        )
+    return int(node) if node.isdecimal() and len(node) < 5 else None

@@ -11,6 +11,7 @@ from ._hierarchy import PLANNERS, Layout, layouts
 from ._links import integer
 from ._model import Topology
 from ._profile import Fabric, Profile
+from ._quoting import quote
 from ._schedule import Phase, Schedule
 
 OPERATIONS = ("all_reduce", "broadcast", "reduce_scatter", "all_gather")
@@ -125,11 +126,11 @@ def _ranked(
     segment_bytes: int | None,
 ) -> list[Plan]:
     if not isinstance(topology, Topology):
-        raise UsageError(f"topology must be a Topology, not {topology!r}. Topology.load reads a file.")
+        raise UsageError(f"topology must be a Topology, not {quote(topology)}. Topology.load reads a file.")
     if operation not in OPERATIONS:
-        raise UsageError(f"operation must be one of {', '.join(OPERATIONS)}, not {operation!r}.")
+        raise UsageError(f"operation must be one of {', '.join(OPERATIONS)}, not {quote(operation)}.")
     if algorithm is not None and algorithm not in ALGORITHMS:
-        raise UsageError(f"algorithm must be None or one of {', '.join(ALGORITHMS)}, not {algorithm!r}.")
+        raise UsageError(f"algorithm must be None or one of {', '.join(ALGORITHMS)}, not {quote(algorithm)}.")
     nbytes = integer(nbytes, "nbytes", 0, 1 << 62)
     root = integer(root, "root", 0, topology.size - 1)
     if segment_bytes is not None:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ._estimates import CPU, DRIFT, GPU, INCAST, KINDS
-from ._links import is_constant
+from ._matrices import is_constant
 from ._model import Topology
 from ._patterns import Traffic
 from ._schedule import Phase
 
 if TYPE_CHECKING:
     from ._links import Bools, Floats, Ints
+    from ._matrices import Matrix
 
 
 class Load(NamedTuple):
@@ -49,19 +50,19 @@ class Fabric:
             [topology._seats[rank] for rank in range(self.size)], np.intp
         ).T.copy()
         self.between = topology._between
-        self.nic_out, self.nic_in = _best_links(self.between.bandwidth)
+        self.nic_out, self.nic_in = _best_links(np.asarray(self.between.bandwidth))
         self.overheads = GPU if all(place.device != "cpu" for place in topology.places) else CPU
 
         # The distinct tables of links within hosts, end to end. `row` is where each rank's row starts.
         tables = {id(links): links for links in topology._within}
-        sizes = [links.kind.size for links in tables.values()]
+        sizes = [len(links.kind) ** 2 for links in tables.values()]
         offsets = dict(zip(tables, np.cumsum([0, *sizes]).tolist(), strict=False))
-        self.bandwidth = np.concatenate([links.bandwidth.ravel() for links in tables.values()])
-        self.latency = np.concatenate([links.latency.ravel() for links in tables.values()])
+        self.bandwidth = np.concatenate([np.ravel(links.bandwidth) for links in tables.values()])
+        self.latency = np.concatenate([np.ravel(links.latency) for links in tables.values()])
         # NVLinks wired to one peer are independent. A rank's other links share its port.
-        shared = {key: links.kind != KINDS.index("nvlink") for key, links in tables.items()}
+        shared = {key: np.asarray(links.kind) != KINDS.index("nvlink") for key, links in tables.items()}
         self.shared = np.concatenate([mask.ravel() for mask in shared.values()])
-        ports = {key: _best_links(tables[key].bandwidth * mask) for key, mask in shared.items()}
+        ports = {key: _best_links(np.asarray(tables[key].bandwidth) * mask) for key, mask in shared.items()}
         self.row = np.zeros(self.size, np.intp)
         self.port_out, self.port_in = np.ones((2, self.size))
         for ranks, links in zip(topology._members, topology._within, strict=True):
@@ -136,7 +137,7 @@ class Fabric:
         return Load(start, extra, transfer, folding, float(folded.max()))
 
 
-def _look_up(matrix: Floats, rows: Ints, columns: Ints) -> Floats:
+def _look_up(matrix: Matrix, rows: Ints, columns: Ints) -> Floats:
     return np.full(len(rows), matrix[0, 0]) if is_constant(matrix) else matrix[rows, columns]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ._errors import UsageError
 from ._estimates import ESTIMATES, KINDS
 from ._links import MAX_HOSTS, MAX_RANKS, Links, Place, estimated, estimated_within, integer, ranks_by_host
+from ._quoting import clip, quote
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -58,7 +59,9 @@ def labelled(labels: Sequence[Sequence[str]], size: int) -> Links:
                 kind[a, b], width[a, b] = KINDS.index("nvlink"), int(label[2:])
             elif label != "X" and a != b:
                 known = ", ".join(["NV1, NV2, ...", *_PCIE_LABELS])
-                raise UsageError(f"the link from GPU {a} to GPU {b} is {label!r}; expected one of {known}.")
+                raise UsageError(
+                    f"the link from GPU {a} to GPU {b} is {quote(label)}; expected one of {known}."
+                )
     nvlink = kind == KINDS.index("nvlink")
     if (width * nvlink).sum(axis=1).max() > _MOST_NVLINKS:
         kind[nvlink] = KINDS.index("nvswitch")
@@ -77,7 +80,7 @@ def within_hosts(
             raise UsageError(f"{what} must be a mapping from host names, not a {type(given).__name__}.")
         for name in given:
             if name not in hosts:
-                raise UsageError(f"{what} names the host {name!r}, where no rank is placed.")
+                raise UsageError(f"{what} names the host {quote(name)}, where no rank is placed.")
     defaults: dict[object, Links] = {}
     tables = []
     for name, ranks in hosts.items():
@@ -90,7 +93,7 @@ def within_hosts(
             links = defaults[layout]
         if name in measured:
             if not isinstance(measured[name], tuple | list) or len(measured[name]) != 2:
-                raise UsageError(f"within[{name!r}] must be a pair: (bandwidth, latency).")
-            links = Links.build(len(ranks), *measured[name], links.kind, f"host {name}: ")
+                raise UsageError(f"within[{quote(name)}] must be a pair: (bandwidth, latency).")
+            links = Links.build(len(ranks), *measured[name], links.kind, f"host {clip(name)}: ")
         tables.append(links)
     return tables

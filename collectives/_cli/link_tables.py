@@ -8,10 +8,13 @@ import numpy as np
 
 from collectives.comm._errors import name_ranks
 from collectives.topology import Topology
+from collectives.topology._matrices import is_constant
+from collectives.topology._quoting import clip, clip_path
 
 from . import terminal, units
 
 _MOST_ROWS = 16
+_WIDEST_LIST = 200  # characters
 _SLOW = 0.5  # of the upper quartile of the links between hosts
 _STYLES = {"nvlink": "green", "nvswitch": "green", "shared_memory": "cyan", "cross_numa": "cyan"}
 
@@ -34,16 +37,17 @@ def views(topology: Topology, most: int = _MOST_ROWS) -> list[View]:
     found = [View("between hosts", "host", [ranks[0] for ranks in topology._members])]
     alike: dict[bytes, list[int]] = {}
     for host, links in enumerate(topology._within):
-        alike.setdefault(b"".join(table[:most, :most].tobytes() for table in links), []).append(host)
+        corner = links.take(range(min(most, len(links.kind))))
+        alike.setdefault(b"".join(np.asarray(table).tobytes() for table in corner), []).append(host)
     for first, *others in list(alike.values())[:4]:
         also = f" (and {units.count(len(others), 'host')} like it)" if others else ""
-        found.append(View(f"within {topology.hosts[first]}{also}", "rank", topology._members[first]))
+        found.append(View(f"within {clip(topology.hosts[first])}{also}", "rank", topology._members[first]))
     return [view for view in found if len(view.ranks) > 1]
 
 
 def summary(topology: Topology) -> str:
     where = f"{units.count(topology.size, 'rank')} on {units.count(len(topology.hosts), 'host')}"
-    return f"{topology.source}: {where}" if topology.source else where
+    return f"{clip_path(topology.source)}: {where}" if topology.source else where
 
 
 def show(topology: Topology) -> None:
@@ -64,7 +68,8 @@ def _show_places(topology: Topology) -> None:
         nodes = dict.fromkeys("?" if place.numa is None else str(place.numa) for place in places)
         devices = dict.fromkeys(place.device for place in places)
         listed = name_ranks(ranks).partition(" ")[2]
-        terminal.add_row(table, str(number), host, listed, ", ".join(nodes), ", ".join(devices))
+        lists = (clip(text, _WIDEST_LIST) for text in (listed, ", ".join(nodes), ", ".join(devices)))
+        terminal.add_row(table, str(number), clip(host), *lists)
     terminal.show(table)
     if len(topology.hosts) > _MOST_ROWS:
         terminal.say(f"and {units.count(len(topology.hosts) - _MOST_ROWS, 'more host')}")
@@ -103,14 +108,14 @@ def _show_links(topology: Topology, view: View) -> None:
 
 
 def _show_slow_links(topology: Topology) -> None:
-    if len(topology.hosts) < 2:
+    bandwidth = np.asarray(topology._between.bandwidth)
+    if is_constant(bandwidth) or len(bandwidth) < 2:
         return
-    bandwidth = topology._between.bandwidth
     linked = (bandwidth > 0) & ~np.eye(len(bandwidth), dtype=bool)
     usual = float(np.quantile(bandwidth[linked], 0.75, method="higher"))
     slow = np.argwhere(linked & (bandwidth < _SLOW * usual))
     for a, b in slow[:_MOST_ROWS]:
-        link = f"{topology.hosts[a]} to {topology.hosts[b]} at {units.rate(bandwidth[a, b])}"
+        link = f"{clip(topology.hosts[a])} to {clip(topology.hosts[b])} at {units.rate(bandwidth[a, b])}"
         terminal.say(f"Slow link: {link}, where others reach {units.rate(usual)}.", "yellow")
     if len(slow) > _MOST_ROWS:
         terminal.say(f"and {units.count(len(slow) - _MOST_ROWS, 'more slow link')}", "yellow")
