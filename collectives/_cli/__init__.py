@@ -10,10 +10,12 @@ from typing import NoReturn
 
 from collectives.comm import _launcher
 from collectives.comm._errors import BackendUnavailableError, DistributedError, UsageError
+from collectives.topology._quoting import clip
 
 from . import bench, calibrate, doctor, plan, terminal, topo
 
 _COMMANDS = {"doctor": doctor, "bench": bench, "topo": topo, "calibrate": calibrate, "plan": plan}
+_LONGEST_COMPLAINT = 800  # characters, about bad input; argparse and our own messages quote arguments whole
 _HEAD_START = 1.0  # seconds for rank 0 to speak: some launchers end the job at the first bad status
 
 
@@ -60,6 +62,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except DistributedError as error:
         _report(error)
         status = 2 if isinstance(error, UsageError) else 1
+    except MemoryError:
+        if _launcher.detect():
+            raise  # the other ranks may be waiting for this one
+        terminal.complain("this process ran out of memory.")
+        return 1
     except KeyboardInterrupt:
         if _launcher.detect():
             raise  # the rank's exception hook ends the whole job
@@ -72,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _report(error: DistributedError) -> None:
     launcher = _launcher.detect()
     if terminal.speaks():
-        terminal.complain(str(error))
+        message = str(error)
+        terminal.complain(clip(message, _LONGEST_COMPLAINT) if isinstance(error, UsageError) else message)
     elif launcher and launcher.local_rank == 0 and isinstance(error, BackendUnavailableError):
         # Only this host may lack the library, and without it nothing can tell rank 0.
         terminal.complain(f"on {socket.gethostname()}: {error}", from_any_rank=True)

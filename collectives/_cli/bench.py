@@ -17,7 +17,7 @@ from collectives.comm._backend import Backend
 from collectives.comm._dtypes import DTYPES, checked_op
 from collectives.topology import ALGORITHMS, OPERATIONS
 
-from . import bench_report, contenders, outputs, pictures, terminal, timing, units
+from . import bench_report, contenders, outputs, pictures, sources, terminal, timing, units
 from .contenders import LIBRARIES, RIVALS, Contender
 from .workloads import WORKLOADS, Case
 
@@ -58,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="whose arrays to use; shared is cc.shared_zeros (default: cupy on GPUs, or else numpy)",
     )
     add("--backend", choices=("auto", "mpi", "nccl"), default="auto", help="default: auto")
-    add("--topology", metavar="FILE", help="from `collectives calibrate`")
+    add("--topology", metavar="FILE", help=sources.FILE_HELP)
 
     add = parser.add_argument_group("the sweep").add_argument
     add("-b", "--min-bytes", type=units.parse_size, metavar="SIZE", help="default: 8")
@@ -89,8 +89,10 @@ def _parse_rivals(text: str) -> list[str]:
 
 def run(arguments: Namespace) -> int:
     sizes = _sizes(arguments)
+    path = arguments.topology
+    topology = None if path is None else sources.for_all_ranks(path, arguments.backend)
     with ExitStack() as stack:
-        comm = stack.enter_context(cc.init(arguments.backend, topology=arguments.topology))
+        comm = stack.enter_context(cc.init(arguments.backend, topology=topology))
         case = _case(comm, arguments)
         library = _library(comm, arguments)
         counts = sorted({case.count(nbytes) for nbytes in sizes})

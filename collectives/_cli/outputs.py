@@ -4,20 +4,25 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar, cast
 
 import collectives as cc
 
+_Result = TypeVar("_Result")
 
-def on_first_rank(comm: cc.Communicator, action: Callable[[], object]) -> None:
-    """Collective: rank 0 runs `action`, and every rank gets its UsageError."""
-    problem = None
+
+def on_first_rank(comm: cc.Communicator, action: Callable[[], _Result]) -> _Result:
+    """Collective: rank 0 runs `action`, and every rank gets its result or its UsageError."""
+    result = problem = None
     if comm.rank == 0:
         try:
-            action()
+            result = action()
         except cc.UsageError as error:
             problem = str(error)
-    if problem := cc.broadcast_object(comm, problem):
+    result, problem = cc.broadcast_object(comm, (result, problem))
+    if problem:
         raise cc.UsageError(problem)
+    return cast(_Result, result)
 
 
 @contextmanager

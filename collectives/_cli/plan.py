@@ -4,9 +4,12 @@ It runs nothing, so it can plan for a cluster that you do not have. Without FILE
 or a made-up cluster, it plans for what cc.init() detects under mpirun.
 """
 
+import resource
 from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from math import nan
+
+import psutil
 
 import collectives as cc
 from collectives.comm import _launcher
@@ -22,6 +25,7 @@ EXAMPLES = """
   collectives plan cluster.json --operation broadcast --sizes 8M
   collectives plan --hosts 16 --bandwidth 100Gbit --plot plan.png"""
 
+_LEAST_BYTES_PER_MOVE = 40  # the five columns of a phase's traffic
 _SIZES = [8, *(64 << 2 * step for step in range(13))]
 
 
@@ -40,13 +44,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    topology = sources.given(arguments) or _default_topology(arguments)
-    if not terminal.speaks():
+    topology = sources.chosen(arguments, lambda: _default_topology(arguments))
+    if topology is None:
         return 0
     if arguments.plot is not None:
         pictures.require_drawable(arguments.plot)
         if topology.size == 1:
             raise cc.UsageError("one rank sends nothing, so there are no times to draw.")
+    _require_memory(topology)
     operation, sizes = arguments.operation, arguments.sizes
     rankings = [candidates(topology, operation, nbytes, root=arguments.root) for nbytes in sizes]
     title = f"Predicted {operation} times. {link_tables.summary(topology)}"
@@ -74,6 +79,18 @@ def _default_topology(arguments: Namespace) -> Topology:
             return comm.topology
     terminal.say("No topology was given, so this one is made up. `collectives plan --help` says how.\n")
     return sources.made_up(arguments)
+
+
+def _require_memory(topology: Topology) -> None:
+    """Refuse at once what would run out of memory later. Within its host, each rank talks to every lane."""
+    needed = topology.size * min(map(len, topology._members)) * _LEAST_BYTES_PER_MOVE
+    free, cap = psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]
+    free = free if cap == resource.RLIM_INFINITY else min(free, cap)
+    if needed > free:
+        raise cc.UsageError(
+            f"{link_tables.summary(topology)} take over {units.size(needed)} of memory to plan, and this "
+            f"process can have {units.size(free)}. Plan for fewer ranks on each host."
+        )
 
 
 def _best(ranked: list[Plan], algorithm: str) -> float:

@@ -1,20 +1,27 @@
-"""The options that name a topology: a file, or a made-up cluster."""
+"""The options that name a topology: a file, standard input, or a made-up cluster.
 
+Rank 0 alone reads the file. A launcher gives its standard input to no other rank, and a pipe can be read
+only once.
+"""
+
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
+import collectives as cc
 from collectives.comm._errors import UsageError
-from collectives.topology import ESTIMATES, Topology
+from collectives.topology import ESTIMATES, Topology, _files
 
-from . import units
+from . import outputs, terminal, units
 
 _MADE_UP = ("hosts", "ranks_per_host", "shape", "bandwidth", "latency")
+_STANDARD_INPUT = ("-", "/dev/stdin")  # the second cannot be opened by name if it is a socket
 DEFAULT_HOSTS = 4
+FILE_HELP = "from `collectives calibrate`, or saved `nvidia-smi topo -m`; - is standard input"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "file", nargs="?", metavar="FILE", help="from `collectives calibrate`, or saved `nvidia-smi topo -m`"
-    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help=FILE_HELP)
     bandwidth, latency = ESTIMATES["network"]
     add = parser.add_argument_group("a made-up cluster, in place of FILE").add_argument
     add("--hosts", type=units.parse_count(1), metavar="N", help=f"default: {DEFAULT_HOSTS}")
@@ -34,14 +41,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def given(arguments: Namespace) -> Topology | None:
-    """None if the arguments name no topology."""
+def chosen(arguments: Namespace, default: Callable[[], Topology]) -> Topology | None:
+    """The topology on rank 0, and None on the others. If none is named, every rank calls `default`."""
     options = [f"--{name.replace('_', '-')}" for name in _MADE_UP if getattr(arguments, name) is not None]
     if arguments.file is None:
-        return made_up(arguments) if options else None
+        topology = made_up(arguments) if options else default()
+        return topology if terminal.speaks() else None
     if options:
         raise UsageError(f"give either a file or a made-up cluster, not {arguments.file} and {options[0]}.")
-    return Topology.load(arguments.file)
+    return _files.parse(*_read(arguments.file)) if terminal.speaks() else None
+
+
+def for_all_ranks(path: str, backend: str) -> Topology:
+    """Collective: the topology in rank 0's file."""
+    with cc.init(backend) as comm:
+        content = outputs.on_first_rank(comm, lambda: _read(path))
+    return _files.parse(*content)
+
+
+def _read(path: str) -> tuple[bytes, str]:
+    """The bytes, and what messages call them."""
+    if path not in _STANDARD_INPUT:
+        return _files.read(path), path
+    if sys.stdin is None:
+        raise UsageError("cannot read the topology: standard input is closed.")
+    return _files.read("standard input", sys.stdin.buffer), "standard input"
 
 
 def made_up(arguments: Namespace) -> Topology:

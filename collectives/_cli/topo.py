@@ -21,6 +21,7 @@ EXAMPLES = """
   collectives topo
   mpirun -n 4 collectives topo
   collectives topo cluster.json --plot links.png
+  nvidia-smi topo -m | collectives topo -
   collectives topo --hosts 8 --shape ring --bandwidth 25Gbit -o ring.json"""
 
 _MOST_HOSTS = 4  # whose devices are listed
@@ -36,14 +37,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    topology = sources.given(arguments)
     inventory: list[list[DeviceInfo]] = []
-    if topology is None:
+
+    def detect() -> Topology:
         with cc.init() as comm:
-            topology = comm.topology
             mine = cc.devices() if comm.local_rank == 0 else None
-            inventory = [*filter(None, cc.all_gather_object(comm, mine))]
-    if not terminal.speaks():
+            inventory.extend(filter(None, cc.all_gather_object(comm, mine)))
+            return comm.topology
+
+    topology = sources.chosen(arguments, detect)
+    if topology is None:
         return 0
     if arguments.output is not None:
         outputs.require_writable(arguments.output)
