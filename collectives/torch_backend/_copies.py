@@ -79,6 +79,14 @@ def gather(comm: Backend, outs: Sequence[Tensor], tensors: Sequence[Tensor], roo
         _fill(outs, result)
 
 
+def gather_single(comm: Backend, out: Tensor, x: Tensor, root: int) -> None:
+    if comm.rank == root:
+        check_fit(comm, "gather", "the output", out, x, comm.size)
+    result = cc.gather(comm, x.data[None], root)
+    if comm.rank == root:
+        _fill([out], [result])
+
+
 def scatter(comm: Backend, outs: Sequence[Tensor], parts: Sequence[Tensor], root: int) -> None:
     out = only(comm, "scatter", outs)
     if comm.rank == root:

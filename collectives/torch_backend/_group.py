@@ -1,4 +1,4 @@
-"""The process group: torch's method names and options, and the choice of the thread that runs a call."""
+"""The process group: torch's method names, and the choice of the thread that runs a call."""
 
 # torch's stubs overload each method with forms that `torch.distributed` itself never calls.
 # mypy: disable-error-code="override, assignment"
@@ -10,60 +10,82 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch._subclasses import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import collectives as cc
 from collectives.comm._backend import Backend
 from collectives.comm._errors import DistributedError
 from collectives.comm._subgroup import subgroup
 
-from . import _copies, _reductions
+from . import _copies, _lightning, _reductions
+from ._checks import agree
+from ._compiler import refuse_make_fx, untraced
+from ._dispatcher import attach_backend
+from ._identity import Identity
 from ._messages import Messages
-from ._work import Background, Finished, in_backward, seconds_of
-
-NAME = "collectives"
+from ._options import Options, read_options
+from ._work import Background, Finished, in_backward, profiled, seconds_of
 
 Tensors = list[Tensor]
 
 
-def _listed(tensors: Any) -> Tensors:
-    """The tensors of one tensor, a list, or a list of lists."""
-    if isinstance(tensors, Tensor):
-        return [tensors]
-    return [x for item in tensors for x in (item if isinstance(item, list) else [item])]
+def _listed(*values: Any) -> Tensors:
+    """The tensors among the values, however deep in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _listed(*value)
+    return found
 
 
-def _op(opts: Any) -> Any:
-    """In torch's short forms, the op or the root stands in place of the options."""
-    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+def _awaited(value: Any) -> Any:
+    """The result of a functional collective is a wrapper round a tensor that may not be filled yet."""
+    if isinstance(value, list):
+        return [_awaited(item) for item in value]
+    if isinstance(value, AsyncCollectiveTensor):
+        return value.trigger_wait()  # type: ignore[no-untyped-call]
+    return value
 
 
-def _root(opts: Any) -> Any:
-    return 0 if opts is None else getattr(opts, "rootRank", opts)
-
-
-class Group(dist.ProcessGroup):
-    def __init__(self, comm: Backend, owns_comm: bool, name: str = "", description: str = "") -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        self._comm, self._owns_comm = comm, owns_comm
-        self._name, self._description = name, description
+@untraced
+class Group(Identity):
+    def __init__(
+        self, comm: Backend, store: Store, owns_comm: bool, name: str = "", description: str = ""
+    ) -> None:
+        super().__init__(comm, store, name, description)
+        self._owns_comm = owns_comm
+        self._backend = attach_backend(self)
         self._messages = Messages(comm)
         self._background_thread: threading.Thread | None = None
 
-    def _run(self, results: Any, opts: Any, body: Callable[..., object], *args: Any) -> dist.Work:
+    def _run(
+        self, call: str, results: Any, options: Options, body: Callable[..., object], *args: Any
+    ) -> dist.Work:
         """Run `body(comm, *args)`, which fills `results`."""
-        comm, tensors = self._comm, _listed(results)
-        seconds = seconds_of(getattr(opts, "timeout", None))
-        if getattr(opts, "asyncOp", True) and self._overlaps(tensors):
-            comm._presence.check(body.__name__)
+        refuse_make_fx(call)
+        comm, tensors, seconds = self._comm, _listed(results), seconds_of(options.timeout)
+        self._collectives_started += 1
+        if any(isinstance(x, FakeTensor) for x in tensors):  # a dry run, which one rank may make alone
+            return Finished(tensors)
+        if tensors and all(x.is_meta for x in tensors):  # nothing moves, if no rank has data
+            body, args = agree, (f"{call} on the meta device", {})
+        arguments = _awaited(list(args))
+        with profiled(call, _listed(arguments)):
+            if options.async_op and self._overlaps(tensors):
+                comm._presence.check(call)
 
-            def later() -> None:
-                self._background_thread = threading.current_thread()
-                self._within(seconds, body, args)
+                def later() -> None:
+                    self._background_thread = threading.current_thread()
+                    self._within(seconds, body, arguments)
 
-            return Background(tensors, comm._calls.submit, later)
-        if not comm._calls.idle:
-            comm.sync()
-        self._within(seconds, body, args)
+                return Background(tensors, comm._calls.submit, later)
+            if not comm._calls.idle:
+                comm.sync()
+            self._within(seconds, body, arguments)
         return Finished(tensors)
 
     def _overlaps(self, tensors: Tensors) -> bool:
@@ -85,92 +107,134 @@ class Group(dist.ProcessGroup):
         finally:
             rounds.timeout = usual
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(tensors, opts, _reductions.all_reduce, tensors, _op(opts))
+    def allreduce(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("all_reduce", tensors, options, _reductions.all_reduce, tensors, options.op)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(tensors, opts, _reductions.all_reduce_coalesced, tensors, _op(opts))
+    def allreduce_coalesced(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run(
+            "all_reduce", tensors, options, _reductions.all_reduce_coalesced, tensors, options.op
+        )
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        op = getattr(opts, "reduceOp", dist.ReduceOp.SUM)
-        return self._run(tensors, opts, _reductions.reduce, tensors, op, _root(opts))
+    def reduce(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("reduce", tensors, options, _reductions.reduce, tensors, options.op, options.root)
 
-    def reduce_scatter(self, outs: Tensors, parts: list[Tensors], opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _reductions.reduce_scatter, outs, _listed(parts), _op(opts))
+    def reduce_scatter(self, outs: Tensors, parts: list[Tensors], *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run(
+            "reduce_scatter", outs, options, _reductions.reduce_scatter, outs, _listed(parts), options.op
+        )
 
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
-        return self._run(out, opts, _reductions.reduce_scatter_single, out, x, _op(opts))
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run(
+            "reduce_scatter", out, options, _reductions.reduce_scatter_single, out, x, options.op
+        )
 
-    def reduce_scatter_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _reductions.reduce_scatter_coalesced, outs, xs, _op(opts))
+    def reduce_scatter_single_coalesced(
+        self, outs: Tensors, xs: Tensors, *args: Any, **named: Any
+    ) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run(
+            "reduce_scatter", outs, options, _reductions.reduce_scatter_coalesced, outs, xs, options.op
+        )
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(tensors, opts, _copies.broadcast, tensors, _root(opts))
+    def broadcast(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("broadcast", tensors, options, _copies.broadcast, tensors, options.root)
 
-    def allgather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _copies.all_gather, _listed(outs), tensors)
+    def allgather(self, outs: list[Tensors], tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        _lightning.check_strategy()  # DDP's constructor begins with this call
+        options = read_options(*args, **named)
+        return self._run("all_gather", outs, options, _copies.all_gather, _listed(outs), tensors)
 
-    def allgather_coalesced(self, outs: list[Tensors], xs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _copies.all_gather_coalesced, outs, xs)
+    def allgather_coalesced(self, outs: list[Tensors], xs: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("all_gather", outs, options, _copies.all_gather_coalesced, outs, xs)
 
-    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
-        return self._run(out, opts, _copies.all_gather_single, out, x)
+    def all_gather_single(self, out: Tensor, x: Tensor, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("all_gather", out, options, _copies.all_gather_single, out, x)
 
-    def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _copies.all_gather_single_coalesced, outs, xs)
+    def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("all_gather", outs, options, _copies.all_gather_single_coalesced, outs, xs)
 
-    def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs or tensors, opts, _copies.gather, _listed(outs), tensors, _root(opts))
+    def gather(self, outs: list[Tensors], tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run(
+            "gather", outs or tensors, options, _copies.gather, _listed(outs), tensors, options.root
+        )
 
-    def scatter(self, outs: Tensors, parts: list[Tensors], opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _copies.scatter, outs, _listed(parts), _root(opts))
+    def gather_single(self, out: Tensor, x: Tensor, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("gather", out, options, _copies.gather_single, out, x, options.root)
 
-    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(outs, opts, _copies.all_to_all, outs, xs)
+    def scatter(self, outs: Tensors, parts: list[Tensors], *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("scatter", outs, options, _copies.scatter, outs, _listed(parts), options.root)
+
+    def alltoall(self, outs: Tensors, xs: Tensors, *args: Any, **named: Any) -> dist.Work:
+        options = read_options(*args, **named)
+        return self._run("all_to_all", outs, options, _copies.all_to_all, outs, xs)
 
     def all_to_all_single(
-        self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], opts: Any = None
+        self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], *args: Any, **named: Any
     ) -> dist.Work:
-        return self._run(out, opts, _copies.all_to_all_single, out, x, out_splits, splits)
+        options = read_options(*args, **named)
+        return self._run("all_to_all", out, options, _copies.all_to_all_single, out, x, out_splits, splits)
 
-    # The names before torch 2.13.
+    # The names in other versions of torch.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
 
-    def barrier(self, opts: Any = None) -> dist.Work:
-        return self._run([], opts, cc.barrier)
+    def barrier(self, *args: Any, **named: Any) -> dist.Work:
+        _lightning.check_strategy()
+        return self._run("barrier", [], read_options(*args, **named), cc.barrier)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the missing ranks."""
-        cc.barrier(self._comm, timeout=... if timeout is None else timeout.total_seconds())
+        self._run("barrier", [], Options(timeout=timeout, async_op=False), cc.barrier)
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> dist.Work:
-        return self._messages.send(tensors, dest, tag)
+        refuse_make_fx("send")
+        with profiled("send", tensors):
+            return self._messages.send(_awaited(tensors), dest, tag)
 
-    def recv(self, tensors: Tensors, source: int, tag: int) -> dist.Work:
-        return self._messages.recv(tensors, source, tag)
+    def recv(self, tensors: Tensors, source: int | None, tag: int) -> dist.Work:
+        refuse_make_fx("recv")
+        with profiled("recv", tensors):
+            return self._messages.recv(_awaited(tensors), source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
-        return self._messages.recv(tensors, None, tag)
+        return self.recv(tensors, None, tag)
 
     def new_group(
         self,
         ranks: Sequence[int],
         timeout: timedelta | None = None,
-        pg_options: object = None,
-        group_name: str = "",
+        group_name: str | None = None,
         group_desc: str | None = None,
+        **for_other_backends: object,
     ) -> "Group | None":
-        """torch hands every `new_group` to the default group's method of this name, whatever its back end."""
-        comm = self._comm
+        """The group of `ranks`, or None on any other rank.
+
+        From 2.13, torch hands every `new_group` to the default group's method of this name.
+        """
+        comm, name = self._comm, group_name or ""
         if comm.rank not in ranks:
             return None
         given = None if timeout == dist.default_pg_timeout else seconds_of(timeout)
         child = subgroup(comm, [int(rank) for rank in ranks], given or comm._presence.timeout)
-        return Group(child, True, group_name, group_desc or "undefined")
+        return Group(child, PrefixStore(f"{name}/", self._store), True, name, group_desc or "undefined")
+
+    split_group = new_group
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.sync()
@@ -186,18 +250,3 @@ class Group(dist.ProcessGroup):
     def abort(self) -> None:
         self._comm._presence.fail(DistributedError("the process group was aborted"))
         self.shutdown()
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description

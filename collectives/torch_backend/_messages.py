@@ -21,7 +21,8 @@ from collectives.comm._errors import CollectiveTimeoutError, DistributedError, U
 from collectives.comm._mailbox import INLINE_BYTES
 from collectives.comm._waiting import Wait
 
-from ._work import Background, Finished, seconds_of
+from ._compiler import untraced
+from ._work import Background, Finished, profiled, seconds_of
 
 
 class Messages:
@@ -135,6 +136,7 @@ class Messages:
                 self._end(receive, UsageError("recv: its process group has been destroyed"))
 
 
+@untraced
 class Receive(Finished):
     def __init__(self, messages: Messages, tensors: list[torch.Tensor], source: int | None, tag: int) -> None:
         super().__init__(tensors)
@@ -144,7 +146,8 @@ class Receive(Finished):
         self.error: BaseException | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._messages.wait(self, seconds_of(timeout))
+        with profiled("wait", self._tensors):
+            self._messages.wait(self, seconds_of(timeout))
         if self.error:
             raise self.error
         return True

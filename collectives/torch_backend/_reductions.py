@@ -40,6 +40,11 @@ def _kind(op: Any) -> Any:
     return getattr(op, "op", op)
 
 
+def _factor(op: Any) -> Any:
+    """Of PREMUL_SUM. Older versions of torch show it only in the op's pickled state."""
+    return op.__getstate__()[1]
+
+
 def _inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
@@ -54,7 +59,7 @@ def _composed(comm: Backend, call: str, x: Tensor, op: Any, terms: Terms) -> Ten
     """A new tensor with the result of an op that we lack."""
     kind, inexact = _kind(op), _inexact(x.dtype)
     if kind == ReduceOp.PREMUL_SUM and inexact:
-        factor = torch.as_tensor(op.factor, dtype=torch.float64, device=x.device).detach().reshape(())
+        factor = torch.as_tensor(_factor(op), dtype=torch.float64, device=x.device).detach().reshape(())
     elif inexact or not (kind in _BITWISE or (kind == ReduceOp.AVG and x.dtype is not torch.bool)):
         refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
     agree(comm, call, terms_of(x) | {"the op": kind.name.lower()} | terms)

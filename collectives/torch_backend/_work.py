@@ -1,15 +1,19 @@
 """The handles that torch gets back: for a call that has ended, and for one that runs on another thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._profiler import _RecordFunctionFast
 
 from collectives.comm._agreement import call_site
 from collectives.comm._errors import CollectiveTimeoutError
+
+from ._compiler import untraced
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -22,6 +26,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def profiled(call: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
+    """An event in `torch.profiler`, which watches only the thread that started it."""
+    return _RecordFunctionFast(f"collectives:{call}", list(tensors))
+
+
+@untraced
 class Finished(dist.Work):
     """A call that has ended well. Its subclasses may still be running, and may fail."""
 
@@ -54,6 +64,7 @@ class Finished(dist.Work):
         return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda}))
 
 
+@untraced
 class Background(Finished):
     """Runs `body` on the thread behind `submit`.
 
@@ -86,11 +97,12 @@ class Background(Finished):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = seconds_of(timeout)
-        if seconds and not futures.wait([self._job], seconds).done:
-            raise CollectiveTimeoutError(
-                f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
-            )
-        self._job.result()
+        with profiled("wait", self._tensors):
+            if seconds and not futures.wait([self._job], seconds).done:
+                raise CollectiveTimeoutError(
+                    f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
+                )
+            self._job.result()
         return True
 
     def is_completed(self) -> bool:
@@ -101,5 +113,5 @@ class Background(Finished):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if in_backward():  # DDP's C++ cannot read an error from a future, so raise it before DDP looks
-            torch.autograd.Variable._execution_engine.queue_callback(self._job.result)
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
         return self._future

@@ -1,4 +1,7 @@
-"""Runs every `check_*(comm)` on a process group of its own. Rank 0 writes their failures to a JSON file."""
+"""Runs `check_*(comm)` functions, each on a process group of its own. Rank 0 writes their failures as JSON.
+
+mpirun -n 3 python backend_job.py FILE CHECK ...
+"""
 
 import json
 import sys
@@ -6,24 +9,31 @@ import traceback
 from pathlib import Path
 
 import checks_collectives
+import checks_compile
 import checks_groups
+import checks_libraries
 import checks_messages
 import checks_training
 import torch.distributed as dist
 
 import collectives as cc
 
+MODULES = (
+    checks_collectives,
+    checks_messages,
+    checks_groups,
+    checks_training,
+    checks_libraries,
+    checks_compile,
+)
 CHECKS = {
-    name: check
-    for module in (checks_collectives, checks_messages, checks_groups, checks_training)
-    for name, check in vars(module).items()
-    if name.startswith("check_")
+    name: check for module in MODULES for name, check in vars(module).items() if name.startswith("check_")
 }
 
 
 def failure_of(check):
     try:
-        with cc.init(timeout=30) as comm:
+        with cc.init(timeout=300 if hasattr(check, "slow") else 30) as comm:
             cc.torch_backend.init(comm)
             try:
                 check(comm)
@@ -35,16 +45,10 @@ def failure_of(check):
     return ""
 
 
-def applies(check, size):
-    return size >= getattr(check, "ranks", 1)
-
-
 if __name__ == "__main__":
     referee = cc.init()
     failures = {
-        name: "".join(cc.all_gather_object(referee, failure_of(check)))
-        for name, check in CHECKS.items()
-        if applies(check, referee.size)
+        name: "".join(cc.all_gather_object(referee, failure_of(CHECKS[name]))) for name in sys.argv[2:]
     }
     if referee.rank == 0:
         Path(sys.argv[1]).write_text(json.dumps(failures))

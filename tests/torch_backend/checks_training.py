@@ -21,9 +21,9 @@ def network(seed=0, sparse=False):
     return nn.Sequential(*layers).double()
 
 
-def train(model, rank=0, size=1, steps=4):
+def train(model, rank=0, size=1, steps=4, optimizer=None):
     generator = torch.Generator().manual_seed(1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(steps):
         tokens, labels = torch.randint(20, (12,), generator=generator), torch.arange(12) % 5
         optimizer.zero_grad()

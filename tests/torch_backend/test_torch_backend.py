@@ -2,44 +2,66 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import backend_job
 import pytest
+import torch
 from support import jobs
+from upstream_left_out import LEFT_OUT
 
 import collectives as cc
 
 HERE = Path(__file__).parent
 LAYOUTS = {"no launcher": (None, {}), "one host": (3, {}), "two hosts": (4, jobs.TWO_HOSTS)}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}  # before torch 2.13, a subgroup that asks for Gloo gets it
+
+
+def checks_of(layout, slow):
+    ranks = LAYOUTS[layout][0] or 1
+    return {
+        name: check
+        for name, check in backend_job.CHECKS.items()
+        if ranks >= getattr(check, "ranks", 1) and hasattr(check, "slow") == slow
+    }
+
+
+def torch_has(check):
+    return torch.__version__ >= (getattr(check, "since", None) or "0")
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    by_layout = {}
+    by_job = {}
 
-    def of(layout):
-        if layout not in by_layout:
-            by_layout[layout] = {}  # a job that breaks is not run again for each check
+    def of(layout, slow):
+        if (layout, slow) not in by_job:
+            by_job[layout, slow] = {}  # a job that breaks is not run again for each check
             (ranks, env), path = LAYOUTS[layout], tmp_path_factory.mktemp("job") / "failures.json"
-            jobs.run(ranks, backend_job.__file__, path, env=env, timeout=300)
-            by_layout[layout] = json.loads(path.read_text())
-        return by_layout[layout]
+            names = [name for name, check in checks_of(layout, slow).items() if torch_has(check)]
+            jobs.run(ranks, backend_job.__file__, path, *names, env=env | LOOPBACK, timeout=600)
+            by_job[layout, slow] = json.loads(path.read_text())
+        return by_job[layout, slow]
 
     return of
 
 
 @pytest.mark.parametrize(
-    ("layout", "check"),
+    ("layout", "name"),
     [
-        (layout, name)
-        for layout, (ranks, _) in LAYOUTS.items()
-        for name, check in backend_job.CHECKS.items()
-        if backend_job.applies(check, ranks or 1)
+        *((layout, name) for layout in LAYOUTS for name in checks_of(layout, slow=False)),
+        *(
+            pytest.param("two hosts", name, marks=pytest.mark.slow)
+            for name in checks_of("two hosts", slow=True)
+        ),
     ],
 )
-def test_on_real_ranks(failures, layout, check):
-    if failure := failures(layout).get(check, "the job did not finish"):
+def test_on_real_ranks(failures, layout, name):
+    check = backend_job.CHECKS[name]
+    if not torch_has(check):
+        pytest.skip(f"it needs torch {check.since}")
+    if failure := failures(layout, hasattr(check, "slow")).get(name, "the job did not finish"):
         pytest.fail(failure, pytrace=False)
 
 
@@ -70,18 +92,20 @@ def test_an_uncaught_error_is_printed_and_ends_the_job(tmp_path):
 
 
 def test_torchs_own_suite_does_as_the_manual_says(tmp_path):
-    manual = (jobs.ROOT / "docs" / "torch-distributed.md").read_text().partition("## torch's own tests")[2]
-    claim = re.search(r"\*\*(\d+) of the (\d+) tests\*\*", manual)
-    table, _, gpu_list = manual.partition("<details>")
-    rows = re.findall(r"^\| (\d+) \|.*\| (`.*`) \|$", table, re.MULTILINE)
-    left_out = [f"test_{name}" for _, names in rows for name in re.findall(r"`(\w+)`", names)]
-    need_gpus = {f"test_{name}" for name in re.findall(r"`(\w+)`", gpu_list)}
-    assert all(int(count) == names.count("`") // 2 for count, names in rows)
-    assert f"| {len(need_gpus)} |" in table
-
-    jobs.run(4, HERE / "upstream_job.py", tmp_path, *left_out, timeout=600)
+    """The tests of other versions of torch must pass too, but only one version's are counted."""
+    left_out = [f"test_{name}" for names in LEFT_OUT.values() for name in names]
+    jobs.run(4, HERE / "upstream_job.py", tmp_path, *left_out, env=LOOPBACK, timeout=600)
     outcomes = json.loads((tmp_path / "outcomes.json").read_text())
-    expected = dict.fromkeys(outcomes, "passed")
-    expected |= dict.fromkeys(left_out, "left out") | dict.fromkeys(need_gpus, "needs a GPU")
-    assert outcomes == expected
-    assert (int(claim[1]), int(claim[2])) == (list(outcomes.values()).count("passed"), len(outcomes))
+    counts = Counter(outcomes.values())
+    assert {
+        name: how for name, how in outcomes.items() if how not in ("passed", "left out", "needs a GPU")
+    } == {}
+    assert counts["passed"] > 100
+
+    manual = (jobs.ROOT / "docs" / "torch-distributed.md").read_text().partition("## torch's own tests")[2]
+    passed, total, version = re.search(r"\*\*(\d+) of the (\d+) tests\*\* .* torch (\S+)'s", manual).groups()
+    if torch.__version__.startswith(f"{version}."):
+        assert (int(passed), int(total)) == (counts["passed"], len(outcomes))
+        table = {why: int(count) for count, why in re.findall(r"^\| (\d+) \| (.*) \|$", manual, re.MULTILINE)}
+        excluded = {why: sum(f"test_{name}" in outcomes for name in names) for why, names in LEFT_OUT.items()}
+        assert table == {"It skips itself without GPUs": counts["needs a GPU"], **excluded}

@@ -1,0 +1,29 @@
+"""Keeps torch's tracers out of the back end."""
+
+from types import FunctionType
+from typing import TypeVar
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from collectives.comm._errors import UsageError
+
+C = TypeVar("C", bound=type)
+
+
+def untraced(cls: C) -> C:
+    """Make `torch.compile` run the methods that torch calls, and all that they call, as they are."""
+    for name, method in list(vars(cls).items()):
+        is_for_torch = not name.startswith("_") or hasattr(cls.__base__, name)
+        if isinstance(method, FunctionType) and is_for_torch and name != "__init__":
+            setattr(cls, name, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
+    return cls
+
+
+def refuse_make_fx(call: str) -> None:
+    """It records only what passes through torch's dispatcher, which a group written in Python does not."""
+    if get_proxy_mode() is not None:
+        raise UsageError(
+            f"{call}: make_fx would leave this call out of its graph. Use torch.compile, torch.export or "
+            "torch.distributed._functional_collectives"
+        )
