@@ -36,7 +36,7 @@ class BackendUnavailableError(DistributedError):
 
 
 class LaunchError(DistributedError):
-    """The launcher and the MPI library do not belong together."""
+    """A launcher started several processes, but this one cannot join the others."""
 
     __module__ = "collectives"
 

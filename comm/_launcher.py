@@ -85,7 +85,7 @@ def _unsized_launchers() -> Iterator[Launcher]:
         if (rank := _number(rank_variable)) is not None:
             size = _number(local_size) or 1
             yield Launcher(name, rank, size if size > max(rank, 1) else None, _number(local_rank) or 0)
-    for name, rank_variable, _, local_rank in reversed(_WITH_SIZE):
+    for name, rank_variable, _, local_rank in reversed(_WITH_SIZE):  # the general names come last there
         rank = _number(rank_variable)
         if rank or (rank == 0 and name != SRUN):  # a bare sbatch script is task 0 too
             yield Launcher(name, rank, None, _number(local_rank) or 0)
