@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from ._dynamo import keep_dynamo_out as _keep_dynamo_out
 from .comm import Communicator, ReduceOp
 from .comm._errors import (
     BackendUnavailableError,
@@ -13,6 +14,8 @@ from .comm._errors import (
     PeerLostError,
     UsageError,
 )
+
+_keep_dynamo_out()
 
 # The rest loads on first use, which keeps the import quick and free of torch.
 _HOMES = {
@@ -25,6 +28,7 @@ _HOMES = {
     "._operations.shared": ("shared_zeros",),
     "._profile.recording": ("profile",),
     "._training.balance": ("balance",),
+    "._training.batch_norm": ("SyncBatchNorm",),
     "._training.gradient_sync": ("GradientSync",),
     "._training.gradients": ("average_gradients",),
     "._training.lockstep": ("lockstep",),
@@ -53,6 +57,7 @@ if TYPE_CHECKING:
     from ._operations.shared import shared_zeros
     from ._profile.recording import profile
     from ._training.balance import balance
+    from ._training.batch_norm import SyncBatchNorm
     from ._training.gradient_sync import GradientSync
     from ._training.gradients import average_gradients
     from ._training.lockstep import lockstep
@@ -96,6 +101,7 @@ __all__ = [
     "NoOpCommunicator",
     "PeerLostError",
     "ReduceOp",
+    "SyncBatchNorm",
     "UsageError",
     "all_gather",
     "all_gather_object",
