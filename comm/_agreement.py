@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ._errors import MismatchError, name_ranks
 
-#: From a phrase that completes "ranks disagree on" to strings, ints, None or tuples of them.
+#: From a phrase that completes "ranks disagree on" to a hashable value whose `repr` is alike on all ranks.
 Terms = dict[str, Any]
 DTYPE, SHAPE = "the dtype", "the shape"
 

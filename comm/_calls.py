@@ -73,6 +73,7 @@ class Calls:
         self.device: str | None = None  # whose buffers the back end takes besides the host's
         self.carry_bytes = 0  # a tensor up to this size travels in the note
         self.carry_path = self.message_path = "custom"  # what `stats` calls the two roads
+        self.backward_calls = 0  # of differentiable collectives, which mix the ranks' gradients
         self._meeting = meeting
         self._threads_allowed = threads_allowed
         self._turn = threading.RLock()
@@ -187,7 +188,9 @@ class Calls:
                 notes = self._agree(call, job, site)
                 if entry:
                     entry.met = time.perf_counter()
-                result = job.run(notes)
+                run = job.run
+                del job.run  # it may refer to the job, and that cycle would keep the user's tensors alive
+                result = run(notes)
                 if entry:
                     entry.nbytes = job.nbytes
                 ledger.count(call, job.nbytes)

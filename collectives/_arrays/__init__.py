@@ -10,7 +10,7 @@ import numpy as np
 from collectives.comm._dtypes import DType
 from collectives.comm._errors import UsageError
 
-from .host import HostTensor, wrap_subclass
+from .host import HostTensor, SubclassTensor
 from .tensor import CUPY, NUMPY, TORCH, Tensor
 
 _Wrap = Callable[[Any], Tensor]
@@ -25,12 +25,17 @@ def _adapter(library: int) -> Any:
 def _find_wrapper(kind: type) -> _Wrap | None:
     """A library that has not been imported cannot have made the object."""
     if issubclass(kind, np.ndarray):
-        return wrap_subclass
+        return SubclassTensor
     for library, (module, name) in _LIBRARIES.items():
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             wrapper: _Wrap = _adapter(library).wrap
             return wrapper
     return None
+
+
+def is_torch(x: object) -> bool:
+    """Also true of the tensors that `wrap` refuses."""
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def try_wrap(x: object) -> Tensor | None:

@@ -57,7 +57,7 @@ class CuPyTensor(Tensor):
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self.source.data.ptr, self.source.strides
 
-    def check_writable(self, name: str) -> None:
+    def _check_memory_writable(self, name: str) -> None:
         if self._own is None:
             check_distinct_elements(name, self.shape, self.source.strides, self.dtype.itemsize)
 

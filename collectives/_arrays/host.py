@@ -1,6 +1,5 @@
 """NumPy arrays, and any other host tensor that can be seen as one."""
 
-import sys
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +12,7 @@ from collectives.comm._errors import UsageError
 from collectives.comm._ledger import note_copy
 
 from .tensor import NUMPY, Tensor, check_distinct_elements
+from .units import unit_of
 
 
 class HostTensor(Tensor):
@@ -51,16 +51,20 @@ class HostTensor(Tensor):
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self.array.ctypes.data, self.array.strides
 
-    def check_writable(self, name: str) -> None:
+    def _check_memory_writable(self, name: str) -> None:
         if not self._own:
             check_distinct_elements(name, self.shape, self.array.strides, self.dtype.itemsize)
         if not self.array.flags.writeable:
             raise UsageError(f"{name} is read-only. Pass a copy of it")
 
 
-def wrap_subclass(x: NDArray[Any]) -> Tensor:
-    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
-        raise UsageError("a masked array would lose its mask. Pass x.filled(...), or x.data and x.mask")
-    tensor = HostTensor(np.asarray(x))
-    tensor.source = x
-    return tensor
+class SubclassTensor(HostTensor):
+    """An instance of a subclass of `ndarray`. Only its numbers travel."""
+
+    __slots__ = ("unit",)
+
+    def __init__(self, x: NDArray[Any]) -> None:
+        if hasattr(type(x), "mask") and hasattr(type(x), "filled"):  # NumPy's kind, or astropy's
+            raise UsageError("a masked array would lose its mask. Pass x.filled(...), or x.data and x.mask")
+        super().__init__(np.asarray(x))
+        self.source, self.unit = x, unit_of(x)

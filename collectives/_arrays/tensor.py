@@ -5,12 +5,16 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any
 
-from collectives.comm._agreement import spell_tensor
+from collectives.comm._agreement import DTYPE, SHAPE, Terms, spell_tensor
 from collectives.comm._buffer import Buffer
-from collectives.comm._dtypes import DType
+from collectives.comm._dtypes import DType, ReduceOp, checked_op
 from collectives.comm._errors import UsageError
 
+from .units import Unit
+
 NUMPY, TORCH, CUPY = range(3)  # as in the message header
+
+USE_DIFFERENTIABLE = "use differentiable=True (all_reduce, all_gather, reduce_scatter and all_to_all)"
 
 
 class Tensor(ABC):
@@ -28,6 +32,8 @@ class Tensor(ABC):
     library: int
     device = "cpu"
     needs_gradients = False
+    has_tangent = False
+    unit: Unit | None = None
 
     @property
     def count(self) -> int:
@@ -56,7 +62,12 @@ class Tensor(ABC):
         """The address of the first element, and the strides in bytes."""
 
     @abstractmethod
-    def check_writable(self, name: str) -> None: ...
+    def _check_memory_writable(self, name: str) -> None: ...
+
+    def check_writable(self, name: str) -> None:
+        self._check_memory_writable(name)
+        if self.has_tangent:
+            raise _tangent_error(name)
 
     def mark_written(self) -> None:  # noqa: B027 (only torch keeps count)
         """Part of `commit`. A broadcast's root calls it too, so that autograd sees all ranks alike."""
@@ -80,11 +91,31 @@ class Tensor(ABC):
         if self.needs_gradients:
             raise UsageError(
                 f"{name} needs gradients, and the result would have none. Pass {name}.detach() to send it as "
-                "data, or use differentiable=True (all_reduce, all_gather, reduce_scatter and all_to_all)"
+                f"data, or {USE_DIFFERENTIABLE}"
             )
+        if self.has_tangent:
+            raise _tangent_error(name)
+
+    def checked_op(self, op: object) -> ReduceOp:
+        known = checked_op(op, self.dtype)
+        if self.unit and known is ReduceOp.PROD:
+            raise UsageError(f'op "prod" would change the unit, {self.unit}. Pass the plain numbers')
+        return known
+
+    def terms(self, shape: tuple[object, ...] | None = None) -> Terms:
+        """What ranks must agree on about it. `shape` stands in for its own, where lengths may differ."""
+        terms = {DTYPE: self.dtype.name, SHAPE: shape or self.shape}
+        return terms | {"the unit": self.unit} if self.unit else terms
 
     def __str__(self) -> str:
         return spell_tensor(self.dtype, self.shape)
+
+
+def _tangent_error(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is a dual tensor, and its tangent would be left behind. Pass {name}.detach() to use it as "
+        f"data, or {USE_DIFFERENTIABLE}"
+    )
 
 
 def check_distinct_elements(name: str, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:

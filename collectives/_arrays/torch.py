@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+from torch.autograd import forward_ad
 
 from collectives.comm._buffer import Buffer
 from collectives.comm._dtypes import DType, dtype_named, dtype_of
-from collectives.comm._errors import UsageError
+from collectives.comm._errors import DistributedError, UsageError
 from collectives.comm._extension import HAVE_CORE, core
 
 from .host import HostTensor
-from .tensor import TORCH, Tensor
-
-_BITS = {1: torch.uint8, 2: torch.int16}  # NumPy and torch have no common name for these floats
+from .tensor import TORCH, USE_DIFFERENTIABLE, Tensor
 
 
 @cache
@@ -30,35 +30,68 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def _needs_detour(dtype: DType) -> bool:
-    return dtype.narrow and dtype.name != "float16"
+class _Memory:
+    """A storage's bytes, as NumPy takes them. `Tensor.numpy` would forbid resizing the storage for ever."""
+
+    __slots__ = ("__array_interface__", "_address", "_storage")
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage, self._address = storage, storage.data_ptr()
+        data, shape = (self._address, False), (storage.nbytes(),)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "data": data, "shape": shape}
+
+    def view(self, x: torch.Tensor, dtype: DType) -> NDArray[Any]:
+        """The elements of `x`, with its strides."""
+        if not x.numel():
+            return np.empty(x.shape, dtype.numpy)
+        size = dtype.itemsize
+        strides = None if x.is_contiguous() else [stride * size for stride in x.stride()]
+        try:
+            return np.ndarray(x.shape, dtype.numpy, np.asarray(self), x.storage_offset() * size, strides)
+        except (TypeError, ValueError):
+            raise UsageError("the tensor's storage has been freed or shrunk, so it has no data") from None
+
+    def check_unmoved(self) -> None:
+        if self._storage.data_ptr() != self._address:
+            raise DistributedError(
+                "a tensor was resized or moved while a background call was using it. Wait for the call first"
+            )
 
 
 def as_array(x: torch.Tensor, dtype: DType) -> NDArray[Any]:
-    """The memory of a detached host tensor, with its strides."""
-    return x.view(_BITS[dtype.itemsize]).numpy().view(dtype.numpy) if _needs_detour(dtype) else x.numpy()
+    """The memory of a host tensor. It is valid until the tensor is resized."""
+    return _Memory(x.untyped_storage()).view(x, dtype)
 
 
 def from_array(array: NDArray[Any]) -> torch.Tensor:
     dtype = dtype_of(array.dtype)
-    if _needs_detour(dtype):
-        return torch.from_numpy(array.view(np.uint8 if dtype.itemsize == 1 else np.int16)).view(
-            torch_dtype(dtype)
-        )
+    if dtype.narrow and dtype.name != "float16":  # NumPy and torch have no common name for these floats
+        bits = array.view(np.uint8 if dtype.itemsize == 1 else np.int16)
+        return torch.from_numpy(bits).view(torch_dtype(dtype))
     return torch.from_numpy(array)
 
 
 class TorchHostTensor(HostTensor):
-    __slots__ = ("needs_gradients",)
+    __slots__ = ("_memory", "has_tangent", "needs_gradients")
     library = TORCH
 
     def __init__(self, x: torch.Tensor) -> None:
-        tracked = x.requires_grad
-        self.needs_gradients = tracked and torch.is_grad_enabled()
-        super().__init__(as_array(x.detach() if tracked else x, dtype_of_torch(x.dtype)))
+        self.needs_gradients = x.requires_grad and torch.is_grad_enabled()
+        self.has_tangent = has_tangent(x)
+        self._memory = _Memory(x.untyped_storage())
+        super().__init__(self._memory.view(x, dtype_of_torch(x.dtype)))
         self.source = x
 
+    def read(self, on_device: bool = False) -> Buffer:
+        self._memory.check_unmoved()
+        return super().read()
+
+    def reserve(self, on_device: bool = False) -> Buffer:
+        self._memory.check_unmoved()
+        return super().reserve()
+
     def commit(self, buffer: Buffer) -> None:
+        self._memory.check_unmoved()
         super().commit(buffer)
         self.mark_written()
 
@@ -75,9 +108,8 @@ class LazyHostTensor(TorchHostTensor):
     __slots__ = ()
 
     def __init__(self, x: torch.Tensor) -> None:
-        memory = x.conj() if x.is_conj() else x
-        super().__init__(torch._neg_view(memory) if x.is_neg() else memory)
-        self.source, self._own = x, None
+        super().__init__(x)
+        self._own = None
 
     def _flip(self, array: NDArray[Any]) -> None:
         if self.source.is_conj():
@@ -98,17 +130,16 @@ class LazyHostTensor(TorchHostTensor):
         return super().identity(), self.source.is_conj(), self.source.is_neg()
 
 
-class Linear(torch.autograd.Function):
-    """A linear map, given as a function and its transpose."""
+def has_tangent(x: torch.Tensor) -> bool:
+    """Whether it is a dual tensor of forward-mode differentiation."""
+    if forward_ad._current_level < 0:
+        return False
+    return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, function: Any, transpose: Any) -> Any:
-        ctx.transpose = transpose
-        return function(x.detach())
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return ctx.transpose(gradient), None, None
+def is_transformed(x: torch.Tensor) -> bool:
+    """Whether it is the stand-in for a tensor that `vmap`, `grad` and their kind hand to a function."""
+    return is_functorch_wrapped_tensor(x) or is_legacy_batchedtensor(x)
 
 
 def wrap(x: torch.Tensor) -> Tensor:
@@ -125,6 +156,11 @@ def wrap(x: torch.Tensor) -> Tensor:
         raise UsageError("a tensor on the meta device has no data")
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UsageError(f"a {type(x).__name__} does not hold its own data. Pass the plain tensor inside it")
+    if is_transformed(x):
+        raise UsageError(
+            "a tensor inside vmap, grad, jvp or their kind has no data of its own. Make the call outside the "
+            f"transform, or, under torch.func, {USE_DIFFERENTIABLE}"
+        )
     if x.is_cpu:
         return LazyHostTensor(x) if x.is_neg() or x.is_conj() else TorchHostTensor(x)
     tensor: Tensor = _devices().TorchDeviceTensor(x)
@@ -142,9 +178,15 @@ def current_stream(device: str) -> Any:
     return _devices().current_stream(device)
 
 
+def empty(shape: tuple[int, ...], dtype: DType, device: str | torch.device) -> torch.Tensor:
+    """A tensor with memory of its own, even inside a `torch.func` transform."""
+    with torch._C._DisableFuncTorch():
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+
+
 def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: Any = None) -> Tensor:
     if device == "cpu":
-        return TorchHostTensor(torch.empty(shape, dtype=torch_dtype(dtype), device="cpu"))
+        return TorchHostTensor(empty(shape, dtype, "cpu"))
     tensor: Tensor = _devices().allocate(shape, dtype, device, stream)
     return tensor
 
@@ -159,4 +201,6 @@ if HAVE_CORE and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         attrgetter("requires_grad"),
         torch._C._increment_version,
         torch.Tensor.new_empty,
+        vars(forward_ad),
+        "_current_level",
     )

@@ -13,16 +13,17 @@ from collectives.comm._ledger import note_copy
 from collectives.comm._pool import Bytes
 
 from .tensor import TORCH, Tensor, check_distinct_elements
-from .torch import dtype_of_torch, from_array, torch_dtype
+from .torch import dtype_of_torch, empty, from_array, has_tangent
 
 
 class TorchDeviceTensor(Tensor):
-    __slots__ = ("_data", "_dense", "_own", "_stream", "device", "needs_gradients")
+    __slots__ = ("_data", "_dense", "_own", "_stream", "device", "has_tangent", "needs_gradients")
     library = TORCH
 
     def __init__(self, x: torch.Tensor) -> None:
         self.source, self.shape, self.dtype = x, tuple(x.shape), dtype_of_torch(x.dtype)
         self.needs_gradients = x.requires_grad and torch.is_grad_enabled()
+        self.has_tangent = has_tangent(x)
         self.device = str(x.device)
         self._data = x.data  # writing it leaves autograd alone, whatever this thread's mode
         self._dense = x.is_contiguous() and not (x.is_neg() or x.is_conj())
@@ -70,7 +71,7 @@ class TorchDeviceTensor(Tensor):
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self._data.data_ptr(), tuple(stride * self.dtype.itemsize for stride in self._data.stride())
 
-    def check_writable(self, name: str) -> None:
+    def _check_memory_writable(self, name: str) -> None:
         if not self._dense:
             check_distinct_elements(name, self.shape, self.layout()[1], self.dtype.itemsize)
 
@@ -116,4 +117,4 @@ def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: Any) -> 
     if where.type == "cuda" and not torch.cuda.is_available():
         raise UsageError(f"the data is a torch tensor for {device}, which this torch cannot use; pass out=")
     with _on(stream):
-        return TorchDeviceTensor(torch.empty(shape, dtype=torch_dtype(dtype), device=where))
+        return TorchDeviceTensor(empty(shape, dtype, where))

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from collectives._arrays import try_wrap
-from collectives._arrays.tensor import TORCH
+from collectives._arrays import is_torch
 from collectives.comm._dtypes import ReduceOp, checked_op
 from collectives.comm._errors import UsageError
 from collectives.comm._protocol import Communicator
 
 from . import copies, exchanges, reductions
-from .runner import refuse
+from .rows import check_has_rows
+from .runner import calls_of, meet, refuse
 
 
 def _check(call: str, comm: Communicator, x: Any, op: Any, out: Any, async_op: bool) -> None:
     try:
-        tensor = try_wrap(x)
-        if tensor is None or tensor.library != TORCH:
+        if not is_torch(x):
             raise UsageError(f"differentiable=True needs a torch tensor, not {type(x).__name__}")
         if checked_op(op) not in (ReduceOp.SUM, ReduceOp.MEAN):
             raise UsageError(f'differentiable=True works with "sum" and "mean", not "{op}"')
@@ -24,19 +23,27 @@ def _check(call: str, comm: Communicator, x: Any, op: Any, out: Any, async_op: b
             raise UsageError(
                 "differentiable=True returns a new tensor at once, so it takes no out or async_op"
             )
+        if call in ("reduce_scatter", "all_to_all"):
+            check_has_rows(x.shape)  # later, vmap's batch could pass for rows
     except UsageError as error:
         refuse(call, comm, error)
 
 
-def _apply(x: Any, forward: Callable[[Any], Any], backward: Callable[[Any], Any]) -> Any:
-    from collectives._arrays.torch import Linear
+def _apply(comm: Communicator, x: Any, forward: Callable[[Any], Any], backward: Callable[[Any], Any]) -> Any:
+    from collectives._arrays.torch_linear import LinearMap
 
-    return Linear.apply(x, forward, backward)  # type: ignore[no-untyped-call]
+    def counted_backward(gradient: Any) -> Any:
+        calls_of(comm).backward_calls += 1
+        return backward(gradient)
+
+    # Without the meeting, a rank whose x has no tangent would add its next call's data to our tangent.
+    return LinearMap(forward, counted_backward, lambda: meet("jvp", comm))(x)
 
 
 def all_reduce(comm: Communicator, x: Any, op: Any, out: Any, algorithm: Any, async_op: bool) -> Any:
     _check("all_reduce", comm, x, op, out, async_op)
     return _apply(
+        comm,
         x,
         lambda x: reductions.all_reduce(comm, x, op, out=x.new_empty(x.shape), algorithm=algorithm),
         lambda gradient: all_reduce(comm, gradient, op, None, algorithm, False),
@@ -48,13 +55,14 @@ def reduce_scatter(
 ) -> Any:
     _check("reduce_scatter", comm, x, op, out, async_op)
 
+    def forward(x: Any) -> Any:
+        return reductions.reduce_scatter(comm, x, op, counts=counts, algorithm=algorithm)
+
     def backward(gradient: Any) -> Any:
         whole = all_gather(comm, gradient, None, False, algorithm, False)
         return whole / comm.size if op == ReduceOp.MEAN else whole
 
-    return _apply(
-        x, lambda x: reductions.reduce_scatter(comm, x, op, counts=counts, algorithm=algorithm), backward
-    )
+    return _apply(comm, x, forward, backward)
 
 
 def all_gather(
@@ -62,16 +70,15 @@ def all_gather(
 ) -> Any:
     _check("all_gather", comm, x, ReduceOp.SUM, out, async_op)
     rows: list[int] = []
-    shape = x.shape
 
     def forward(x: Any) -> Any:
         result, rows[:] = copies.all_gather(comm, x, return_counts=True, algorithm=algorithm)
         return result
 
     def backward(gradient: Any) -> Any:
-        return reduce_scatter(comm, gradient, ReduceOp.SUM, None, rows, algorithm, False).reshape(shape)
+        return reduce_scatter(comm, gradient, ReduceOp.SUM, None, rows, algorithm, False)
 
-    result = _apply(x, forward, backward)
+    result = _apply(comm, x if x.ndim else x.unsqueeze(0), forward, backward)
     return (result, rows[:]) if return_counts else result
 
 
@@ -83,5 +90,5 @@ def all_to_all(comm: Communicator, x: Any, counts: Any, return_counts: bool, asy
         result, received[:] = exchanges.all_to_all(comm, x, counts=counts, return_counts=True)
         return result
 
-    result = _apply(x, forward, lambda gradient: all_to_all(comm, gradient, received, False, False))
+    result = _apply(comm, x, forward, lambda gradient: all_to_all(comm, gradient, received, False, False))
     return (result, received[:]) if return_counts else result

@@ -12,7 +12,7 @@ from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._agreement import Terms
 from collectives.comm._calls import Calls, Job
-from collectives.comm._dtypes import ReduceOp, checked_op
+from collectives.comm._dtypes import ReduceOp
 from collectives.comm._errors import UsageError
 from collectives.comm._protocol import Communicator
 
@@ -53,6 +53,8 @@ class Leaves:
             if first == path:
                 self.tensors[path] = tensor
             self.terms[path] = str(tensor) if first == path else f"the same tensor as {first}"
+            if tensor.unit:
+                self.terms[f"the unit of {path}"] = tensor.unit
         else:
             raise UsageError(
                 f"{path} must be a tensor, number, list, tuple or dict, not {type(node).__name__}. "
@@ -102,7 +104,7 @@ def all_reduce(comm: Communicator, calls: Calls, x: Any, op: ReduceOp, algorithm
     leaves = Leaves(x)
     for path, tensor in leaves.tensors.items():
         tensor.check_writable(path)
-        checked_op(op, tensor.dtype)
+        tensor.checked_op(op)
     for value in leaves.scalars.values():
         scalars.check_reducible(value, op)
     tensors = list(leaves.tensors.values())

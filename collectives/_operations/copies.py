@@ -4,7 +4,6 @@ import struct
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
-from collectives.comm._agreement import DTYPE, SHAPE
 from collectives.comm._arguments import checked_algorithm, checked_rank, checked_timeout
 from collectives.comm._calls import Calls, Job
 from collectives.comm._errors import MismatchError, UsageError, name_ranks
@@ -52,7 +51,7 @@ def _broadcast(comm: Communicator, calls: Calls, x: Any, root: Any, algorithm: A
             tensor.commit(buffer)
         return x
 
-    terms = {DTYPE: tensor.dtype.name, SHAPE: tensor.shape, "the root": root, "the algorithm": algorithm}
+    terms = tensor.terms() | {"the root": root, "the algorithm": algorithm}
     return Job(terms, run, note, tensor.nbytes)
 
 

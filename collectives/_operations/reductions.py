@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
-from collectives.comm._agreement import DTYPE, SHAPE
 from collectives.comm._arguments import checked_algorithm, checked_rank
 from collectives.comm._calls import Calls, Job
 from collectives.comm._dtypes import ReduceOp, checked_op
@@ -47,7 +46,7 @@ def _all_reduce(comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, alg
         if out is not None:
             raise UsageError(f"out= needs x to be one tensor, not {type(x).__name__}")
         return containers.all_reduce(comm, calls, x, checked_op(op), algorithm)
-    op = checked_op(op, source.dtype)
+    op = source.checked_op(op)
     if out is None or out is x:
         target = source
         target.check_writable("x")
@@ -72,7 +71,7 @@ def _all_reduce(comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, alg
         target.commit(result)
         return target.source
 
-    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the algorithm": algorithm}
+    terms = source.terms() | {"the op": str(op), "the algorithm": algorithm}
     return Job(terms, run, note, source.nbytes)
 
 
@@ -85,7 +84,7 @@ def reduce(
 
 def _reduce(comm: Communicator, calls: Calls, x: Any, op: Any, root: Any) -> Job:
     source = wrap(x)
-    op, root = checked_op(op, source.dtype), checked_rank("root", root, comm.size)
+    op, root = source.checked_op(op), checked_rank("root", root, comm.size)
     source.check_detached()
     target = source.new(source.shape) if comm.rank == root else None
 
@@ -99,7 +98,7 @@ def _reduce(comm: Communicator, calls: Calls, x: Any, op: Any, root: Any) -> Job
         target.commit(result)
         return target.source
 
-    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the root": root}
+    terms = source.terms() | {"the op": str(op), "the root": root}
     return Job(terms, run, placement(calls, source), source.nbytes)
 
 
@@ -127,7 +126,7 @@ def _reduce_scatter(
     comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
 ) -> Job:
     source = wrap(x)
-    op, algorithm = checked_op(op, source.dtype), checked_algorithm(algorithm)
+    op, algorithm = source.checked_op(op), checked_algorithm(algorithm)
     source.check_detached()
     rows = cut_rows(source, counts, comm.size)
     shape = (rows[comm.rank], *source.shape[1:])
@@ -141,5 +140,5 @@ def _reduce_scatter(
         target.commit(result)
         return target.source
 
-    terms = {DTYPE: source.dtype.name, SHAPE: source.shape, "the op": str(op), "the counts": tuple(rows)}
+    terms = source.terms() | {"the op": str(op), "the counts": tuple(rows)}
     return Job(terms | {"the algorithm": algorithm}, run, placement(calls, source, target), source.nbytes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from collectives._arrays import wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._agreement import DTYPE, SHAPE, Terms, spell_tensor
+from collectives.comm._agreement import Terms, spell_tensor
 from collectives.comm._arguments import checked_int
 from collectives.comm._buffer import even_counts
 from collectives.comm._errors import UsageError
@@ -17,7 +17,7 @@ def rows_of(tensor: Tensor) -> int:
 
 def row_terms(tensor: Tensor) -> Terms:
     """What ranks must agree on when their lengths may differ."""
-    return {DTYPE: tensor.dtype.name, SHAPE: ("*", *tensor.shape[1:])}
+    return tensor.terms(("*", *tensor.shape[1:]))
 
 
 def elements(tensor: Tensor, rows: list[int]) -> list[int]:
@@ -25,10 +25,14 @@ def elements(tensor: Tensor, rows: list[int]) -> list[int]:
     return [count * width for count in rows]
 
 
+def check_has_rows(shape: tuple[int, ...]) -> None:
+    if not shape:
+        raise UsageError("x is 0-d, so it has no rows to cut. Reshape it to one dimension")
+
+
 def cut_rows(tensor: Tensor, counts: Any, size: int) -> list[int]:
     """The rows for each rank: `counts` if it fits, and by default as `numpy.array_split` cuts."""
-    if not tensor.shape:
-        raise UsageError("x is 0-d, so it has no rows to cut. Reshape it to one dimension")
+    check_has_rows(tensor.shape)
     if counts is None:
         return even_counts(tensor.shape[0], size)
     given = counts.tolist() if hasattr(counts, "tolist") else counts
@@ -44,5 +48,7 @@ def checked_out(out: object, like: Tensor, shape: tuple[int, ...]) -> Tensor:
     tensor = wrap(out, "out")
     if tensor.dtype is not like.dtype or tensor.shape != shape:
         raise UsageError(f"out is {tensor}, but the result is {spell_tensor(like.dtype, shape)}")
+    if tensor.unit and like.unit and tensor.unit != like.unit:
+        raise UsageError(f"out is in {tensor.unit}, but the result is in {like.unit}")
     tensor.check_writable("out")
     return tensor

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import update_wrapper
 from itertools import accumulate, pairwise
 from typing import Any, NoReturn, TypeVar, cast
@@ -12,7 +13,7 @@ from collectives.comm._backend import Backend
 from collectives.comm._buffer import Buffer, bytes_buffer, host_scratch
 from collectives.comm._calls import Calls, Job
 from collectives.comm._dtypes import DTYPES, OP_CODES, UINT8
-from collectives.comm._errors import UsageError
+from collectives.comm._errors import DistributedError, UsageError
 from collectives.comm._extension import CORE_CALLS, HAVE_CORE, core
 from collectives.comm._protocol import Communicator
 
@@ -82,14 +83,25 @@ def collective(call: str, async_op: bool, prepare: Callable[..., Job], comm: Com
     return (calls.start if async_op else calls.run)(call, prepare, comm, calls, *args)
 
 
+def meet(call: str, comm: Communicator) -> None:
+    """A collective that only checks that every rank has come to it."""
+    calls_of(comm, call).run(call, Job, {}, lambda notes: None)
+
+
 def refuse(call: str, comm: Communicator, error: UsageError) -> NoReturn:
     """Raise `error` here, and a MismatchError that quotes it on the ranks that make the call properly."""
-
-    def prepare() -> Job:
-        raise error
-
-    calls_of(comm, call).run(call, prepare)
+    calls_of(comm, call).run(call, _raise, error)
     raise AssertionError("unreachable")
+
+
+def refuse_in_background(call: str, comm: Communicator, error: UsageError) -> None:
+    """The same for the other ranks, while this one neither waits for them nor raises."""
+    with suppress(DistributedError):
+        calls_of(comm, call).start(call, _raise, UsageError(str(error)))
+
+
+def _raise(error: UsageError) -> NoReturn:
+    raise error
 
 
 def with_shortcut(function: F) -> F:

@@ -26,6 +26,7 @@ enum { DL_CPU = 1, DL_INT = 0, DL_UINT, DL_FLOAT, DL_BFLOAT = 4, DL_COMPLEX, DL_
 
 static struct {
     PyObject *tensor, *parameter, *is_neg, *is_conj, *requires_grad, *bump_versions, *new_tensor;
+    PyObject *forward_ad, *level_name; /* that module's variables, and the one that is -1 outside forward mode */
     const DLExchange *exchange;
 } torch;
 
@@ -44,8 +45,9 @@ PyObject *register_dtype(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *register_tensor_types(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OOOOOOOO", &capsule, &torch.tensor, &torch.parameter, &torch.is_neg,
-                          &torch.is_conj, &torch.requires_grad, &torch.bump_versions, &torch.new_tensor))
+    if (!PyArg_ParseTuple(args, "OOOOOOOOO!U", &capsule, &torch.tensor, &torch.parameter, &torch.is_neg,
+                          &torch.is_conj, &torch.requires_grad, &torch.bump_versions, &torch.new_tensor,
+                          &PyDict_Type, &torch.forward_ad, &torch.level_name))
         return NULL;
     Py_INCREF(args); /* keeps them all for the life of the process */
     const DLExchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -90,7 +92,15 @@ static bool is_false(PyObject *question, PyObject *object) {
     return answer == Py_False;
 }
 
+/* In forward mode any tensor may have a tangent, which only Python can see. */
+static bool in_forward_mode(void) {
+    PyObject *level = PyDict_GetItem(torch.forward_ad, torch.level_name);
+    return !level || !PyLong_CheckExact(level) || PyLong_AsLong(level) >= 0;
+}
+
 static bool parse_tensor(PyObject *object, Operand *operand) {
+    if (in_forward_mode())
+        return false;
     DLTensor tensor;
     if (torch.exchange->describe(object, &tensor)) {
         PyErr_Clear();

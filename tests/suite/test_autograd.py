@@ -84,3 +84,83 @@ def test_first_and_second_gradients_match_one_process(comm, name):
 def test_only_sums_are_differentiable(comm):
     with pytest.raises(cc.UsageError, match='not "max"'):
         cc.all_reduce(comm, leaf(comm, 2), "max", differentiable=True)
+
+
+def skip_forward_mode_on_threads(comm):
+    if comm.backend == "threads" and comm.size > 1:
+        pytest.skip("torch has one forward mode for all of a process's threads")
+
+
+#: torch's first jvp uses parts of torch that it has deprecated.
+forward_mode = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+@forward_mode
+@pytest.mark.parametrize("name", ONE_PROCESS)
+def test_torch_func_matches_one_process(comm, name):
+    skip_forward_mode_on_threads(comm)
+    arguments, model = ONE_PROCESS[name]
+    func, rank = torch.func, comm.rank
+    xs = [torch.arange(10.0).double().reshape(5, 2).sin() + peer for peer in range(comm.size)]
+    tangents = [x.cos() for x in xs]
+
+    def call(x):
+        return getattr(cc, name.split()[0])(comm, x, *arguments, differentiable=True)
+
+    def loss(x):
+        return call(x).pow(3).sum()
+
+    gradient = func.grad(lambda xs: sum(model(xs, peer).pow(3).sum() for peer in range(comm.size)))
+    close = torch.testing.assert_close
+    close(func.grad(loss)(xs[rank]), gradient(xs)[rank])
+    close(func.jvp(call, (xs[rank],), (tangents[rank],)), (model(xs, rank), model(tangents, rank)))
+    close(
+        func.jvp(func.grad(loss), (xs[rank],), (tangents[rank],))[1],
+        func.jvp(gradient, (xs,), (tangents,))[1][rank],
+    )
+    both = torch.stack([xs[rank], tangents[rank]])
+    close(func.vmap(call)(both), torch.stack([model(xs, rank), model(tangents, rank)]))
+    close(func.vmap(func.grad(loss))(both), torch.stack([gradient(xs)[rank], gradient(tangents)[rank]]))
+
+
+def test_vmap_over_numbers(comm):
+    x = torch.tensor([1.0, 2.0, 3.0]) + 10 * comm.rank
+    gathered = torch.func.vmap(lambda x: cc.all_gather(comm, x, differentiable=True))(x)
+    assert gathered.tolist() == [[n + 10 * rank for rank in range(comm.size)] for n in (1, 2, 3)]
+    with pytest.raises(cc.UsageError, match="no rows to cut"):
+        torch.func.vmap(lambda x: cc.reduce_scatter(comm, x, differentiable=True))(x)
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "functionalize"])
+@pytest.mark.parametrize("call", [cc.all_reduce, cc.broadcast, cc.all_gather, cc.reduce_scatter])
+def test_a_transformed_tensor_needs_differentiable(comm, transform, call):
+    def inside(x):
+        with pytest.raises(cc.UsageError, match="differentiable=True"):
+            call(comm, x)
+        gathered.append(cc.all_gather(comm, constant))
+        return x.sum()
+
+    constant, gathered = torch.tensor([comm.rank]), []
+    getattr(torch.func, transform)(inside)(torch.ones(4, 4))
+    assert gathered[0].tolist() == list(range(comm.size))
+
+
+@forward_mode
+def test_a_tangent_is_never_dropped(comm):
+    skip_forward_mode_on_threads(comm)
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(torch.ones(1), torch.tensor([comm.rank + 1.0]))
+        for call in (cc.all_gather, cc.all_reduce, cc.reduce_scatter, cc.all_to_all):
+            call(comm, x.detach().clone())
+            with pytest.raises(cc.UsageError, match="dual tensor"):
+                call(comm, x)
+        with pytest.raises(cc.UsageError, match="dual tensor"):
+            cc.all_reduce(comm, [x])
+        for y, scale in [(x, 1), (x.sgn(), 0)]:
+            _, tangent = forward_ad.unpack_dual(cc.all_gather(comm, y, differentiable=True))
+            assert tangent.tolist() == [scale * (rank + 1) for rank in range(comm.size)]
+        if comm.size > 1:
+            with pytest.raises(cc.MismatchError, match=r"rank 0: +jvp"):
+                for _ in range(2):
+                    cc.all_reduce(comm, x.detach() if comm.rank else x, differentiable=True)
