@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradient_dtype
+from .tensors import dense_strides, gradient_dtype
 
 #: Makes that many zeros of a dtype, on a device.
 Allocate = Callable[[int, torch.dtype, torch.device], Tensor]
@@ -55,9 +55,8 @@ class Bucket:
         self.views: dict[int, Tensor] = {}
         at = self.flat.storage_offset()
         for index, parameter in parameters.items():
-            strides = torch.empty_like(parameter, device="meta").stride()
             # .data gives it a version counter of its own, as any other gradient has.
-            self.views[index] = self.flat.as_strided(parameter.shape, strides, at).data
+            self.views[index] = self.flat.as_strided(parameter.shape, dense_strides(parameter), at).data
             at += _room(parameter)
 
 

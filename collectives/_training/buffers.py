@@ -1,5 +1,6 @@
 """A model's buffers, which GradientSync broadcasts at the end of each step."""
 
+import torch
 from torch import Tensor, nn, strided
 
 from collectives._arrays import wrap
@@ -9,7 +10,8 @@ from collectives.comm._agreement import Terms
 from collectives.comm._errors import MismatchError, UsageError
 from collectives.comm._protocol import Communicator
 
-from .gradients import describe
+from .batch_norm import is_batch_norm
+from .tensors import checksum, describe, overwrite
 
 _REMEDY = "Pass broadcast_buffers=False to leave each rank's buffers alone"
 
@@ -23,6 +25,7 @@ class Buffers:
             for path, layer in layers.items()
             for key in layer._buffers.keys()  # noqa: SIM118 (a ScriptModule's table is not iterable)
         }
+        self._statistics = {name for name, (layer, _) in self._places.items() if is_batch_norm(layer)}
 
     def terms(self) -> Terms:
         """Checks that they can be sent."""
@@ -41,16 +44,30 @@ class Buffers:
             if (buffer := layer._buffers[key]) is not None
         }
 
-    def broadcast(self, comm: Communicator, root: int) -> None:
+    def broadcast(self, comm: Communicator, root: int) -> list[str]:
+        """Returns the names of the buffers that this changed, apart from BatchNorm's.
+
+        A graph that awaits its backward pass may hold a buffer, and autograd refuses to go on once that has
+        been written. So a buffer travels as a copy, and is written only if it differs. BatchNorm's running
+        statistics play no part in backward, and are written without telling autograd, as the layer does.
+        """
         if not self._places:
-            return
+            return []
+        found, statistics = self._current(), self._statistics
+        sent = {name: each.data if name in statistics else each.data.clone() for name, each in found.items()}
         try:
-            broadcast(comm, self._current(), root)
+            broadcast(comm, sent, root)
         except (MismatchError, UsageError) as error:  # one or the other on every rank
             if not self._forget_uneven_caches(comm):
                 error.add_note(f"x is the model's buffers. {_REMEDY}")
                 raise
-            self.broadcast(comm, root)
+            return self.broadcast(comm, root)
+        if comm.rank == root:
+            return []
+        changed = [name for name in found if name not in statistics and not _same(found[name], sent[name])]
+        for name in changed:
+            overwrite(found[name], sent[name])
+        return changed
 
     def _forget_uneven_caches(self, comm: Communicator) -> bool:
         """A buffer outside the state whose shape follows a rank's own data stays that rank's own."""
@@ -65,6 +82,10 @@ class Buffers:
         for name in uneven:
             self._places.pop(name, None)
         return bool(uneven)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first, second) or checksum(first) == checksum(second)  # NaN does not equal itself
 
 
 def _unexpanded(buffer: Tensor) -> Tensor:

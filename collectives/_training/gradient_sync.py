@@ -8,9 +8,8 @@ copying a fresh gradient into shared memory costs as much as streaming it throug
 import re
 import warnings
 import weakref
-from collections import Counter, deque
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal, NoReturn
 
@@ -20,20 +19,24 @@ from torch import Tensor
 
 from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
-from collectives._operations.runner import calls_of, collective
+from collectives._operations.runner import calls_of, collective, refuse_in_background
 from collectives._operations.shared import shared_zeros
 from collectives.comm._arguments import checked_int
 from collectives.comm._backend import Backend
 from collectives.comm._calls import Calls, Job, named
-from collectives.comm._errors import DistributedError, UsageError
+from collectives.comm._errors import DistributedError, MismatchError, UsageError
 from collectives.comm._protocol import Communicator
 
 from .buckets import Bucket, group
-from .gradients import average, fill_in, presence, present_anywhere, reducer
+from .gradients import ABSENT, DENSE, average, average_in_place, kinds_in, kinds_of_result, presence, reducer
 from .hosts import ByHost
 from .model import Model, changed_error
 from .overlap import CALL, Overlap
-from .weighting import AMOUNT_BYTES, MEAN, pack_amount, scaling_of
+from .replicas import Replicas
+from .watch import Watch
+from .weighting import ALREADY_MIXED, AMOUNT_BYTES, MEAN, Scaling, is_count, pack_amount, scaling_of
+
+_SUSPECT = 0x80  # added to a gradient's kind if the block may have changed the parameter itself
 
 
 class GradientSync:
@@ -75,17 +78,15 @@ class GradientSync:
         self._bucket_bytes = bucket_bytes
         self._overlap: Overlap | None = None
         self._amount: bytes | None = None  # set inside a block
-        self._closed = self._forgotten = False
+        self._closed = self._forgotten = self._told_of_buffers = False
 
-        # A built-in method makes the cheapest hook. One more arrival than parameters proves a repeat.
-        self._arrivals: deque[Tensor] = deque(maxlen=len(self._model.parameters) + 1)
-        self._hook((p, self._arrivals.append) for p in self._model.parameters if p.requires_grad)
-        if self._model.batch_norms and comm.rank == 0 and comm.size > 1:
-            text = (
-                f"{CALL}: BatchNorm statistics are per rank (first in {self._model.batch_norms[0]}), "
-                "so results depend on the number of ranks. GroupNorm and LayerNorm do not have this effect"
-            )
-            warnings.warn(text, UserWarning, stacklevel=2)
+        self._watch = Watch(self._model)
+        self._hook((p, self._watch.hook) for p in self._model.parameters if p.requires_grad)
+        self._replicas = Replicas(private, self._model.names, self._model.parameters)
+        self._users_calls = calls_of(comm)
+        self._backward_calls = 0  # on the user's communicator, when the block began
+        if comm.rank == 0 and comm.size > 1:
+            _warn(self._model.norms.per_rank_warning())
 
     def __call__(self, *, weight: float | None = None, count: float | None = None) -> "_Block":
         """The block for a step's last backward pass. When it ends, every `.grad` is the mean over the ranks.
@@ -93,11 +94,11 @@ class GradientSync:
         With `weight`, it is sum(weight * grad) / sum(weight); with `count`, sum(grad) / sum(count).
         """
         if self._forgotten:
-            text = f"{CALL}: the last sync() averaged nothing. Write `with sync():` round the backward pass"
-            warnings.warn(text, UserWarning, stacklevel=2)
+            _warn("the last sync() averaged nothing. Write `with sync():` round the backward pass")
         try:
-            block = _Block(self, pack_amount(weight, count))
+            block = _Block(self, pack_amount(weight, count, self._model.norms.mix_gradients()))
         except UsageError as error:
+            self._model.norms.refuse(CALL, error)
             self._refuse(error)
         self._forgotten = True
         return block
@@ -123,78 +124,118 @@ class GradientSync:
             raise UsageError(f"{CALL}: it has been closed")
         if self._amount:
             raise UsageError(f"{CALL}: its blocks cannot be nested")
-        self._arrivals.clear()
+        self._watch.begin()
+        self._backward_calls = self._users_calls.backward_calls
         if self._overlap:
             self._overlap.begin(amount)
         self._amount = amount
 
-    def _end(self, error: BaseException | None) -> None:
+    def _end(self, error: BaseException | None) -> list[str | None]:
+        """Returns the warnings, which are issued last so that one that is raised leaves the ranks in step."""
         amount, self._amount = self._amount, None
         assert amount
-        if isinstance(error, Exception):
-            return self._give_up(UsageError(f"{CALL}: the block raised {type(error).__name__}: {error}"))
-        if error:  # the process is ending, and must not stay for a last word with the others
-            if isinstance(self._comm, Backend):
-                self._comm.__exit__(type(error), error, None)
-            return None
-        model = self._model
-        gradients: list[Any] = [parameter.grad for parameter in model.parameters]
+        if error:
+            self._leave_after(error)
+            return []
         try:
-            model.check_unchanged()
-            if len(set(map(id, self._arrivals))) < len(self._arrivals):
-                raise self._second_gradient()
-            flags = presence(model.names, gradients)
-            if self._overlap:
-                flags = self._with_buckets(self._overlap, flags)
+            self._model.norms.meet(CALL)
+        except MismatchError as mismatch:
+            self._leave_after(mismatch)
+            raise
+        gradients: list[Any] = [parameter.grad for parameter in self._model.parameters]
+        try:
+            kinds = self._checked_kinds(gradients, self._comm.size > 1 or is_count(amount))
         except UsageError as refusal:
             self._refuse(refusal)
+        edited = self._watch.edited_gradient() if self._comm.size > 1 else None
         try:
-            self._average(amount + flags, gradients)
+            scaling, suspects = self._average(amount + kinds, gradients)
+            doubts = self._compare_ranks(scaling, suspects) if self._comm.size > 1 else []
+            if self._wants_buckets and not self._overlap:
+                self._make_buckets()
         except DistributedError as failure:
-            failure.args = (re.sub(r"^\w+( \(collective #\d+\))?:", f"{CALL}:", str(failure)),)
+            failure.args = (re.sub(r"^(\w+( \(collective #\d+\))?: )?", f"{CALL}: ", str(failure), count=1),)
             raise
+        return [edited, self._watch.after_block(is_count(amount)), *doubts]
 
-    def _with_buckets(self, overlap: Overlap, flags: bytes) -> bytes:
-        held = bytearray(flags)
+    def _leave_after(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            refusal = UsageError(f"{CALL}: the block raised {type(error).__name__}: {error}")
+            if not isinstance(error, DistributedError):  # all ranks meet one of those in the same call
+                self._model.norms.refuse(CALL, refusal)
+            self._give_up(refusal)
+        elif isinstance(self._comm, Backend):  # the process is ending, and must not stay for a last word
+            self._comm.__exit__(type(error), error, None)
+
+    def _checked_kinds(self, gradients: list[Tensor | None], averaged: bool) -> bytes:
+        """The rest of this rank's note, if nothing in the block stands in the way of averaging."""
+        model = self._model
+        model.check_unchanged()
+        self._watch.check_once_each()
+        if self._comm.size > 1:
+            model.norms.check_torchs_layers()
+        kinds = presence(model.names, gradients, averaged)
+        if self._overlap:
+            kinds = self._with_buckets(self._overlap, kinds)
+        if averaged and (suspects := self._watch.suspects(kinds)):
+            return bytes(kind + _SUSPECT * (index in suspects) for index, kind in enumerate(kinds))
+        return kinds
+
+    def _with_buckets(self, overlap: Overlap, kinds: bytes) -> bytes:
+        held = bytearray(kinds)
         for index in overlap.views:
-            if flags[index] and not overlap.fits(index):
+            if kinds[index] and not overlap.fits(index):
                 raise changed_error(self._model.names[index])
         for index in overlap.taken():
-            if flags[index]:
+            if kinds[index]:
                 name = self._model.names[index]
                 raise UsageError(f"the gradient of {name} was set inside the block. Change it afterwards")
-            held[index] = 1
+            held[index] = DENSE
         return bytes(held)
 
-    def _average(self, note: bytes, gradients: list[Tensor]) -> None:
-        comm, model, overlap = self._comm, self._model, self._overlap
+    def _average(self, note: bytes, gradients: list[Tensor]) -> tuple[Scaling, list[int]]:
+        """Returns the scaling, and the parameters that the block may have changed on any rank."""
+        comm, overlap = self._comm, self._overlap
         if overlap:
             overlap.finish()
         joined = all_gather(comm, np.frombuffer(note, np.uint8)).tobytes()
-        alike = joined == note * comm.size
-        width = len(note)
-        notes = (
-            [note] * comm.size if alike else [joined[at : at + width] for at in range(0, len(joined), width)]
-        )
+        notes = [joined[at : at + len(note)] for at in range(0, len(joined), len(note))]
         scaling = scaling_of(CALL, notes, comm.rank)
-        if overlap or not alike or scaling != MEAN or note.find(0, AMOUNT_BYTES) >= 0:
-            wanted = present_anywhere(notes)
-            if overlap:
-                overlap.hand_out({i for i in overlap.views if wanted[i] and not note[AMOUNT_BYTES + i]})
-                wanted = [flag and index not in overlap.views for index, flag in enumerate(wanted)]
-            gradients = fill_in(model.parameters, wanted)
-        if gradients:
+        usual = joined == note * comm.size and note.count(DENSE, AMOUNT_BYTES) == len(gradients)
+        if usual and scaling == MEAN and not overlap:
             average(self._reduce, gradients, scaling)
-        if comm.size > 1:
-            model.buffers.broadcast(comm, scaling.first_rank)
-        if self._wants_buckets and not overlap:
-            self._make_buckets()
+            return scaling, []
+        table = kinds_in(notes)
+        kinds, suspects = table % _SUSPECT, np.flatnonzero(table.max(0) >= _SUSPECT).tolist()
+        wanted = kinds_of_result(kinds)
+        if overlap:
+            mine = kinds[comm.rank].tolist()
+            overlap.hand_out({index for index in overlap.views if wanted[index] and not mine[index]})
+            wanted = [ABSENT if index in overlap.views else kind for index, kind in enumerate(wanted)]
+        average_in_place(comm, self._reduce, self._model.parameters, wanted, scaling)
+        return scaling, suspects
+
+    def _compare_ranks(self, scaling: Scaling, suspects: list[int]) -> list[str | None]:
+        """Make the ranks' buffers equal, and check that their parameters are. Returns the warnings."""
+        changed = self._model.buffers.broadcast(self._comm, scaling.first_rank)
+        if suspects:
+            self._replicas.check_changed(suspects)
+        doubts = [self._replicas.after_block()]
+        if changed and scaling.factor and not self._told_of_buffers:
+            self._told_of_buffers = True
+            doubts.append(
+                f"buffer {changed[0]} differed between ranks, and now has the values of rank "
+                f"{scaling.first_rank}. If it follows the data, results depend on the number of ranks"
+            )
+        if scaling.uneven and self._users_calls.backward_calls > self._backward_calls:
+            doubts.append(f"the ranks are weighted unequally, but a differentiable call has {ALREADY_MIXED}")
+        return doubts
 
     def _make_buckets(self) -> None:
-        """Bucket the gradients in the order in which they arrived, on the rank that had the most."""
+        """Bucket the dense gradients in the order in which they arrived, on the rank that had the most."""
         parameters = self._model.parameters
-        order = max(all_gather_object(self._comm, self._model.indices(self._arrivals)), key=len)
-        if order := [index for index in order if parameters[index].numel()]:
+        order = max(all_gather_object(self._comm, self._model.indices(self._watch.arrivals)), key=len)
+        if order := [index for index in order if _suits_a_bucket(parameters[index])]:
             groups = group(parameters, order, self._bucket_bytes)
             buckets = [Bucket({i: parameters[i] for i in members}, self._zeros) for members in groups]
             self._overlap = Overlap(self._comm, self._reduce, parameters, buckets)
@@ -206,28 +247,14 @@ class GradientSync:
         zeros: Tensor = shared_zeros(getattr(self._comm, "host", self._comm), count, dtype)
         return zeros
 
-    def _second_gradient(self) -> UsageError:
-        [(index, _)] = Counter(self._model.indices(self._arrivals)).most_common(1)
-        return UsageError(
-            f"parameter {self._model.names[index]} got a second gradient inside one block. To accumulate, "
-            "run all but the last backward() before the block. To checkpoint activations, pass "
-            "use_reentrant=False"
-        )
-
     def _refuse(self, error: UsageError) -> NoReturn:
         self._give_up(error)
         raise named(CALL, error) from None
 
     def _give_up(self, error: UsageError) -> None:
         """End the other ranks' step with a MismatchError that quotes `error`, without waiting for them."""
-
-        def prepare() -> Job:
-            raise copy
-
-        copy = UsageError(str(error))
-        if not (self._overlap and self._overlap.abandon(copy)):
-            with suppress(DistributedError):
-                calls_of(self._comm).start(CALL, prepare)
+        if not (self._overlap and self._overlap.abandon(UsageError(str(error)))):
+            refuse_in_background(CALL, self._comm, error)
 
 
 class _Block:
@@ -242,7 +269,17 @@ class _Block:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._sync._end(error)
+        for text in self._sync._end(error):
+            _warn(text)
+
+
+def _warn(text: str | None) -> None:
+    if text:
+        warnings.warn(f"{CALL}: {text}", UserWarning, stacklevel=3)
+
+
+def _suits_a_bucket(parameter: Tensor) -> bool:
+    return parameter.numel() > 0 and not (parameter.grad is not None and parameter.grad.is_sparse)
 
 
 def _agree(

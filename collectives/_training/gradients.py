@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from collectives._operations.reductions import all_reduce
 from collectives._operations.runner import collective
-from collectives.comm._agreement import spell_tensor
 from collectives.comm._calls import Calls, Job
 from collectives.comm._errors import UsageError
 from collectives.comm._protocol import Communicator
 
-from .weighting import AMOUNT_BYTES, Scaling, pack_amount, scaling_of
+from .batch_norm import mixes_gradients
+from .sparse import average_sparse
+from .tensors import describe, gradient_dtype, is_dense
+from .weighting import AMOUNT_BYTES, Scaling, is_count, pack_amount, scaling_of
 
 #: All-reduces a tensor, or a list of them, in place with the given op.
 Reduce = Callable[[Any, str], object]
 Gradients = Sequence[Tensor | None]
+
+#: Kinds of gradient. A sparse one is DENSE plus its number of sparse axes.
+ABSENT, DENSE = 0, 1
 
 _CALL = "average_gradients"
 
@@ -39,15 +44,15 @@ def average_gradients(
     """
     ordered, notes = collective(_CALL, False, _agree, comm, parameters, weight, count)
     scaling = scaling_of(_CALL, notes, comm.rank)
-    if gradients := fill_in(ordered, present_anywhere(notes)):
-        average(reducer(comm), gradients, scaling)
+    average_in_place(comm, reducer(comm), ordered, kinds_of_result(kinds_in(notes)), scaling)
 
 
 def _agree(comm: Communicator, calls: Calls, parameters: Any, weight: Any, count: Any) -> Job:
-    amount, named = pack_amount(weight, count), _named(parameters)
+    named = _named(parameters)
+    amount = pack_amount(weight, count, mixes_gradients(parameters, named.values()))
     names = in_fusing_order(named)
     ordered = [named[name] for name in names]
-    note = amount + presence(names, [p.grad for p in ordered])
+    note = amount + presence(names, [p.grad for p in ordered], comm.size > 1 or is_count(amount))
     return Job({f"parameter {name}": describe(p) for name, p in named.items()}, lambda n: (ordered, n), note)
 
 
@@ -74,65 +79,84 @@ def _named(parameters: Any) -> dict[str, Tensor]:
     return named
 
 
-def describe(tensor: Tensor) -> str:
-    return spell_tensor(str(tensor.dtype).removeprefix("torch."), tensor.shape)
-
-
 def in_fusing_order(named: dict[str, Tensor]) -> list[str]:
     """Small tensors of one dtype share a message if they are neighbours."""
     return sorted(named, key=lambda name: (str(named[name].dtype), named[name].numel()))
 
 
-def presence(names: Sequence[str], gradients: Gradients) -> bytes:
-    """The rest of this rank's note: a byte for each gradient, which says whether it exists."""
+def presence(names: Sequence[str], gradients: Gradients, averaged: bool) -> bytes:
+    """The rest of this rank's note: a byte for each gradient, which says what kind it is.
+
+    `averaged` is false where the gradients will stay as they are.
+    """
     strided = torch.strided
-    flags = bytes([0 if each is None else 1 if each.layout is strided else 2 for each in gradients])
-    if 2 in flags:
-        raise sparse_error(names[flags.index(2)])
-    return flags
-
-
-def sparse_error(name: str) -> UsageError:
-    return UsageError(
-        f"parameter {name} has a sparse gradient, and only dense ones are averaged. "
-        "Build its layer with sparse=False"
+    return bytes(
+        [
+            ABSENT
+            if each is None
+            else DENSE
+            if each.layout is strided and not each.requires_grad
+            else _unusual_kind(name, each, averaged)
+            for name, each in zip(names, gradients, strict=True)
+        ]
     )
 
 
-def present_anywhere(notes: Sequence[bytes]) -> list[int]:
-    table = np.frombuffer(b"".join(notes), np.uint8).reshape(len(notes), -1)
-    flags: list[int] = table[:, AMOUNT_BYTES:].max(0).tolist()
-    return flags
+def _unusual_kind(name: str, gradient: Tensor, averaged: bool) -> int:
+    if gradient.requires_grad and averaged:
+        raise UsageError(
+            f"the gradient of {name} has a graph, from create_graph=True, which averaging would leave as "
+            "this rank's own. Take inner gradients with torch.autograd.grad, and end with a plain backward()"
+        )
+    if gradient.layout not in (torch.strided, torch.sparse_coo):
+        raise UsageError(f"the gradient of {name} is {gradient.layout}. Only dense and COO ones are averaged")
+    return DENSE + gradient.sparse_dim()
 
 
-def fill_in(parameters: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-    """The wanted gradients, each in memory of its own, with zeros for those that this rank lacks.
+def kinds_in(notes: Sequence[bytes]) -> NDArray[np.uint8]:
+    """A row for each rank, and a column for each parameter."""
+    return np.frombuffer(b"".join(notes), np.uint8).reshape(len(notes), -1)[:, AMOUNT_BYTES:]
+
+
+def kinds_of_result(kinds: NDArray[np.uint8]) -> list[int]:
+    """As in one process, a sum is sparse only if all its parts are."""
+    highest = kinds.max(0)
+    unlike = ((kinds != highest) & (kinds != ABSENT)).any(0)
+    result: list[int] = np.where(unlike, DENSE, highest).tolist()
+    return result
+
+
+def average_in_place(
+    comm: Communicator, reduce: Reduce, parameters: Sequence[Tensor], kinds: Sequence[int], scaling: Scaling
+) -> None:
+    """Collective: give each parameter an averaged gradient of that kind."""
+    if gradients := _fill_in([p for p, kind in zip(parameters, kinds, strict=True) if kind == DENSE]):
+        average(reduce, gradients, scaling)
+    for parameter, kind in zip(parameters, kinds, strict=True):
+        if kind > DENSE:
+            average_sparse(comm, parameter, kind - DENSE, scaling)
+
+
+def _fill_in(owners: Sequence[Tensor]) -> list[Tensor]:
+    """Their dense gradients, each in memory of its own, with zeros for those that this rank lacks.
 
     Autograd may give several parameters views of one gradient, whose elements would be scaled twice.
     """
-    owners = list(compress(parameters, wanted))
     gradients = []
     for parameter in owners:
         if (gradient := parameter.grad) is None:
             gradient = parameter.grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
+        elif gradient.is_sparse:
+            gradient = parameter.grad = torch.zeros_like(parameter, dtype=gradient.dtype).add_(gradient)
         gradients.append(gradient)
     taken = 0  # the end of the last gradient that stays where it is
     for start, index in sorted(zip(map(Tensor.data_ptr, gradients), range(len(owners)), strict=True)):
         gradient = gradients[index]
-        if start >= taken and (gradient.is_contiguous() or _is_dense(gradient)):
+        if start >= taken and (gradient.is_contiguous() or is_dense(gradient)):
             taken = start + gradient.nbytes
         else:
             gradients[index] = owners[index].grad = gradient.clone()
     return gradients
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether it is a permutation of a contiguous tensor, as a channels-last one is."""
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
-
-
-def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
 def reducer(comm: Communicator) -> Reduce:
@@ -140,7 +164,7 @@ def reducer(comm: Communicator) -> Reduce:
 
 
 def average(reduce: Reduce, gradients: Tensor | list[Tensor], scaling: Scaling) -> None:
-    factor, op, divisor, _ = scaling
+    factor, op, divisor = scaling.factor, scaling.op, scaling.divisor
     if factor == 1 == divisor:
         reduce(gradients, op)
     else:

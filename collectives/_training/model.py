@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from operator import getitem, is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from collectives._arrays import wrap
@@ -12,7 +11,9 @@ from collectives.comm._agreement import Terms
 from collectives.comm._errors import UsageError
 
 from .buffers import Buffers
-from .gradients import describe, in_fusing_order, sparse_error
+from .gradients import in_fusing_order
+from .norms import Norms
+from .tensors import dense_strides, describe
 
 
 class Model:
@@ -27,15 +28,11 @@ class Model:
         named: dict[str, Tensor] = dict(module.named_parameters())
         if not named:
             raise UsageError(f"the {type(module).__name__} has no parameters")
-        _check(module, named)
+        _check(named)
         self.names = in_fusing_order(named)
         self.parameters = [named[name] for name in self.names]
+        self._places = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.on_gpu = any(parameter.device.type != "cpu" for parameter in self.parameters)
-        self.batch_norms = [
-            name or type(layer).__name__
-            for name, layer in module.named_modules()
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
-        ]
         self.buffers = Buffers(dict(module.named_modules()) if with_buffers else {})
         self.terms = _terms(named) | self.buffers.terms()
         self._module = module
@@ -45,7 +42,7 @@ class Model:
         """Reading the modules' own tables costs a small part of a walk through the model."""
         tables: list[Any] = [t for each in self._module.modules() for t in (each._parameters, each._modules)]
         entries = [(table, key, value) for table in tables for key, value in table.items()]
-        self._tables = tables
+        self._tables, self.norms = tables, Norms(self._module.named_modules())
         self._homes, self._keys, self._values = zip(*entries, strict=True)
 
     def check_unchanged(self) -> None:
@@ -66,8 +63,7 @@ class Model:
         self._note_structure()
 
     def indices(self, parameters: Iterable[Tensor]) -> list[int]:
-        places = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        return [places[id(parameter)] for parameter in parameters]
+        return [self._places[id(parameter)] for parameter in parameters]
 
 
 def changed_error(name: str, how: str = "replaced, moved or converted") -> UsageError:
@@ -77,7 +73,7 @@ def changed_error(name: str, how: str = "replaced, moved or converted") -> Usage
     )
 
 
-def _check(module: nn.Module, named: dict[str, Tensor]) -> None:
+def _check(named: dict[str, Tensor]) -> None:
     for name, parameter in named.items():
         if isinstance(parameter, nn.UninitializedParameter):
             raise UsageError(f"parameter {name} has no shape yet. Run one forward pass first")
@@ -86,9 +82,6 @@ def _check(module: nn.Module, named: dict[str, Tensor]) -> None:
                 wrap(parameter)
         except UsageError as error:
             raise UsageError(f"parameter {name}: {error}") from None
-    for path, layer in module.named_modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
-            raise sparse_error(f"{path}.weight".lstrip("."))
 
 
 def _terms(named: dict[str, Tensor]) -> Terms:
@@ -100,7 +93,7 @@ def _terms(named: dict[str, Tensor]) -> Terms:
         if not parameter.requires_grad:
             words.append("frozen")
         if not parameter.is_contiguous():
-            words.append(f"strides {torch.empty_like(parameter, device='meta').stride()}")
+            words.append(f"strides {dense_strides(parameter)}")
         if place := devices.index(parameter.device):
             words.append(f"on device {place + 1} of the model's {len(devices)}")
         terms[f"parameter {name}"] = ", ".join(words)

@@ -15,8 +15,9 @@ from collectives.comm._mpi import MPICommunicator
 from collectives.comm._protocol import Communicator
 
 from .buckets import Bucket, SideStream
-from .gradients import Reduce, average, gradient_dtype
+from .gradients import Reduce, average
 from .hosts import ByHost
+from .tensors import gradient_dtype
 from .weighting import Scaling, scaling_of
 
 CALL = "GradientSync"
@@ -95,10 +96,12 @@ class Overlap:
     def _take(self, step: _Step, index: int) -> bool:
         parameter, view = self._parameters[index], self.views[index]
         gradient = parameter.grad
-        if gradient is None or gradient.layout is not view.layout or not self.fits(index):
+        if gradient is None or gradient.requires_grad or not self.fits(index):
             return False
-        if gradient is not view:
-            view.copy_(gradient.detach())
+        if gradient.is_sparse:
+            view.zero_().add_(gradient)
+        elif gradient is not view:
+            view.copy_(gradient)
         parameter.grad = None
         step.taken.add(index)
         return True

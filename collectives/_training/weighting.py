@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from collectives.comm._errors import MismatchError, UsageError, name_ranks
 
-_AMOUNT = struct.Struct("<Bd")
+_AMOUNT = struct.Struct("<Bd?")  # its kind, its value, and whether backward mixes the ranks' gradients
 _KINDS = ("neither", "weight=", "count=")
 _PLAIN, _WEIGHT, _COUNT = range(3)
 
 AMOUNT_BYTES = _AMOUNT.size
+ALREADY_MIXED = "already mixed their gradients in backward. Sum each rank's losses, and pass count="
 
 
 class Scaling(NamedTuple):
@@ -22,12 +23,13 @@ class Scaling(NamedTuple):
     op: str = "mean"
     divisor: float = 1.0
     first_rank: int = 0  # with any data
+    uneven: bool = False  # whether the ranks have different factors
 
 
 MEAN = Scaling()
 
 
-def pack_amount(weight: Any, count: Any) -> bytes:
+def pack_amount(weight: Any, count: Any, mixed: bool) -> bytes:
     """The start of this rank's note."""
     if count is None:
         kind, value = (_PLAIN, 1) if weight is None else (_WEIGHT, weight)
@@ -37,26 +39,36 @@ def pack_amount(weight: Any, count: Any) -> bytes:
         raise UsageError("pass weight= for a mean loss or count= for a summed loss, not both")
     try:
         if 0 <= (number := math.fsum((value,))) < math.inf:  # unlike float(), it refuses strings
-            return _AMOUNT.pack(kind, number)
+            return _AMOUNT.pack(kind, number, mixed)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
     raise UsageError(f"{_KINDS[kind][:-1]} must be a finite number of at least 0, not {value!r}")
 
 
+def is_count(amount: bytes) -> bool:
+    return amount[0] == _COUNT
+
+
 def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
-    kind, mine = _AMOUNT.unpack_from(notes[rank])
+    kind, mine, _ = _AMOUNT.unpack_from(notes[rank])
     if kind != _COUNT and mine and notes.count(notes[rank]) == len(notes):
         return MEAN
-    kinds, amounts = zip(*map(_AMOUNT.unpack_from, notes), strict=True)
+    kinds, amounts, mixed = zip(*map(_AMOUNT.unpack_from, notes), strict=True)
     if len(set(kinds)) > 1:
         raise _mismatch(call, kinds)
     total = math.fsum(amounts)
     first = next((peer for peer, amount in enumerate(amounts) if amount), 0)
     if not total:
         return Scaling(factor=0.0)
+    if kind == _COUNT and any(mixed):  # a rank that counts nothing still holds part of the others' gradients
+        return Scaling(1.0, "mean", total / len(notes), first)
     if kind == _COUNT:
-        return Scaling(float(mine > 0), "mean", total / len(notes), first)
-    return MEAN if len(set(amounts)) == 1 else Scaling(mine / total, "sum", 1.0, first)
+        return Scaling(float(mine > 0), "mean", total / len(notes), first, 0 in amounts)
+    if len(set(amounts)) == 1:
+        return MEAN
+    if any(mixed):
+        raise UsageError(f"{call}: the ranks' weights differ, but SyncBatchNorm has {ALREADY_MIXED}")
+    return Scaling(mine / total, "sum", 1.0, first, True)
 
 
 def _mismatch(call: str, kinds: Sequence[int]) -> MismatchError:

@@ -1,56 +1,14 @@
 """Every way to average gradients gives the result of one process."""
 
 import copy
-from contextlib import contextmanager
-from functools import partial
 
 import pytest
+from support.training import assert_gradient, both_syncs, every_way, make_sync, push, seeded, vectors
 
 import collectives as cc
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-
-every_way = pytest.mark.parametrize("way", ["afterwards", "sync", "overlap"])
-both_syncs = pytest.mark.parametrize("way", ["sync", "overlap"])
-
-
-@contextmanager
-def afterwards(comm, model, **amount):
-    yield
-    cc.average_gradients(comm, model.parameters(), **amount)
-
-
-def make_sync(comm, model, way):
-    """With "overlap", a first step has put all trainable parameters in small buckets."""
-    if way == "afterwards":
-        return partial(afterwards, comm, model)
-    sync = cc.GradientSync(comm, model, overlap=way == "overlap", bucket_bytes=64)
-    if way == "overlap":
-        with sync():
-            sum(p.abs().sum() for p in model.parameters()).backward()
-        model.zero_grad()
-    return sync
-
-
-def seeded(model, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    for parameter in model.parameters():
-        parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 2)
-    return model
-
-
-def vectors(*names):
-    return nn.ParameterDict({name: torch.zeros(2, dtype=torch.float64) for name in names})
-
-
-def push(parameter, value):
-    """Add [value, 2 * value] to its gradient."""
-    (parameter * torch.tensor([value, 2 * value], dtype=parameter.dtype)).sum().backward()
-
-
-def assert_gradient(parameter, value):
-    assert parameter.grad.tolist() == pytest.approx([value, 2 * value], rel=1e-12)
 
 
 class Awkward(nn.Module):
@@ -138,6 +96,7 @@ def test_an_empty_rank_contributes_exact_zeros(comm, way, kind):
     with sync(**{kind: int(last)}):
         push(model["a"], 3.0 if last else float("nan"))
     assert_gradient(model["a"], 3)
+    model.zero_grad()
     with sync(**{kind: 0}):
         push(model["a"], float("inf"))
     assert model["a"].grad.tolist() == [0, 0]
@@ -172,8 +131,9 @@ def test_gradients_that_autograd_cut_from_one_tensor(comm, way, amount):
         assert parameter.grad.tolist() == pytest.approx(want.tolist())
 
 
+@pytest.mark.filterwarnings("ignore:.*buffer places differed")
 def test_expanded_buffers_and_caches_of_a_ranks_own(comm):
-    model = nn.Linear(2, 2)
+    model = seeded(nn.Linear(2, 2))
     model.register_buffer("places", (torch.arange(3) + comm.rank).expand(2, 3))
     model.register_buffer("made", None, persistent=False)
     model.register_buffer("grown", torch.zeros(1), persistent=False)
@@ -210,6 +170,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(comm, way):
 
 
 @both_syncs
+@pytest.mark.filterwarnings("ignore:.*buffer seen differed")
 def test_buffers_come_from_the_first_rank_with_data(comm, way):
     model = vectors("a")
     model.register_buffer("seen", torch.zeros(2, dtype=torch.int64))
@@ -256,8 +217,9 @@ def crash(model):
     raise ArithmeticError("bad batch")
 
 
-def sparse(model):
-    model["a"].grad = torch.ones(2, dtype=torch.float64).to_sparse()
+def with_graph(model):
+    push(model["b"], 1.0)
+    model["a"].pow(3).sum().backward(create_graph=True)
 
 
 @both_syncs
@@ -267,14 +229,17 @@ def sparse(model):
     [
         (twice, 1, cc.UsageError, "parameter a got a second gradient"),
         (crash, 1, ArithmeticError, "bad batch"),
-        (sparse, 1, cc.UsageError, "parameter a has a sparse gradient"),
+        (with_graph, 1, cc.UsageError, "gradient of a has a graph"),
         (None, -1, cc.UsageError, "weight must be a finite number of at least 0, not -1"),
     ],
-    ids=["twice", "crash", "sparse", "weight"],
+    ids=["twice", "crash", "graph", "weight"],
 )
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_a_fault_reaches_every_rank_and_the_next_step_works(
     comm, way, everywhere, fault, amount, error, text
 ):
+    if fault is with_graph and comm.size == 1:
+        pytest.skip("one rank's gradient needs no averaging")
     model = vectors("a", "b")
     sync, guilty = make_sync(comm, model, way), everywhere or comm.rank == comm.size - 1
     with (

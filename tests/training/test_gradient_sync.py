@@ -7,6 +7,7 @@ import threading
 import warnings
 
 import pytest
+from support.training import seeded
 
 import collectives as cc
 
@@ -21,7 +22,6 @@ nn = torch.nn
         (nn.ReLU, {}, "has no parameters"),
         (lambda: nn.LazyLinear(2), {}, "weight has no shape yet"),
         (lambda: nn.Linear(2, 2, device="meta"), {}, "parameter weight: .*meta"),
-        (lambda: nn.Sequential(nn.Embedding(2, 2, sparse=True)), {}, r"0\.weight has a sparse gradient"),
         (nn.PReLU, {"compress": "zip"}, "compress must be"),
         (nn.PReLU, {"bucket_bytes": 0}, "bucket_bytes must be"),
         (nn.PReLU, {"overlap": "yes"}, "overlap must be"),
@@ -117,7 +117,7 @@ def test_a_scripted_model():
             model(torch.full((1,), 2.0 * comm.rank)).backward()
         return model.weight.grad.item()
 
-    models = [torch.jit.script(nn.Linear(1, 1)) for _ in range(2)]
+    models = [torch.jit.script(seeded(nn.Linear(1, 1))) for _ in range(2)]
     assert cc.testing.run(2, step) == [1, 1]
 
 
@@ -139,7 +139,7 @@ def test_batch_norm_gets_one_warning(ranks, expected):
 
 
 def overlapping(comm, model, loss):
-    sync = cc.GradientSync(comm, model, overlap=True, bucket_bytes=1)
+    sync = cc.GradientSync(comm, seeded(model), overlap=True, bucket_bytes=1)
     with sync():
         loss().backward()
     model.zero_grad()

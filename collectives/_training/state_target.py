@@ -1,0 +1,42 @@
+"""An object that broadcast_state fills, in a process that may have no torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from collectives.comm._agreement import Terms
+from collectives.comm._errors import UsageError
+
+#: A parameter's shape and strides.
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Target:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, number: int, source: Any) -> None:
+        self.source = source
+        # torch's lazy layers change their class in their first forward pass.
+        kind = getattr(type(source), "cls_to_become", None) or type(source)
+        self.title = f"object {number} ({kind.__name__})"
+        self.root_layouts: dict[str, Layout] = {}
+        if not all(callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict")):
+            raise UsageError(
+                f"{self.title} needs state_dict and load_state_dict methods. For tensors use broadcast, "
+                "and for other values broadcast_object"
+            )
+
+    def layouts(self) -> dict[str, Layout]:
+        """On the root: those of its parameters, which become every rank's `root_layouts`."""
+        return {}
+
+    def terms(self) -> Terms:
+        """What it cannot take from a state, and must already have."""
+        return {}
+
+    def state(self) -> Any:
+        return self.source.state_dict()
+
+    def load(self, build_state: Callable[[], Any]) -> str | None:
+        """Take the root's `state`. Returns how it still differs, if it does."""
+        self.source.load_state_dict(build_state())
+        return None

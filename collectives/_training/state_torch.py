@@ -1,0 +1,164 @@
+"""Makes torch's objects identical to the root's, which `load_state_dict` alone does not.
+
+It leaves parameters in their own layout, skips non-persistent buffers, converts the other buffers to this
+rank's dtype, and converts an optimizer's state to the dtype of its parameters.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from collectives._arrays import wrap
+from collectives.comm._agreement import Terms
+from collectives.comm._errors import UsageError
+
+from .state_target import Layout, Target
+from .tensors import dense_strides, describe, is_dense, overwrite
+
+
+def torch_targets(objects: Sequence[Any]) -> list[Target]:
+    """Models come first, since an optimizer's parameters may get their shape from them."""
+    models = [ModelTarget(n, each) for n, each in enumerate(objects) if isinstance(each, nn.Module)]
+    others = [TorchTarget(n, each) for n, each in enumerate(objects) if not isinstance(each, nn.Module)]
+    filled = {id(parameter) for model in models for parameter in model.parameters.values()}
+    for target in others:
+        for subject, parameter in target.parameters.items():
+            if is_lazy(parameter) and id(parameter) not in filled:
+                raise UsageError(f"{subject} of {target.title} has no shape yet. Pass its model too")
+    return [*models, *others]
+
+
+class TorchTarget(Target):
+    """An optimizer, or any other object whose state may hold torch tensors."""
+
+    def __init__(self, number: int, source: Any) -> None:
+        super().__init__(number, source)
+        self.parameters = _parameters_of(source)
+
+    def layouts(self) -> dict[str, Layout]:
+        return {subject: (tuple(p.shape), dense_strides(p)) for subject, p in self.parameters.items()}
+
+    def terms(self) -> Terms:
+        terms = {}
+        for subject, parameter in self.parameters.items():
+            if is_lazy(parameter):
+                shape, _ = self.root_layouts.get(subject, (["?"], None))
+                terms[subject] = describe(parameter, shape)
+                continue
+            try:
+                terms[subject] = str(wrap(parameter))
+            except UsageError as error:
+                raise UsageError(f"{subject} of {self.title}: {error}") from None
+        return terms
+
+    def state(self) -> Any:
+        for subject, parameter in self.parameters.items():
+            if is_lazy(parameter):
+                raise UsageError(f"{subject} has no shape yet. On the root, load it or run a forward pass")
+        return super().state()
+
+    def load(self, build_state: Callable[[], Any]) -> str | None:
+        self._lay_out_parameters()
+        super().load(build_state)
+        try:
+            loaded = self.source.state_dict()
+        except Exception:  # a sharded optimizer shows its state on one rank only
+            return None
+        # An optimizer hands out the very tensors that it works with, even from inside another object.
+        for _, mine, theirs in _pairs(loaded, build_state()):
+            if mine.dtype != theirs.dtype:
+                mine.data = theirs.to(mine.device)
+        for path, mine, theirs in _pairs(self.source.state_dict(), build_state()):
+            if _form(mine) != _form(theirs):
+                return f"{path} is {_form(mine)}, not {_form(theirs)}. Pass the models inside it one by one"
+        return None
+
+    def _lay_out_parameters(self) -> None:
+        """A fused optimizer pairs a parameter's elements with its state's in memory order."""
+        for subject, parameter in self.parameters.items():
+            shape, strides = self.root_layouts[subject]
+            if is_lazy(parameter):
+                parameter.materialize(shape)
+            for tensor in (parameter, parameter.grad):
+                if tensor is not None and tensor.layout is torch.strided and dense_strides(tensor) != strides:
+                    tensor.data = tensor.data.new_empty_strided(shape, strides).copy_(tensor.data)
+
+
+class ModelTarget(TorchTarget):
+    def state(self) -> Any:
+        """Beside its `state_dict`, all its parameters and buffers. What is in both travels once."""
+        saved = super().state()
+        parameters = {name: parameter.detach() for name, parameter in self.source.named_parameters()}
+        buffers = {
+            (path, key): (buffer, key not in layer._non_persistent_buffers_set)
+            for path, layer in self.source.named_modules()
+            for key, buffer in layer._buffers.items()
+        }
+        return saved, parameters, buffers
+
+    def load(self, build_state: Callable[[], Any]) -> None:
+        saved, parameters, buffers = build_state()
+        self._lay_out_parameters()
+        layers = dict(self.source.named_modules())
+        for (path, key), (buffer, persistent) in buffers.items():
+            if path not in layers:
+                raise UsageError(f"it has no layer {path}")
+            _take_buffer(layers[path], key, buffer, persistent)
+        for path, layer in layers.items():
+            for key in layer._non_persistent_buffers_set.copy():
+                if key in layer._buffers and (path, key) not in buffers:
+                    delattr(layer, key)
+        for name, parameter in self.source.named_parameters():
+            if name not in saved:
+                overwrite(parameter, parameters[name])
+        self.source.load_state_dict(saved)
+
+
+def _parameters_of(source: Any) -> dict[str, Tensor]:
+    if hasattr(source, "named_parameters"):
+        return {f"parameter {name}": parameter for name, parameter in source.named_parameters()}
+    return {
+        f"parameter {index} in group {number}": parameter
+        for number, group in enumerate(getattr(source, "param_groups", ()))
+        for index, parameter in enumerate(group["params"])
+    }
+
+
+def _take_buffer(layer: nn.Module, key: str, theirs: Tensor | None, persistent: bool) -> None:
+    """In place where it fits, since the user may hold the buffer too."""
+    if key not in layer._buffers:
+        layer.register_buffer(key, theirs, persistent)
+    elif theirs is None or (mine := layer._buffers[key]) is None:
+        layer._buffers[key] = theirs
+    elif not is_lazy(mine) and _fits(mine, theirs):
+        overwrite(mine, theirs)
+    else:
+        layer._buffers[key] = theirs if mine.is_meta else theirs.to(mine.device)
+
+
+def _fits(mine: Tensor, theirs: Tensor) -> bool:
+    plain = all(x.layout is torch.strided and not (x.is_quantized or x.is_meta) for x in (mine, theirs))
+    return plain and is_dense(mine) and (_form(mine), mine.stride()) == (_form(theirs), theirs.stride())
+
+
+def _form(tensor: Tensor) -> str:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_contiguous():
+        return describe(tensor)
+    strides = dense_strides(tensor)
+    in_order = strides == torch.empty(tensor.shape, device="meta").stride()
+    return describe(tensor) if in_order else f"{describe(tensor)} with strides {strides}"
+
+
+def _pairs(mine: Any, theirs: Any, path: str = "state") -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The tensors that two states have in the same place."""
+    if isinstance(mine, Tensor) and isinstance(theirs, Tensor):
+        yield path, mine, theirs
+    elif isinstance(mine, Mapping) and isinstance(theirs, Mapping):
+        for key in filter(theirs.__contains__, mine):
+            yield from _pairs(mine[key], theirs[key], f"{path}[{key!r}]")
+    elif isinstance(mine, list | tuple) and isinstance(theirs, list | tuple):
+        for index, pair in enumerate(zip(mine, theirs, strict=False)):
+            yield from _pairs(*pair, f"{path}[{index}]")

@@ -1,0 +1,117 @@
+"""Watches gradients arrive, to notice what would keep a block from giving one process's result.
+
+torch counts the in-place changes of a tensor in its `_version`, and adding a gradient to `.grad` is one.
+"""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from torch import Tensor
+
+from collectives.comm._errors import UsageError
+
+from .model import Model
+
+_version_of = attrgetter("_version")
+
+
+class _Divided(NamedTuple):
+    """One gradient as a block with count= left it. Holding the gradient itself would defeat zero_grad."""
+
+    parameter: Tensor
+    parameter_version: int
+    gradient_id: int
+    gradient_version: int
+
+    def is_left(self, additions: int) -> bool:
+        """Whether it has been neither cleared nor used for a step, and was added to that many times."""
+        gradient = self.parameter.grad
+        return (
+            id(gradient) == self.gradient_id
+            and _version_of(gradient) == self.gradient_version + additions
+            and self.parameter._version == self.parameter_version
+        )
+
+
+class Watch:
+    """`arrivals` lists the parameters that got a gradient since `begin`, in order."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        # One more arrival than parameters proves a repeat.
+        self.arrivals: deque[Tensor] = deque(maxlen=len(model.parameters) + 1)
+        self._versioned = [parameter for parameter in model.parameters if not parameter.is_inference()]
+        self._versions: list[int] = []
+        self._last: tuple[Tensor, int] | None = None  # a parameter, and its gradient's version on arrival
+        self._divided: _Divided | None = None
+        self._added_to_divided = False
+
+    def hook(self, parameter: Tensor) -> None:
+        self.arrivals.append(parameter)
+        gradient = parameter.grad
+        self._last = None if gradient is None else (parameter, gradient._version)
+        if (divided := self._divided) and divided.parameter is parameter:
+            self._added_to_divided, self._divided = divided.is_left(1), None
+
+    def begin(self) -> None:
+        self.arrivals.clear()
+        self._last = None
+        self._versions = list(map(_version_of, self._versioned))
+        divided = self._divided
+        if divided and divided.is_left(0) and not divided.parameter.grad.any():  # type: ignore[union-attr]
+            self._divided = None  # `.grad.data.zero_()` goes uncounted
+
+    def check_once_each(self) -> None:
+        if len(set(map(id, self.arrivals))) < len(self.arrivals):
+            [(index, _)] = Counter(self._model.indices(self.arrivals)).most_common(1)
+            raise UsageError(
+                f"parameter {self._model.names[index]} got a second gradient inside one block. To "
+                "accumulate, run all but the last backward() before the block. To checkpoint activations, "
+                "pass use_reentrant=False"
+            )
+
+    def suspects(self, held: Sequence[int]) -> set[int]:
+        """The parameters that the block may have changed. `held` says which still have a gradient.
+
+        A fused optimizer's changes go uncounted, so a gradient that has been cleared is a sign too.
+        """
+        model, versions = self._model, list(map(_version_of, self._versioned))
+        if versions == self._versions and 0 not in held:
+            return set()
+        pairs = zip(self._versioned, self._versions, versions, strict=True)
+        changed = set(model.indices(parameter for parameter, before, now in pairs if before != now))
+        cleared = {index for index in model.indices(self.arrivals) if not held[index]}
+        if stepped := changed & cleared:
+            raise UsageError(
+                f"parameter {model.names[min(stepped)]} was updated, and its gradient cleared, before the "
+                "ranks had averaged it. Step the optimizer after the block, not inside it or in a hook"
+            )
+        return changed | cleared
+
+    def edited_gradient(self) -> str | None:
+        """A warning if the last gradient to arrive has changed since. Clipping changes all of them."""
+        if self._last:
+            parameter, version = self._last
+            if parameter.grad is not None and parameter.grad._version != version:
+                [index] = self._model.indices([parameter])
+                return (
+                    f"the gradient of {self._model.names[index]} was changed inside the block, where it is "
+                    "only this rank's part. Clip or unscale gradients after the block"
+                )
+        return None
+
+    def after_block(self, divided: bool) -> str | None:
+        """A warning if this block and the last have both divided the same gradients by their count."""
+        twice = divided and self._added_to_divided
+        self._divided, self._added_to_divided = None, False
+        if divided and self.arrivals and (gradient := (last := self.arrivals[-1]).grad) is not None:
+            self._divided = _Divided(last, last._version, id(gradient), gradient._version)
+        if not twice:
+            return None
+        return (
+            "the gradients of the last sync(count=) block were still there, and have been divided again. To "
+            "accumulate, put only the last backward() inside a block, with the count of all micro-batches. "
+            "To start a new step, call zero_grad()"
+        )

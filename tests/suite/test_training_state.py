@@ -1,0 +1,146 @@
+"""After broadcast_state, every rank holds the root's state: values, dtypes, layouts and all buffers."""
+
+import copy
+
+import numpy as np
+import pytest
+from support.states import check_broadcast_state, facts, model_facts, step
+from support.training import seeded
+
+import collectives as cc
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "dtype"),
+    [(torch.optim.AdamW, {"fused": True}, torch.float32), (torch.optim.NAdam, {}, torch.bfloat16)],
+)
+def test_an_optimizers_state_keeps_its_layout_and_dtypes(comm, kind, options, dtype):
+    like = torch.empty(2, 3, 2, 2, dtype=dtype, memory_format=torch.channels_last)
+    check_broadcast_state(comm, kind, options, like, like, 0)
+
+
+def with_buffers(seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator)
+
+    model = seeded(nn.Linear(2, 2), seed)
+    for persistent in (True, False):
+        for name, buffer in {
+            "plain": random(3),
+            "dtype": random(3).to(torch.bfloat16 if seed else torch.float64),
+            "shape": random(seed + 2),
+            "layout": random(2, 3) if seed else random(3, 2).T,
+            "gaps": random(3, 4)[:, 1:3],
+            "expanded": random(3).expand(2, 3),
+            "sparse": random(2, 2).to_sparse(),
+            "empty": random(0, 3),
+            "on_the_root": None if seed else random(2),
+            "on_the_others": random(2) if seed else None,
+        }.items():
+            model.register_buffer(f"{name}_{persistent}", buffer, persistent)
+    model.register_buffer(f"cache_of_{seed}", random(2), persistent=False)
+    with torch.inference_mode():
+        model.register_buffer("from_an_evaluation", random(2), persistent=False)
+    return model
+
+
+def test_every_buffer(comm):
+    model = with_buffers(comm.rank)
+    held = model.plain_False
+    cc.broadcast_state(comm, model)
+    assert model_facts(model) == model_facts(with_buffers(0))
+    assert model.plain_False is held
+
+
+def test_parameters_that_a_state_dict_leaves_out(comm):
+    class Adapter(nn.Linear):
+        def state_dict(self):
+            return {"bias": self.bias.detach()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state, strict=False)
+
+    model = seeded(Adapter(2, 2), comm.rank)
+    cc.broadcast_state(comm, model)
+    assert model.weight.tolist() == seeded(Adapter(2, 2)).weight.tolist()
+
+
+@pytest.mark.parametrize("how", ["loaded", "run"])
+@pytest.mark.parametrize("alone", [True, False], ids=["a layer", "a model"])
+def test_lazy_layers_are_filled_from_the_root(comm, how, alone):
+    wanted = seeded(nn.Linear(3, 2) if alone else nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
+    model = nn.LazyLinear(2) if alone else nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1), torch.arange(12.0).view(4, 3).sin()
+    if comm.rank == 0:
+        if how == "run":
+            model(x)
+        model.load_state_dict(wanted.state_dict())
+    cc.broadcast_state(comm, optimizer, model)
+    assert torch.equal(model(x), wanted(x))
+    assert model_facts(model) == model_facts(wanted)
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
+
+
+def test_lazy_layers_that_nothing_can_fill(comm):
+    with pytest.raises(cc.MismatchError if comm.rank else cc.UsageError, match="weight has no shape yet"):
+        cc.broadcast_state(comm, nn.LazyLinear(2))
+    with pytest.raises(cc.UsageError, match="Pass its model too"):
+        cc.broadcast_state(comm, torch.optim.SGD(nn.LazyLinear(2).parameters()))
+
+
+class Holder:
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state.pop(name))
+
+
+def test_an_optimizer_inside_another_object(comm):
+    def build(steps):
+        model = seeded(nn.ParameterList([torch.empty(4, dtype=torch.bfloat16)]))
+        optimizer = torch.optim.NAdam(model.parameters())
+        for _ in range(steps):
+            step(model, optimizer)
+        return Holder(model=model, optimizer=optimizer)
+
+    mine = build(0 if comm.rank else 2)
+    cc.broadcast_state(comm, mine)
+    assert facts(mine.state_dict()) == facts(build(2).state_dict())
+
+
+class Box:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_loose_tensors_keep_their_kind(comm):
+    units = pytest.importorskip("astropy.units")
+    table = np.arange(6.0).reshape(2, 3)
+    tensors = [
+        nn.Parameter(torch.arange(2.0)),
+        torch.arange(2.0).requires_grad_(),
+        torch.tensor(1 + 2j).conj(),
+    ]
+    arrays = [table.T, table.astype(">f4"), table * units.km]
+    box = Box(None if comm.rank else copy.deepcopy((tensors, arrays)))
+    cc.broadcast_state(comm, box)
+    assert facts(box.state[0]) == facts(tensors)
+    for got, sent in zip(box.state[1], arrays, strict=True):
+        assert (type(got), got.dtype, got.strides) == (type(sent), sent.dtype, sent.strides)
+        assert (got == sent).all()
