@@ -181,13 +181,13 @@ def _numbers(value: object, what: str) -> ArrayLike:
         return float(value)
     if not isinstance(value, list):
         raise UsageError(f"{what} must hold only numbers, not {quote(value)}.")
+    for index, row in enumerate(value):
+        if not row.only_numbers:
+            odd = next(cell for cell in row if not isinstance(cell, float))
+            raise UsageError(f"{what} must hold only numbers, but row {index} has {quote(odd)}.")
     matrix = np.empty((len(value), len(value)))
     for index, row in enumerate(value):
-        cells = list(row)
-        if set(map(type, cells)) != {float}:
-            odd = next(cell for cell in cells if not isinstance(cell, float))
-            raise UsageError(f"{what} must hold only numbers, but row {index} has {quote(odd)}.")
-        matrix[index] = cells
+        matrix[index] = np.fromiter(row, float, len(value))
     return matrix
 
 

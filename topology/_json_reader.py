@@ -45,6 +45,11 @@ class FlatList:
         items: list[Any] = self._DECODER.raw_decode(self._text, self._start)[0]
         return iter(items)
 
+    @property
+    def only_numbers(self) -> bool:
+        """Any other value has a quote, the u of true and null, or the s of false. NaN and Infinity do not."""
+        return all(self._text.find(mark, self._start, self._end) < 0 for mark in '"us')
+
     def __repr__(self) -> str:
         return clip(self._text[self._start : self._end])
 

@@ -71,16 +71,9 @@ def _only_host(text: str) -> _Host:
 
 def _link_tables(found: list[Table]) -> list[Table]:
     """Those of `topo -m`. Failing that, the likeliest table, so that its fault can be named."""
-
-    def has(table: Table, cell: re.Pattern[str]) -> bool:
-        return any(cell.fullmatch(row.first_cell) for row in table.rows)
-
-    def has_affinity(table: Table) -> bool:
-        return "Affinity" in table.titles.rest and any(row.is_row for row in table.rows)
-
-    if sure := [table for table in found if has_affinity(table) or has(table, LINK)]:
+    if sure := [table for table in found if _shows_links(table)]:
         return sure
-    if any(has(table, PEER_STATUS) for table in found):
+    if any(PEER_STATUS.fullmatch(row.first_cell) for table in found for row in table.rows):
         raise UsageError(f"this is the output of `nvidia-smi topo -p2p`, which has no links. {_SAVE_AGAIN}")
     if likely := [table for table in found if table.rows or len(table.gpus) > 1]:
         return [max(likely, key=lambda table: len(table.rows))]
@@ -90,17 +83,22 @@ def _link_tables(found: list[Table]) -> list[Table]:
     )
 
 
+def _shows_links(table: Table) -> bool:
+    """One GPU has no links, so its table is known by its titles."""
+    titled = "Affinity" in table.titles.rest
+    return any(row.is_row and (titled or LINK.fullmatch(row.first_cell)) for row in table.rows)
+
+
 def _host(table: Table, text: str) -> _Host:
     gpus, titles = table.gpus, table.titles
     if len(gpus) > MAX_GPUS:
         raise UsageError(f"the matrix has {len(gpus)} GPUs; the limit is {MAX_GPUS}.")
-    if not "".join((titles.gpu + titles.rest).split()).startswith("".join(gpus)) or len(set(gpus)) < len(
-        gpus
-    ):
+    joined = "".join((titles.gpu + titles.rest).split())  # the gaps between titles may be lost
+    if not joined.startswith("".join(gpus)) or len(set(gpus)) < len(gpus):
         raise _BadLine(titles, "the titles must start with each GPU, once.")
-    columns = _affinity_columns(titles)
-    above_rows = text[titles.start : table.rows[0].start] if table.rows else ""
-    if columns == 1 and "NUMA" in above_rows[:_WRAPPED_WITHIN].replace("\r", "").replace("\n", ""):
+    # Of CPU Affinity, NUMA Affinity and GPU NUMA ID, older drivers print only the first one or two.
+    columns = 3 if "GPUNUMAID" in joined else 2 if "NUMAAffinity" in joined else 1
+    if columns == 1 and _has_numa_title(table, text):
         raise _BadLine(titles, f"the NUMA titles are wrapped or cut short. {_SAVE_AGAIN}")
 
     links: dict[str, list[str]] = {}
@@ -121,18 +119,19 @@ def _host(table: Table, text: str) -> _Host:
     return _Host(gpus, [links[gpu] for gpu in gpus], [nodes[gpu] for gpu in gpus])
 
 
-def _affinity_columns(titles: Line) -> int:
-    """Of CPU Affinity, NUMA Affinity and GPU NUMA ID, older drivers print only the first one or two."""
-    joined = "".join(titles.rest.split())
-    return 3 if "GPUNUMAID" in joined else 2 if "NUMAAffinity" in joined else 1
+def _has_numa_title(table: Table, text: str) -> bool:
+    """Anywhere above the rows, since a narrow terminal may have wrapped the titles, even within a word."""
+    start = table.titles.start
+    end = min(table.rows[0].start, start + _WRAPPED_WITHIN) if table.rows else start
+    return "NUMA" in "".join(text[start:end].split())
 
 
 def _numa(row: Line, cells: list[str], columns: int) -> int | None:
     """`cells` follow the GPUs' columns. None is a node that the driver does not know, or several nodes."""
     cells = list(dropwhile(lambda cell: cell[0].isupper() and cell != "N/A", cells))  # the NICs' columns
     affinities = list(takewhile(_AFFINITY.fullmatch, cells))
-    while len(affinities) > columns and affinities[0] == "N/A":  # a NIC whose link is unknown
-        del affinities[0]
+    if set(affinities[:-columns]) == {"N/A"}:  # NICs whose links are unknown
+        affinities = affinities[-columns:]
     if columns == 1 and len(affinities) <= 1:
         return None
     if columns > 1 and columns <= len(affinities) <= 3:

@@ -64,7 +64,9 @@ def behind(prefix, text):
     return [prefix + line for line in text.splitlines(keepends=True)]
 
 
-@pytest.mark.parametrize("other", [PEERS, PEERS * 2, DISKS, CHATTER, '{"event": "start"}\n'], ids=range(5))
+@pytest.mark.parametrize(
+    "other", [PEERS, PEERS * 2, DISKS, CHATTER + DISKS, '{"event": "start"}\n'], ids=range(5)
+)
 def test_other_output_before_or_after(other):
     for text in (LINKS + other, other + LINKS, other + LINKS + other):
         assert_whole(read(text))
