@@ -5,6 +5,8 @@ import os
 import sys
 from types import ModuleType
 
+from collectives.comm._member import usable_cores
+
 # Every pool falls back on OMP_NUM_THREADS. These variables each set one kind of pool.
 _OWN_VARIABLES = {
     "mkl": ("MKL_NUM_THREADS",),  # torch reads it too
@@ -33,8 +35,9 @@ def cap_compute_threads(share: float, unbound_cores: int) -> None:
         variables.append("OMP_NUM_THREADS")
 
     torch = sys.modules.get("torch")
-    keeps_torch = torch is None or "mkl" in chosen or _was_set(torch, defaults)
     torch_count = torch.get_num_threads() if torch else None
+    outdated = torch_count == unbound_cores > len(usable_cores())  # a thread for each core that it had
+    keeps_torch = torch is None or "mkl" in chosen or (_was_set(torch, defaults) and not outdated)
     limited_by_hand = False
     for pool in ThreadpoolController().lib_controllers:
         kind, count = pool.internal_api, pool.num_threads

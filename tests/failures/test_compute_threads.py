@@ -43,9 +43,9 @@ def test_torch_imported_after_init(ran):
     ran.ended_well("torch 2 blas 2")
 
 
-@on_two_cores(2, "import torch; torch.set_num_threads(3)")
+@on_two_cores(2, "import torch; torch.set_num_threads(2)")
 def test_a_count_given_to_torch_stays_and_blas_is_still_capped(ran):
-    ran.ended_well("torch 3 blas 1")
+    ran.ended_well("torch 2 blas 1")
 
 
 @on_two_cores(1, "import torch; torch.set_num_threads(1)")
