@@ -58,11 +58,15 @@ def test_the_variables_of_a_job_that_was_not_joined_stay(comm):
     assert {name: os.environ[name] for name in told} == told
 
 
-def test_the_store_leaves_no_file(tmp_path):
+def test_a_plain_job_loads_no_compiler_and_leaves_no_file(tmp_path):
     source = """
+        import sys
+        import torch
         import collectives as cc
 
         cc.torch_backend.init(cc.init())
+        torch.distributed.barrier()
+        assert "torch._dynamo" not in sys.modules or torch.__version__ < "2.13"
     """
     jobs.run(2, jobs.write_script(tmp_path, source), env={"TMPDIR": str(tmp_path)})
     assert list(tmp_path.glob("collectives*")) == []
