@@ -67,6 +67,8 @@ def outcome_of(name):
         return "passed"
     except SystemExit as stop:
         return "needs a GPU" if stop.code in GPU_EXITS else f"exited with {stop.code}"
+    except unittest.SkipTest as skip:
+        return "needs a GPU" if "accelerator" in str(skip) else f"skipped: {skip}"
     except Exception:
         return f"rank {referee.rank}: {traceback.format_exc()}"
     finally:

@@ -1,5 +1,7 @@
 """The tests in torch's `distributed_test.py` that we do not run, by reason, without their `test_` prefix."""
 
+import torch
+
 LEFT_OUT = {
     "It uses a GPU without asking for one": [
         "all_to_all_cuda",
@@ -23,3 +25,5 @@ LEFT_OUT = {
     "It starts a group by torch's own rendezvous": ["barrier_timeout_global"],
     "It needs torchvision, and communicates nothing": ["SyncBatchNorm_process_group"],
 }
+if torch.__version__ < "2.13":
+    LEFT_OUT["It asks for an NCCL subgroup, and gets a real one"] = ["batch_isend_irecv_mixed_backend_err"]
