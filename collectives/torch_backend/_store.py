@@ -1,5 +1,6 @@
 """The key-value store that torch keeps with every process group. No collective here uses it."""
 
+import atexit
 import fcntl
 import os
 import tempfile
@@ -14,7 +15,7 @@ from ._checks import agree
 
 
 def open_store(comm: Backend, call: str) -> Store:
-    """Collective: a store in a file of rank 0's temporary folder. It goes when the last rank lets it go."""
+    """Collective: a store in a file of rank 0's temporary folder. The last rank to exit removes it."""
     if comm.size == 1:
         return HashStore()
     path = ""
@@ -29,10 +30,18 @@ def open_store(comm: Backend, call: str) -> Store:
             os.unlink(path)
         raise
     if not outsiders:
-        return FileStore(path, comm.size)
+        store = FileStore(path)
+        atexit.register(_leave, store, path, comm.size, os.getpid())
+        return store
     if comm.rank == 0:
         os.unlink(path)
     return Unshared(outsiders)
+
+
+def _leave(store: Store, path: str, size: int, pid: int) -> None:
+    """FileStore would tidy up in its destructor, but torch does not always let that run."""
+    if os.getpid() == pid and os.path.exists(path) and store.add("collectives/exited", 1) == size:
+        os.unlink(path)
 
 
 def _can_lock(path: str) -> bool:
