@@ -24,15 +24,18 @@ M = TypeVar("M", bound=nn.Module)
 _CALL = "SyncBatchNorm"
 EVERY_RANK = f"With {_CALL}, every rank runs forward and backward, even with no rows."
 
-#: The layers that have run, by the id of their weight, for callers who are given only parameters.
-_by_weight: "WeakValueDictionary[int, SyncBatchNorm]" = WeakValueDictionary()
+#: The layers that have run, by their id, for callers who are given only parameters.
+_in_use: "WeakValueDictionary[int, SyncBatchNorm]" = WeakValueDictionary()
 
 
 class _Link:
-    """A layer's communicator. A copy of the model shares it, and a pickle leaves it out."""
+    """A layer's communicator, and its place among the model's BatchNorm layers.
 
-    def __init__(self, comm: Communicator | None = None) -> None:
-        self.comm = comm
+    A copy of the model shares it, and a pickle leaves it out.
+    """
+
+    def __init__(self, comm: Communicator | None = None, number: int = 0) -> None:
+        self.comm, self.number = comm, number
 
     def __deepcopy__(self, memo: object) -> "_Link":
         return self
@@ -66,8 +69,8 @@ class SyncBatchNorm(_BatchNorm):
         for name, layer in layers.items():
             if reason := _why_not_convertible(layer):
                 raise UsageError(f"{_CALL}.convert: layer {name or type(layer).__name__} {reason}")
-        for layer in layers.values():
-            layer.__class__, layer._link = cls, _Link(comm)
+        for number, layer in enumerate(layers.values()):
+            layer.__class__, layer._link = cls, _Link(comm, number)
         return model
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -81,7 +84,7 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not uses_batch_statistics(self):
             return super().forward(input)
-        comm, _by_weight[id(self.weight)] = self._link.comm, self
+        comm, _in_use[id(self)] = self._link.comm, self
         if comm is None:
             raise UsageError(
                 f"{_CALL}: a pickle has no communicator. Call {_CALL}.convert(comm, model) again"
@@ -98,7 +101,7 @@ class SyncBatchNorm(_BatchNorm):
         centre = input.detach().sum(axes, dtype=wide) / max(count, 1)
         centred = input - centre.view(by_channel)
         sums = torch.stack([centre, centred.sum(axes), (centred * centred).sum(axes)])
-        total, mean, variance = _pool(comm, count, sums)
+        total, mean, variance = _pool(comm, self._link.number, count, sums)
         self._track(total, mean, variance)
 
         scale = (variance + self.eps).rsqrt()
@@ -124,19 +127,25 @@ class SyncBatchNorm(_BatchNorm):
             variances.lerp_((variance * (total / (total - 1))).to(variances), step)
 
 
-def _pool(comm: Communicator, count: int, sums: Tensor) -> tuple[int, Tensor, Tensor]:
+def _pool(comm: Communicator, number: int, count: int, sums: Tensor) -> tuple[int, Tensor, Tensor]:
     """Collective: the number of values in each channel, with their mean and variance.
 
     The rows of `sums` are a centre, and the sums of this rank's deviations from it and of their squares. The
     results are in float64, and so on the CPU, since not every device has that.
     """
     sums = sums.cpu().double()
-    mine = torch.cat([torch.full_like(sums[:1], count), sums])
+    mine = torch.cat([torch.full_like(sums[:1], number), torch.full_like(sums[:1], count), sums])
     try:
-        counts, centres, deviations, squares = all_gather(comm, mine[None], differentiable=True).unbind(1)
+        gathered = all_gather(comm, mine[None], differentiable=True)
     except MismatchError as error:
         error.add_note(EVERY_RANK)
         raise
+    numbers, counts, centres, deviations, squares = gathered.unbind(1)
+    if len(set(places := numbers[:, 0].int().tolist())) > 1:
+        raise MismatchError(
+            f"{_CALL}: the ranks are in different layers. By rank, they are the model's BatchNorm layers "
+            f"{places}. Every rank must run the same layers in the same order"
+        )
     counts, centres = counts.detach(), centres.detach()
     total = int(counts[:, 0].sum())
     if total == 1:
@@ -176,12 +185,18 @@ def communicator_of(layer: SyncBatchNorm) -> Communicator | None:
     return layer._link.comm
 
 
-def mixes_gradients(owner: object, parameters: Iterable[Tensor]) -> bool:
-    """Whether a SyncBatchNorm among a model's layers, or else among those of `parameters`, is at work."""
-    if not _by_weight:
+def mixes_gradients(comm: Communicator, owner: object, parameters: Iterable[Tensor]) -> bool:
+    """Whether a SyncBatchNorm is at work in `owner`, which is a model or only its `parameters`."""
+    if not _in_use:
         return False
     if isinstance(owner, nn.Module):
         layers = [layer for layer in owner.modules() if isinstance(layer, SyncBatchNorm)]
-    else:
-        layers = [layer for p in parameters if (layer := _by_weight.get(id(p))) and layer.weight is p]
+    else:  # a layer with no weight cannot be told from another model's, so any on this communicator counts
+        given = set(map(id, parameters))
+        layers = [
+            layer
+            for reference in _in_use.valuerefs()
+            if (layer := reference())
+            and (communicator_of(layer) is comm if layer.weight is None else id(layer.weight) in given)
+        ]
     return any(map(uses_batch_statistics, layers))

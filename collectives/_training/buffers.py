@@ -1,6 +1,5 @@
 """A model's buffers, which GradientSync broadcasts at the end of each step."""
 
-import torch
 from torch import Tensor, nn, strided
 
 from collectives._arrays import wrap
@@ -11,7 +10,7 @@ from collectives.comm._errors import MismatchError, UsageError
 from collectives.comm._protocol import Communicator
 
 from .batch_norm import is_batch_norm
-from .tensors import checksum, describe, overwrite
+from .tensors import describe, overwrite, same_values
 
 _REMEDY = "Pass broadcast_buffers=False to leave each rank's buffers alone"
 
@@ -64,7 +63,9 @@ class Buffers:
             return self.broadcast(comm, root)
         if comm.rank == root:
             return []
-        changed = [name for name in found if name not in statistics and not _same(found[name], sent[name])]
+        changed = [
+            name for name in found if name not in statistics and not same_values(found[name], sent[name])
+        ]
         for name in changed:
             overwrite(found[name], sent[name])
         return changed
@@ -82,10 +83,6 @@ class Buffers:
         for name in uneven:
             self._places.pop(name, None)
         return bool(uneven)
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second) or checksum(first) == checksum(second)  # NaN does not equal itself
 
 
 def _unexpanded(buffer: Tensor) -> Tensor:

@@ -143,20 +143,23 @@ class GradientSync:
             self._leave_after(mismatch)
             raise
         gradients: list[Any] = [parameter.grad for parameter in self._model.parameters]
+        watch, counted, several = self._watch, is_count(amount), self._comm.size > 1
         try:
-            kinds = self._checked_kinds(gradients, self._comm.size > 1 or is_count(amount))
+            kinds = self._checked_kinds(gradients, several or counted)
         except UsageError as refusal:
             self._refuse(refusal)
-        edited = self._watch.edited_gradient() if self._comm.size > 1 else None
+        doubts = [watch.edited_gradient() if several else None, watch.divided_again() if counted else None]
         try:
             scaling, suspects = self._average(amount + kinds, gradients)
-            doubts = self._compare_ranks(scaling, suspects) if self._comm.size > 1 else []
+            if several:
+                doubts += self._compare_ranks(scaling, suspects)
             if self._wants_buckets and not self._overlap:
                 self._make_buckets()
         except DistributedError as failure:
             failure.args = (re.sub(r"^(\w+( \(collective #\d+\))?: )?", f"{CALL}: ", str(failure), count=1),)
             raise
-        return [edited, self._watch.after_block(is_count(amount)), *doubts]
+        watch.after_block(counted)
+        return doubts
 
     def _leave_after(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -164,7 +167,10 @@ class GradientSync:
             if not isinstance(error, DistributedError):  # all ranks meet one of those in the same call
                 self._model.norms.refuse(CALL, refusal)
             self._give_up(refusal)
-        elif isinstance(self._comm, Backend):  # the process is ending, and must not stay for a last word
+            return
+        if self._overlap:
+            self._overlap.interrupt()
+        if isinstance(self._comm, Backend):  # the process is ending, and must not stay for a last word
             self._comm.__exit__(type(error), error, None)
 
     def _checked_kinds(self, gradients: list[Tensor | None], averaged: bool) -> bytes:
@@ -201,19 +207,18 @@ class GradientSync:
         joined = all_gather(comm, np.frombuffer(note, np.uint8)).tobytes()
         notes = [joined[at : at + len(note)] for at in range(0, len(joined), len(note))]
         scaling = scaling_of(CALL, notes, comm.rank)
-        usual = joined == note * comm.size and note.count(DENSE, AMOUNT_BYTES) == len(gradients)
-        if usual and scaling == MEAN and not overlap:
+        alike, all_dense = joined == note * comm.size, note.count(DENSE, AMOUNT_BYTES) == len(gradients)
+        if alike and all_dense and scaling == MEAN and not overlap:
             average(self._reduce, gradients, scaling)
             return scaling, []
-        table = kinds_in(notes)
-        kinds, suspects = table % _SUSPECT, np.flatnonzero(table.max(0) >= _SUSPECT).tolist()
+        is_suspect, kinds = np.divmod(kinds_in(notes), _SUSPECT)
         wanted = kinds_of_result(kinds)
         if overlap:
             mine = kinds[comm.rank].tolist()
             overlap.hand_out({index for index in overlap.views if wanted[index] and not mine[index]})
             wanted = [ABSENT if index in overlap.views else kind for index, kind in enumerate(wanted)]
         average_in_place(comm, self._reduce, self._model.parameters, wanted, scaling)
-        return scaling, suspects
+        return scaling, np.flatnonzero(is_suspect.any(0)).tolist()
 
     def _compare_ranks(self, scaling: Scaling, suspects: list[int]) -> list[str | None]:
         """Make the ranks' buffers equal, and check that their parameters are. Returns the warnings."""

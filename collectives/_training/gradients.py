@@ -49,7 +49,7 @@ def average_gradients(
 
 def _agree(comm: Communicator, calls: Calls, parameters: Any, weight: Any, count: Any) -> Job:
     named = _named(parameters)
-    amount = pack_amount(weight, count, mixes_gradients(parameters, named.values()))
+    amount = pack_amount(weight, count, mixes_gradients(comm, parameters, named.values()))
     names = in_fusing_order(named)
     ordered = [named[name] for name in names]
     note = amount + presence(names, [p.grad for p in ordered], comm.size > 1 or is_count(amount))

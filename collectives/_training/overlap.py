@@ -1,12 +1,13 @@
 """Reduces buckets on the communicator's thread, in a fixed order, while backward fills the later ones."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, refuse
@@ -44,6 +45,7 @@ class Overlap:
         self._parameters, self._buckets = parameters, buckets
         self._streams = {device: SideStream(device) for device in {b.flat.device for b in buckets}}
         self._step: _Step | None = None
+        _guard_optimizers()
         self._lock = Lock()  # autograd has a thread for each device
         senders = [comm, reduce.leaders] if isinstance(reduce, ByHost) else [comm]
         on_cpu = torch.device("cpu") in self._streams
@@ -78,6 +80,7 @@ class Overlap:
         """Returns the step that was under way."""
         for wire in self._wires:
             wire.shares_core = step is not None
+        (_under_way.add if step else _under_way.discard)(self)
         previous, self._step = self._step, step
         return previous
 
@@ -131,6 +134,10 @@ class Overlap:
     def taken(self) -> set[int]:
         return self._step.taken if self._step else set()
 
+    def holds_gradient_for(self, optimizer: torch.optim.Optimizer) -> bool:
+        held = {id(self._parameters[index]) for index in self.taken().copy()}
+        return any(id(parameter) in held for group in optimizer.param_groups for parameter in group["params"])
+
     def finish(self) -> None:
         """Start the remaining buckets, wait for all, and hand this rank's gradients back."""
         step = self._switch_to(None)
@@ -152,9 +159,32 @@ class Overlap:
         for index in indices:
             self._parameters[index].grad = self.views[index]
 
+    def interrupt(self) -> None:
+        """End the step without a word to the other ranks."""
+        self._switch_to(None)
+
     def abandon(self, error: UsageError) -> bool:
         """Tell the other ranks, behind the buckets that have started. False if no step is under way."""
         step = self._switch_to(None)
         if step:
             self._submit(step, refuse, CALL, self._comm, error)
         return step is not None
+
+
+_under_way: set[Overlap] = set()
+
+
+@cache
+def _guard_optimizers() -> None:
+    """An optimizer that steps inside a block would find no gradients, and quietly do nothing.
+
+    One hook serves the whole process and is never removed, since another thread may be running torch's hooks.
+    """
+
+    def refuse_inside_block(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        if any(overlap.holds_gradient_for(optimizer) for overlap in _under_way.copy()):
+            raise UsageError(
+                f"{CALL}: the ranks have not yet averaged these gradients. Step the optimizer after the block"
+            )
+
+    register_optimizer_step_pre_hook(refuse_inside_block)

@@ -16,7 +16,7 @@ from collectives.comm._agreement import Terms
 from collectives.comm._errors import UsageError
 
 from .state_target import Layout, Target
-from .tensors import dense_strides, describe, is_dense, overwrite
+from .tensors import dense_strides, describe, overwrite, same_values
 
 
 def torch_targets(objects: Sequence[Any]) -> list[Target]:
@@ -63,15 +63,19 @@ class TorchTarget(Target):
     def load(self, build_state: Callable[[], Any]) -> str | None:
         self._lay_out_parameters()
         super().load(build_state)
+        return self._restore_dtypes(build_state())  # built again, since loading may take a state apart
+
+    def _restore_dtypes(self, state: Any) -> str | None:
+        """Returns how the object still differs from `state`, if it does."""
         try:
             loaded = self.source.state_dict()
         except Exception:  # a sharded optimizer shows its state on one rank only
             return None
         # An optimizer hands out the very tensors that it works with, even from inside another object.
-        for _, mine, theirs in _pairs(loaded, build_state()):
+        for _, mine, theirs in _pairs(loaded, state):
             if mine.dtype != theirs.dtype:
                 mine.data = theirs.to(mine.device)
-        for path, mine, theirs in _pairs(self.source.state_dict(), build_state()):
+        for path, mine, theirs in _pairs(self.source.state_dict(), state):
             if _form(mine) != _form(theirs):
                 return f"{path} is {_form(mine)}, not {_form(theirs)}. Pass the models inside it one by one"
         return None
@@ -93,7 +97,7 @@ class ModelTarget(TorchTarget):
         saved = super().state()
         parameters = {name: parameter.detach() for name, parameter in self.source.named_parameters()}
         buffers = {
-            (path, key): (buffer, key not in layer._non_persistent_buffers_set)
+            (path, key): (_uncounted(buffer), key not in layer._non_persistent_buffers_set)
             for path, layer in self.source.named_modules()
             for key, buffer in layer._buffers.items()
         }
@@ -104,13 +108,8 @@ class ModelTarget(TorchTarget):
         self._lay_out_parameters()
         layers = dict(self.source.named_modules())
         for (path, key), (buffer, persistent) in buffers.items():
-            if path not in layers:
-                raise UsageError(f"it has no layer {path}")
-            _take_buffer(layers[path], key, buffer, persistent)
-        for path, layer in layers.items():
-            for key in layer._non_persistent_buffers_set.copy():
-                if key in layer._buffers and (path, key) not in buffers:
-                    delattr(layer, key)
+            if path in layers:  # if the state needs that layer, loading it says so
+                _take_buffer(layers[path], key, buffer, persistent)
         for name, parameter in self.source.named_parameters():
             if name not in saved:
                 overwrite(parameter, parameters[name])
@@ -127,21 +126,37 @@ def _parameters_of(source: Any) -> dict[str, Tensor]:
     }
 
 
+def _uncounted(buffer: Tensor | None) -> Tensor | None:
+    """The same memory, such that sending it does not count as a change for a pending backward pass."""
+    return buffer if buffer is None or buffer.requires_grad else buffer.data
+
+
 def _take_buffer(layer: nn.Module, key: str, theirs: Tensor | None, persistent: bool) -> None:
-    """In place where it fits, since the user may hold the buffer too."""
     if key not in layer._buffers:
+        if hasattr(layer, key):
+            delattr(layer, key)
         layer.register_buffer(key, theirs, persistent)
-    elif theirs is None or (mine := layer._buffers[key]) is None:
+    elif (mine := layer._buffers[key]) is None:
         layer._buffers[key] = theirs
-    elif not is_lazy(mine) and _fits(mine, theirs):
-        overwrite(mine, theirs)
-    else:
-        layer._buffers[key] = theirs if mine.is_meta else theirs.to(mine.device)
+    elif not persistent and (theirs is None or theirs.shape != mine.shape):
+        pass  # a cache that has grown with this rank's data, and whose size the layer may remember
+    elif theirs is None or mine.is_meta:
+        layer._buffers[key] = theirs
+    elif not _can_take(mine, theirs):
+        layer._buffers[key] = theirs.to(mine.device)
+    elif not same_values(mine, theirs.to(mine.device)):
+        overwrite(mine, theirs)  # in place, since it may be a view of another, or the user may hold it
 
 
-def _fits(mine: Tensor, theirs: Tensor) -> bool:
-    plain = all(x.layout is torch.strided and not (x.is_quantized or x.is_meta) for x in (mine, theirs))
-    return plain and is_dense(mine) and (_form(mine), mine.stride()) == (_form(theirs), theirs.stride())
+def _can_take(mine: Tensor, theirs: Tensor) -> bool:
+    if any(
+        is_lazy(x) or x.layout is not torch.strided or x.is_quantized or x.is_meta for x in (mine, theirs)
+    ):
+        return False
+    expanded = any(
+        length > 1 and not stride for length, stride in zip(mine.shape, mine.stride(), strict=True)
+    )
+    return not expanded and (describe(mine), mine.stride()) == (describe(theirs), theirs.stride())
 
 
 def _form(tensor: Tensor) -> str:

@@ -81,11 +81,11 @@ def _torch_tensor() -> Any:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether an outline says all about it. Pickle keeps a subclass, a byte order or `requires_grad`."""
+    """Whether an outline says all about it. Pickle keeps an array's class, or that a tensor is trainable."""
     x = tensor.source
     if tensor.library == NUMPY:
         return type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative
-    return tensor.library == CUPY or (not x.requires_grad and type(x) is _torch_tensor())
+    return tensor.library == CUPY or not (x.requires_grad or isinstance(x, sys.modules["torch"].nn.Parameter))
 
 
 class _Unpickler(pickle.Unpickler):

@@ -44,3 +44,7 @@ def checksum(tensor: Tensor, sample: int | None = None) -> int:
     if sample and data.count > sample:  # an odd step does not stay in one column of a matrix
         data = wrap(tensor.detach().reshape(-1)[:: data.count // sample | 1])
     return zlib.crc32(data.read().memory().data)
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first, second) or checksum(first) == checksum(second)  # NaN does not equal itself

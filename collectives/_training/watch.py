@@ -6,7 +6,6 @@ torch counts the in-place changes of a tensor in its `_version`, and adding a gr
 from collections import Counter, deque
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,22 +16,29 @@ from .model import Model
 _version_of = attrgetter("_version")
 
 
-class _Divided(NamedTuple):
-    """One gradient as a block with count= left it. Holding the gradient itself would defeat zero_grad."""
+class _Divided:
+    """Follows one gradient that a block with count= has divided. Holding it would defeat zero_grad."""
 
-    parameter: Tensor
-    parameter_version: int
-    gradient_id: int
-    gradient_version: int
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self._marks = self._read_marks(0)
 
-    def is_left(self, additions: int) -> bool:
-        """Whether it has been neither cleared nor used for a step, and was added to that many times."""
+    def _read_marks(self, additions: int) -> tuple[int, int, int | None]:
         gradient = self.parameter.grad
         return (
-            id(gradient) == self.gradient_id
-            and _version_of(gradient) == self.gradient_version + additions
-            and self.parameter._version == self.parameter_version
+            self.parameter._version,
+            id(gradient),
+            None if gradient is None else gradient._version - additions,
         )
+
+    def is_untouched(self) -> bool:
+        """Whether it has been neither cleared nor used for a step."""
+        return self._read_marks(0) == self._marks
+
+    def follow_addition(self) -> bool:
+        """Whether it was untouched until backward added to it just now."""
+        untouched, self._marks = self._read_marks(1) == self._marks, self._read_marks(0)
+        return untouched
 
 
 class Watch:
@@ -46,21 +52,20 @@ class Watch:
         self._versions: list[int] = []
         self._last: tuple[Tensor, int] | None = None  # a parameter, and its gradient's version on arrival
         self._divided: _Divided | None = None
-        self._added_to_divided = False
 
     def hook(self, parameter: Tensor) -> None:
         self.arrivals.append(parameter)
         gradient = parameter.grad
         self._last = None if gradient is None else (parameter, gradient._version)
-        if (divided := self._divided) and divided.parameter is parameter:
-            self._added_to_divided, self._divided = divided.is_left(1), None
+        if (divided := self._divided) and divided.parameter is parameter and not divided.follow_addition():
+            self._divided = None
 
     def begin(self) -> None:
         self.arrivals.clear()
         self._last = None
         self._versions = list(map(_version_of, self._versioned))
         divided = self._divided
-        if divided and divided.is_left(0) and not divided.parameter.grad.any():  # type: ignore[union-attr]
+        if divided and divided.is_untouched() and not divided.parameter.grad.any():  # type: ignore[union-attr]
             self._divided = None  # `.grad.data.zero_()` goes uncounted
 
     def check_once_each(self) -> None:
@@ -102,16 +107,17 @@ class Watch:
                 )
         return None
 
-    def after_block(self, divided: bool) -> str | None:
-        """A warning if this block and the last have both divided the same gradients by their count."""
-        twice = divided and self._added_to_divided
-        self._divided, self._added_to_divided = None, False
-        if divided and self.arrivals and (gradient := (last := self.arrivals[-1]).grad) is not None:
-            self._divided = _Divided(last, last._version, id(gradient), gradient._version)
-        if not twice:
-            return None
-        return (
-            "the gradients of the last sync(count=) block were still there, and have been divided again. To "
-            "accumulate, put only the last backward() inside a block, with the count of all micro-batches. "
-            "To start a new step, call zero_grad()"
-        )
+    def divided_again(self) -> str | None:
+        """For a block with count=: a warning if the gradients of the last such block are still there."""
+        divided = self._divided
+        if divided and (divided.is_untouched() or id(divided.parameter) in map(id, self.arrivals)):
+            return (
+                "the gradients of the last sync(count=) block were still there, and have been divided again. "
+                "To accumulate, put only the last backward() inside a block, with the count of all "
+                "micro-batches. To start a new step, call zero_grad()"
+            )
+        return None
+
+    def after_block(self, counted: bool) -> None:
+        last = self.arrivals[-1] if counted and self.arrivals else None
+        self._divided = None if last is None or last.grad is None else _Divided(last)

@@ -159,6 +159,24 @@ def test_a_rank_that_misses_a_sync_batch_norm_holds_nobody_up(comm, way, fault):
     assert model[-1].bias.grad.item() == pytest.approx(1)
 
 
+def test_ranks_in_different_sync_batch_norms(comm):
+    if comm.size == 1:
+        pytest.skip("needs two ranks")
+    layers = cc.SyncBatchNorm.convert(comm, nn.ModuleList([nn.BatchNorm1d(2), nn.BatchNorm1d(2)]))
+    with pytest.raises(cc.MismatchError, match=r"different layers.*\[0, 1"):
+        layers[comm.rank % 2](torch.ones(3, 2))
+    assert [layer.running_mean.tolist() for layer in layers] == [[0, 0]] * 2
+
+
+def test_a_sync_batch_norm_without_weights_refuses_unequal_weights_too(comm):
+    if comm.size == 1:
+        pytest.skip("needs two ranks")
+    model = nn.Sequential(nn.Linear(3, 2), cc.SyncBatchNorm(comm, 2, affine=False)).double()
+    model(random(comm.rank + 2, 3)).mean().backward()
+    with pytest.raises(cc.UsageError, match="SyncBatchNorm"):
+        cc.average_gradients(comm, model.parameters(), weight=comm.rank + 2)
+
+
 def test_a_converted_model_is_an_ordinary_one(comm):
     model = normalised()
     before, keys = list(map(id, model.parameters())), list(model.state_dict())

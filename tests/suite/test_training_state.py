@@ -33,17 +33,21 @@ def with_buffers(seed):
         for name, buffer in {
             "plain": random(3),
             "dtype": random(3).to(torch.bfloat16 if seed else torch.float64),
-            "shape": random(seed + 2),
+            "shape": random(seed + 2 if persistent else 2),
             "layout": random(2, 3) if seed else random(3, 2).T,
             "gaps": random(3, 4)[:, 1:3],
             "expanded": random(3).expand(2, 3),
             "sparse": random(2, 2).to_sparse(),
             "empty": random(0, 3),
             "on_the_root": None if seed else random(2),
-            "on_the_others": random(2) if seed else None,
+            "on_the_others": random(2) if seed and persistent else None,
         }.items():
             model.register_buffer(f"{name}_{persistent}", buffer, persistent)
-    model.register_buffer(f"cache_of_{seed}", random(2), persistent=False)
+    model.register_buffer("column", model.plain_True[::2])
+    if seed:
+        model.late = None
+    else:
+        model.register_buffer("late", random(2), persistent=False)
     with torch.inference_mode():
         model.register_buffer("from_an_evaluation", random(2), persistent=False)
     return model
@@ -55,6 +59,31 @@ def test_every_buffer(comm):
     cc.broadcast_state(comm, model)
     assert model_facts(model) == model_facts(with_buffers(0))
     assert model.plain_False is held
+    assert model.plain_True.add_(1)[::2].tolist() == model.column.tolist()
+
+
+def test_caches_and_constants_are_left_alone(comm):
+    model = nn.PReLU()
+    model.register_buffer("grown", torch.arange(comm.rank + 1), persistent=False)
+    model.register_buffer("made", torch.ones(1) if comm.rank else None, persistent=False)
+    model.register_buffer("constant", torch.tensor(3.0), persistent=False)
+    if comm.rank == 0:
+        model.metric = nn.Module()
+        model.metric.register_buffer("total", torch.ones(1), persistent=False)
+    x = torch.ones((), requires_grad=True)
+    pending = x * model.constant
+    cc.broadcast_state(comm, model)
+    pending.backward()
+    assert (model.grown.tolist(), model.made is None, x.grad) == ([*range(comm.rank + 1)], not comm.rank, 3)
+
+
+def test_a_parameter_of_a_class_that_cannot_be_pickled(comm):
+    class Tagged(torch.Tensor):
+        pass
+
+    model = nn.ParameterList([nn.Parameter(torch.tensor([comm.rank + 1.0]).as_subclass(Tagged))])
+    cc.broadcast_state(comm, model)
+    assert (type(model[0]), model[0].tolist()) == (Tagged, [1])
 
 
 def test_parameters_that_a_state_dict_leaves_out(comm):

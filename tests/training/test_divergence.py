@@ -151,6 +151,44 @@ def test_a_counted_block_round_each_micro_batch(way, ranks, between):
     assert len(texts) == ranks and "only the last backward() inside a block" in texts[0]
 
 
+def test_counted_micro_batches_that_reach_different_parameters():
+    def train(comm):
+        model = vectors("a", "b")
+        sync = cc.GradientSync(comm, model)
+        for parameter in model.values():
+            with sync(count=100):
+                push(parameter, 50.0)
+
+    assert ["divided again" in text for text in warnings_of(train)] == [True, True]
+
+
+@both_syncs
+def test_a_generator_may_add_to_a_discriminators_old_gradients(way):
+    def train(comm):
+        model = vectors("a")
+        sync = make_sync(comm, model, way)
+        for _ in range(3):
+            model.zero_grad()
+            with sync(count=100):
+                push(model["a"], 50.0)
+            push(model["a"], 1.0)
+
+    assert warnings_of(train) == []
+
+
+def test_an_optimizer_that_steps_while_buckets_hold_its_gradients():
+    def train(comm):
+        model, other = vectors("a"), vectors("b")
+        sync = make_sync(comm, model, "overlap")
+        with pytest.raises(cc.UsageError, match="Step the optimizer after the block"), sync():
+            push(model["a"], 1.0), push(other["b"], 1.0)
+            torch.optim.SGD(other.parameters(), lr=1).step()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+        return other["b"].tolist()
+
+    assert cc.testing.run(2, train) == [[-1, -2]] * 2
+
+
 def by_hand(model):
     for parameter in model.parameters():
         parameter.grad.data.zero_()

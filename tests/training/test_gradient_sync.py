@@ -207,7 +207,9 @@ def test_an_exception_leaves_the_block_without_the_peer(overlap, error, echo):
             model(-torch.ones(1)).backward()
         if comm.rank:
             with pytest.raises(error), sync():
+                model(-torch.ones(1)).backward()
                 raise error("stop")
+            torch.optim.SGD(model.parameters(), lr=0).step()  # the block is over, so nothing objects
             left.set()
         else:
             assert left.wait(20)
