@@ -65,10 +65,42 @@ def contenders(comm: Backend, nbytes: int) -> dict[str, tuple[Call, Call]]:
     }
 
 
+def general_contenders(comm: Backend, nbytes: int) -> dict[str, tuple[Call, Call]]:
+    """The same for calls that have no C entry point. MPI also allocates its result where we do."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    part = np.full(max(nbytes // 4 // comm.size, 1), 0, np.float32)
+    x = np.tile(part, comm.size)
+    out, our_roots, their_roots = x.copy(), cycle(range(comm.size)), cycle(range(comm.size))
+    dest, source = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+    def rooted(ours: Any, mpi: Any, given: Any, result: Any) -> tuple[Call, Call]:
+        return (
+            lambda: ours(comm, given, root=next(our_roots)),
+            lambda: mpi(given, np.empty_like(result), root=next(their_roots)),
+        )
+
+    return {
+        "all_to_all": (partial(cc.all_to_all, comm, x), lambda: world.Alltoall(x, np.empty_like(x))),
+        "reduce": rooted(cc.reduce, world.Reduce, x, x),
+        "gather": rooted(cc.gather, world.Gather, part, x),
+        "scatter": rooted(cc.scatter, world.Scatter, x, part),
+        "send_recv": (
+            partial(cc.send_recv, comm, x, dest, source, out=out),
+            partial(world.Sendrecv, x, dest, 0, out, source),
+        ),
+        "all_reduce, async_op": (
+            lambda: cc.all_reduce(comm, x, async_op=True).wait(),
+            lambda: world.Iallreduce(MPI.IN_PLACE, x).Wait(),
+        ),
+    }
+
+
 def measure(comm: Backend, sizes: list[int], seconds: float) -> Results:
     results: Results = {}
     for nbytes in sizes:
-        for case, (ours, mpi) in contenders(comm, nbytes).items():
+        for case, (ours, mpi) in (contenders(comm, nbytes) | general_contenders(comm, nbytes)).items():
             results.setdefault(case, {})[units.size(nbytes)] = timing.race(
                 comm, {"ours": ours, "mpi": mpi}, seconds
             )
