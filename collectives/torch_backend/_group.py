@@ -21,7 +21,7 @@ from collectives.comm._subgroup import subgroup
 
 from . import _copies, _lightning, _reductions
 from ._checks import agree
-from ._compiler import refuse_make_fx, untraced
+from ._compiler import refuse_make_fx
 from ._dispatcher import attach_backend
 from ._identity import Identity
 from ._messages import Messages
@@ -51,7 +51,6 @@ def _awaited(value: Any) -> Any:
     return value
 
 
-@untraced
 class Group(Identity):
     def __init__(
         self, comm: Backend, store: Store, owns_comm: bool, name: str = "", description: str = ""

@@ -12,13 +12,11 @@ from torch._C._distributed_c10d import Store
 
 from collectives.comm._backend import Backend
 
-from ._compiler import untraced
 
 NAME = "collectives"
 DEVICES = ["cpu", "cuda"]
 
 
-@untraced
 class Identity(dist.ProcessGroup):
     """It is its own back end on every device."""
 

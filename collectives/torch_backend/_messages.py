@@ -21,7 +21,6 @@ from collectives.comm._errors import CollectiveTimeoutError, DistributedError, U
 from collectives.comm._mailbox import INLINE_BYTES
 from collectives.comm._waiting import Wait
 
-from ._compiler import untraced
 from ._work import Background, Finished, profiled, seconds_of
 
 
@@ -136,7 +135,6 @@ class Messages:
                 self._end(receive, UsageError("recv: its process group has been destroyed"))
 
 
-@untraced
 class Receive(Finished):
     def __init__(self, messages: Messages, tensors: list[torch.Tensor], source: int | None, tag: int) -> None:
         super().__init__(tensors)

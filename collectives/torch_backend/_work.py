@@ -13,8 +13,6 @@ from torch._C._profiler import _RecordFunctionFast
 from collectives.comm._agreement import call_site
 from collectives.comm._errors import CollectiveTimeoutError
 
-from ._compiler import untraced
-
 
 def seconds_of(timeout: timedelta | None) -> float | None:
     """torch spells "no timeout given" as zero or less."""
@@ -31,7 +29,6 @@ def profiled(call: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManag
     return _RecordFunctionFast(f"collectives:{call}", list(tensors))
 
 
-@untraced
 class Finished(dist.Work):
     """A call that has ended well. Its subclasses may still be running, and may fail."""
 
@@ -64,7 +61,6 @@ class Finished(dist.Work):
         return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda}))
 
 
-@untraced
 class Background(Finished):
     """Runs `body` on the thread behind `submit`.
 
