@@ -98,7 +98,10 @@ def main() -> None:
         store = cc.broadcast_object(comm, Path(folder, "store").absolute().as_uri())
         dist.init_process_group("gloo", store, rank=comm.rank, world_size=comm.size)
         # Gloo has the place of the default group, so make ours as `torch_backend.init` would.
-        groups: dict[str, dist.ProcessGroup | None] = {"Gloo": None, "collectives": Group(comm, False)}
+        groups: dict[str, dist.ProcessGroup | None] = {
+            "Gloo": None,
+            "collectives": Group(comm, dist.HashStore(), False),
+        }
         if arguments.threading:
             groups |= {"  blocking": Blocking(comm, False), "  overlapping": Overlapping(comm, False)}
         for name in arguments.models:

@@ -2,6 +2,7 @@
 
     mpirun -n 2 python benchmarks/training.py             # efficiency on one host
     mpirun -n 2 python benchmarks/training.py --overlap   # on ranks of different hosts
+    mpirun -n 2 python benchmarks/training.py --batch-norm
 
 Efficiency is the step time without communication over the step time with it. Each rank has one thread.
 The modes take turns of a few steps in shuffled order, and each figure is a median over the rounds.
@@ -168,11 +169,21 @@ def measure_overlap(comm: cc.Communicator, seconds: float) -> list[str]:
     return lines
 
 
+def measure_batch_norm(comm: cc.Communicator, shape: tuple[int, ...], seconds: float) -> str:
+    """Forward and backward of one SyncBatchNorm, against torch's layer on this rank's rows alone."""
+    x, gradient = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    plain, ours = nn.BatchNorm2d(shape[1]), cc.SyncBatchNorm(comm, shape[1])
+    steps = {ALONE: lambda: plain(x).backward(gradient), "ours": lambda: ours(x).backward(gradient)}
+    alone, together = map(statistics.median, race(comm, steps, seconds).values())
+    return f"{list(shape)}: SyncBatchNorm {together * 1e3:.2f} ms, BatchNorm2d {alone * 1e3:.2f} ms"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--seconds", type=float, default=15, help="for each model")
     parser.add_argument("--overlap", action="store_true", help="measure how much communication is hidden")
+    parser.add_argument("--batch-norm", action="store_true", help="measure what SyncBatchNorm costs")
     args = parser.parse_args()
     torch.set_num_threads(1)
     comm = cc.init("mpi")
@@ -181,6 +192,8 @@ def main() -> None:
         if comm.rank == 0:
             print(*lines, sep="\n", flush=True)
 
+    if args.batch_norm:
+        return show([measure_batch_norm(comm, (32, 64, side, side), args.seconds) for side in (1, 32)])
     if args.overlap:
         return show(measure_overlap(comm, args.seconds))
     with tempfile.TemporaryDirectory() as folder:
