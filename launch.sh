@@ -6,7 +6,7 @@ usage() {
     cat <<USAGE
 usage: launch.sh                            train the example on 4 ranks
        launch.sh [-n N] script.py [args...] run your script on N ranks (default 4)
-       launch.sh --test [pytest args...]    run all the tests
+       launch.sh --test [pytest args...]    run the tests, but for those marked slow
 
 The environment is made in .venv beside this script, or in \$COLLECTIVES_VENV, with \$PYTHON (python3).
 USAGE

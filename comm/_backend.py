@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from collectives import topology as planning
+from collectives.topology._quoting import quote
 
 from . import _messages
 from ._arguments import checked_int, checked_timeout
@@ -296,7 +297,7 @@ def _load(source: "TopologySource", size: int) -> "Topology | None":
     if source is None:
         return None
     if not isinstance(source, planning.Topology | str | os.PathLike):
-        raise UsageError(f"topology must be a Topology or the path of a file, not {source!r}")
+        raise UsageError(f"topology must be a Topology or the path of a file, not {quote(source)}")
     topology = source if isinstance(source, planning.Topology) else planning.Topology.load(source)
     topology.require_size(size)
     return topology

@@ -81,6 +81,8 @@ def _report(error: DistributedError) -> None:
     if terminal.speaks():
         message = str(error)
         terminal.complain(clip(message, _LONGEST_COMPLAINT) if isinstance(error, UsageError) else message)
-    elif launcher and launcher.local_rank == 0 and isinstance(error, BackendUnavailableError):
-        # Only this host may lack the library, and without it nothing can tell rank 0.
+    elif launcher and (
+        launcher.size is None or (launcher.local_rank == 0 and isinstance(error, BackendUnavailableError))
+    ):
+        # There may be no rank 0, or only this host may lack the library and so cannot tell it.
         terminal.complain(f"on {socket.gethostname()}: {error}", from_any_rank=True)

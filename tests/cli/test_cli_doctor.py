@@ -84,6 +84,13 @@ def test_a_launcher_that_gives_no_size_and_leaves_one_rank_is_a_warning(job):
     assert "without saying of how many" in finding(done, "warning", "back end")
 
 
+def test_a_rank_that_has_no_rank_0_to_speak_for_it_says_what_is_wrong(job):
+    assert (
+        "PALS started this process as rank 1"
+        in job(None, "doctor", env={"PALS_RANKID": "1"}, status=1).stderr
+    )
+
+
 def test_torchrun_is_fatal(job):
     env = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
     assert "mpirun -n 2" in finding(job(None, "doctor", env=env, status=1), "fatal", "start-up")

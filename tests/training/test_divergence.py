@@ -278,7 +278,13 @@ class Activated(nn.BatchNorm1d):
     [
         (lambda: Activated(2), "own forward would be lost"),
         (nn.LazyBatchNorm2d, "is lazy"),
-        (lambda: torch.jit.script(nn.BatchNorm1d(2)), "is scripted"),
+        pytest.param(
+            lambda: torch.jit.script(nn.BatchNorm1d(2)),
+            "is scripted",
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+            ),
+        ),
         (lambda: nn.utils.parametrizations.weight_norm(nn.BatchNorm1d(2)), "is parametrized"),
     ],
 )

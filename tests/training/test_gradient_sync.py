@@ -110,6 +110,7 @@ def test_the_model_stays_an_ordinary_one(comm):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model():
     def step(comm):
         model = models[comm.rank]
