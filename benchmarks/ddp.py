@@ -98,12 +98,11 @@ def main() -> None:
         store = cc.broadcast_object(comm, Path(folder, "store").absolute().as_uri())
         dist.init_process_group("gloo", store, rank=comm.rank, world_size=comm.size)
         # Gloo has the place of the default group, so make ours as `torch_backend.init` would.
-        groups: dict[str, dist.ProcessGroup | None] = {
-            "Gloo": None,
-            "collectives": Group(comm, dist.HashStore(), False),
-        }
+        kinds: dict[str, type[Group]] = {"collectives": Group}
         if arguments.threading:
-            groups |= {"  blocking": Blocking(comm, False), "  overlapping": Overlapping(comm, False)}
+            kinds |= {"  blocking": Blocking, "  overlapping": Overlapping}
+        groups: dict[str, dist.ProcessGroup | None] = {"Gloo": None}
+        groups |= {name: kind(comm, dist.HashStore(), False) for name, kind in kinds.items()}
         for name in arguments.models:
             seconds = compare(comm, name, groups, arguments.rounds, arguments.bucket_mb)
             if comm.rank == 0:

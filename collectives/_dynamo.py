@@ -5,10 +5,12 @@ so we never do: we join the list if it is loaded, and otherwise at the moment wh
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _RULES = "torch._dynamo.trace_rules"
 _PACKAGES = ("collectives", "collectives.comm", "collectives.topology")  # they may lie in three folders
@@ -19,6 +21,19 @@ def keep_dynamo_out() -> None:
         _join(sys.modules[_RULES])
     else:
         sys.meta_path.insert(0, _RulesFinder())
+
+
+def shield(function: F) -> F:
+    """Keep Dynamo out of all that `function` calls, too. For modules that have imported torch.
+
+    The list covers only our own files, and Dynamo takes up any other function that is given a tensor or a
+    layer, even one of the standard library. The mark is on the function's code, so a call costs no more.
+    """
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if mark := getattr(frames, "set_code_exec_strategy", None):
+        skip = frames._FrameAction.SKIP
+        mark(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _join(rules: ModuleType) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collectives._dynamo import shield
+
 
 @dataclass
 class LinearMap:
@@ -21,6 +23,7 @@ class LinearMap:
     transpose: Callable[[Tensor], Tensor]
     before_tangent: Callable[[], object]
 
+    @shield
     def __call__(self, x: Tensor) -> Tensor:
         result: Tensor = _Linear.apply(x, self)  # type: ignore[no-untyped-call]
         return result

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from collectives._dynamo import shield
 from collectives._operations.copies import all_gather
 from collectives._operations.runner import calls_of, refuse
 from collectives.comm._errors import MismatchError, UsageError
@@ -81,6 +82,7 @@ class SyncBatchNorm(_BatchNorm):
                 f"not {input.dtype} of shape {list(input.shape)}"
             )
 
+    @shield
     def forward(self, input: Tensor) -> Tensor:
         if not uses_batch_statistics(self):
             return super().forward(input)

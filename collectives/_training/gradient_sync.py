@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from collectives._dynamo import shield
 from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, collective, refuse_in_background
@@ -88,6 +89,7 @@ class GradientSync:
         if comm.rank == 0 and comm.size > 1:
             _warn(self._model.norms.per_rank_warning())
 
+    @shield
     def __call__(self, *, weight: float | None = None, count: float | None = None) -> "_Block":
         """The block for a step's last backward pass. When it ends, every `.grad` is the mean over the ranks.
 
@@ -268,9 +270,11 @@ class _Block:
     def __init__(self, sync: GradientSync, amount: bytes) -> None:
         self._sync, self._amount = sync, amount
 
+    @shield
     def __enter__(self) -> None:
         self._sync._begin(self._amount)
 
+    @shield
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:

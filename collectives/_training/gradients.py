@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from collectives._dynamo import shield
 from collectives._operations.reductions import all_reduce
 from collectives._operations.runner import collective
 from collectives.comm._calls import Calls, Job
@@ -30,6 +31,7 @@ ABSENT, DENSE = 0, 1
 _CALL = "average_gradients"
 
 
+@shield
 def average_gradients(
     comm: Communicator,
     parameters: torch.nn.Module | Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]],

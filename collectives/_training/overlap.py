@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, refuse
 from collectives.comm._errors import UsageError
@@ -87,6 +88,7 @@ class Overlap:
     def _weigh(self, step: _Step, amount: bytes) -> None:
         step.scaling = scaling_of(CALL, all_gather_object(self._comm, amount), self._comm.rank)
 
+    @shield
     def _arrive(self, number: int, index: int, parameter: Tensor) -> None:
         step = self._step
         if step is None or index not in step.awaited[number] or not self._take(step, index):

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import collectives as cc
+from collectives._dynamo import shield
 from collectives.comm._backend import Backend
 from collectives.comm._errors import DistributedError
 from collectives.comm._subgroup import subgroup
@@ -61,6 +62,7 @@ class Group(Identity):
         self._messages = Messages(comm)
         self._background_thread: threading.Thread | None = None
 
+    @shield
     def _run(
         self, call: str, results: Any, options: Options, body: Callable[..., object], *args: Any
     ) -> dist.Work:

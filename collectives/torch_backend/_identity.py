@@ -12,7 +12,6 @@ from torch._C._distributed_c10d import Store
 
 from collectives.comm._backend import Backend
 
-
 NAME = "collectives"
 DEVICES = ["cpu", "cuda"]
 

@@ -79,5 +79,5 @@ for ways in [(compiled, eager, False), (compiled, eager, True), (eager, compiled
     torch.testing.assert_close(train(*ways), train(eager, eager, False))
 
 assert graphs and "__main__" in traced
-assert not [name for name in traced if name.startswith("collectives")], traced
+assert {name.partition(".")[0] for name in traced} <= {"__main__", "torch", "typing"}, traced
 print("compiled")
