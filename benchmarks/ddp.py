@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 
 import collectives as cc
@@ -102,7 +103,7 @@ def main() -> None:
         if arguments.threading:
             kinds |= {"  blocking": Blocking, "  overlapping": Overlapping}
         groups: dict[str, dist.ProcessGroup | None] = {"Gloo": None}
-        groups |= {name: kind(comm, dist.HashStore(), False) for name, kind in kinds.items()}
+        groups |= {name: kind(comm, HashStore(), False) for name, kind in kinds.items()}
         for name in arguments.models:
             seconds = compare(comm, name, groups, arguments.rounds, arguments.bucket_mb)
             if comm.rank == 0:
