@@ -91,6 +91,7 @@ def test_gradient_sync_is_recorded():
 
     def rank(comm):
         model = torch.nn.Linear(100, 50)
+        cc.broadcast_state(comm, model)
         sync = cc.GradientSync(comm, model)
         with cc.profile(comm) as profile, sync():
             model(torch.ones(100)).sum().backward()
