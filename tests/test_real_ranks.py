@@ -19,9 +19,12 @@ CONFIGURATIONS = {
     "2 hosts, fast path on one rank": (2, jobs.TWO_HOSTS, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "4 ranks on 2 hosts": (4, jobs.TWO_HOSTS, []),
 }
+SLOW = {"fast path on one rank", "4 ranks on 2 hosts"}
 
 
-@pytest.mark.parametrize("name", CONFIGURATIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in CONFIGURATIONS]
+)
 def test_the_suite(name):
     ranks, env, options = CONFIGURATIONS[name]
     if "hosts" in name and jobs.VENDOR != "mpich":

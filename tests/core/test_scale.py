@@ -10,6 +10,7 @@ def need_memory(gibibytes):
         pytest.skip(f"needs {gibibytes} GiB of free memory")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", ["1", "0"])
 def test_over_two_gibibytes(tmp_path, shared_memory):
     need_memory(14)

@@ -91,6 +91,7 @@ def test_an_uncaught_error_is_printed_and_ends_the_job(tmp_path):
     assert "[rank 1] KeyError: 'no such layer'" in done.stderr
 
 
+@pytest.mark.slow
 def test_torchs_own_suite_does_as_the_manual_says(tmp_path):
     """The tests of other versions of torch must pass too, but only one version's are counted."""
     left_out = [f"test_{name}" for names in LEFT_OUT.values() for name in names]

@@ -48,6 +48,7 @@ def losses(output):
     }
 
 
+@pytest.mark.slow
 def test_fine_tuning_resumes_on_other_ranks_with_the_result_of_one_process(tmp_path):
     words, rng = [f"w{number}" for number in range(20)], random.Random(0)
     model = make_model(tmp_path / "model", words)
