@@ -22,9 +22,9 @@ from collectives.comm._subgroup import subgroup
 
 from . import _copies, _lightning, _reductions
 from ._checks import agree
-from ._compiler import refuse_make_fx
 from ._dispatcher import attach_backend
 from ._identity import Identity
+from ._make_fx import refuse_make_fx
 from ._messages import Messages
 from ._options import Options, read_options
 from ._work import Background, Finished, in_backward, profiled, seconds_of
