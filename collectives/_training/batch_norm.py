@@ -113,7 +113,7 @@ class SyncBatchNorm(_BatchNorm):
             scale, shift = scale * self.weight, shift * self.weight
         if self.bias is not None:
             shift = shift + self.bias
-        return torch.addcmul(shift.view(by_channel), centred, scale.view(by_channel)).to(input.dtype)
+        return _scale_and_shift(centred, scale.to(centre), shift.to(centre)).to(input.dtype)
 
     @torch.no_grad()
     def _track(self, total: int, mean: Tensor, variance: Tensor) -> None:
@@ -156,6 +156,17 @@ def _pool(comm: Communicator, number: int, count: int, sums: Tensor) -> tuple[in
     offsets = centres - mean
     variance = (squares + offsets * (2 * deviations + counts * offsets)).sum(0) / max(total, 1)
     return total, mean, variance.clamp(min=0)
+
+
+def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * scale + shift`, by channel.
+
+    With a mean of 0 and a variance of 1, torch's batch norm does just that, and its backward is one kernel.
+    """
+    mean, variance = torch.zeros_like(scale), torch.ones_like(scale)
+    return torch.batch_norm(
+        x, scale, shift, mean, variance, training=False, momentum=0.0, eps=0.0, cudnn_enabled=False
+    )
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

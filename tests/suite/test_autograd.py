@@ -164,3 +164,18 @@ def test_a_tangent_is_never_dropped(comm):
             with pytest.raises(cc.MismatchError, match=r"rank 0: +jvp"):
                 for _ in range(2):
                     cc.all_reduce(comm, x.detach() if comm.rank else x, differentiable=True)
+
+
+@forward_mode
+def test_a_tangent_passes_through_sync_batch_norm(comm):
+    skip_forward_mode_on_threads(comm)
+    forward_ad = torch.autograd.forward_ad
+
+    def tangent(layer, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer.double()(forward_ad.make_dual(x, x.cos()))).tangent
+
+    x = torch.arange(21, dtype=torch.float64).sin().view(7, 3)
+    rows = list(cc.shard(comm, 7, shares=[0 if rank == 1 else 1 for rank in range(comm.size)]))
+    wanted = tangent(torch.nn.BatchNorm1d(3), x)[rows]
+    torch.testing.assert_close(tangent(cc.SyncBatchNorm(comm, 3), x[rows]), wanted)

@@ -78,6 +78,23 @@ def test_sync_batch_norm_far_from_zero(comm, dtype, mean, tolerance):
     torch.testing.assert_close(layer.running_var.double(), whole.running_var, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("layer_dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_sync_batch_norm_under_autocast_whatever_its_own_dtype(comm, layer_dtype):
+    x, slope, rows = random(9, 3, 2).bfloat16(), random(9, 3, 2, seed=1).bfloat16(), my_rows(comm, 9)
+    layer, whole = cc.SyncBatchNorm(comm, 3, dtype=layer_dtype), nn.BatchNorm1d(3).double()
+    mine, everything = x[rows].requires_grad_(), x.double().requires_grad_()
+    with torch.autocast("cpu"):
+        y = layer(mine).relu_()
+    y.backward(slope[rows])
+    wanted = whole(everything).relu()
+    wanted.backward(slope.double())
+    assert y.dtype == mine.grad.dtype == torch.bfloat16 and layer.weight.grad.dtype == layer_dtype
+    got = y.double(), mine.grad.double(), cc.all_reduce(comm, layer.weight.grad.double())
+    torch.testing.assert_close(
+        got, (wanted[rows], everything.grad[rows], whole.weight.grad), rtol=2e-2, atol=2e-2
+    )
+
+
 def test_sync_batch_norm_with_hardly_any_rows(comm):
     layer = cc.SyncBatchNorm(comm, 2)
     layer(torch.zeros(0, 2, requires_grad=True)).sum().backward()
