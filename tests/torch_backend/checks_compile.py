@@ -60,7 +60,7 @@ def check_a_compiled_training_step(comm):
 
 
 def broadcast_and_reduce_in_the_background(x):
-    first, total = x + 0, x + 0
+    first, total = x * 3, -x  # Inductor may give `x` itself for a plain copy such as `x + 0`
     dist.broadcast(first, 0)
     work = dist.all_reduce(total, async_op=True)
     doubled = first * 2
@@ -72,7 +72,7 @@ def check_calls_in_a_compiled_function(comm):
     with nothing_of_ours_is_traced():
         compiled = torch.compile(broadcast_and_reduce_in_the_background, backend="eager")
         for _ in range(2):
-            same(compiled(values(comm.rank, 3)), 2 * values(0, 3) + everyone(comm, 3).sum(0))
+            same(compiled(values(comm.rank, 3)), 6 * values(0, 3) - everyone(comm, 3).sum(0))
 
 
 def calls_that_torch_can_put_in_a_graph(x):
@@ -111,6 +111,7 @@ def check_every_call_gives_the_same_when_compiled(comm):
         (calls_that_break_the_graph, {"backend": "aot_eager"}),
         (broadcast_and_reduce_in_the_background, {"backend": "inductor"}),
     ]:
+        eager = [function(x), function(x + 1)]
         with nothing_of_ours_is_traced():
             compiled = torch.compile(function, **options)
-            same([compiled(x), compiled(x + 1)], [function(x), function(x + 1)])
+            same([compiled(x), compiled(x + 1)], eager)
