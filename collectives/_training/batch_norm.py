@@ -113,7 +113,8 @@ class SyncBatchNorm(_BatchNorm):
             scale, shift = scale * self.weight, shift * self.weight
         if self.bias is not None:
             shift = shift + self.bias
-        return _scale_and_shift(centred, scale.to(centre), shift.to(centre)).to(input.dtype)
+        # torch.batch_norm would be faster, but its CPU backward misreads some strides of an axis of length 1.
+        return (centred * scale.view(by_channel)).add_(shift.view(by_channel)).to(input.dtype)
 
     @torch.no_grad()
     def _track(self, total: int, mean: Tensor, variance: Tensor) -> None:
@@ -121,10 +122,11 @@ class SyncBatchNorm(_BatchNorm):
         batches, means, variances = self.num_batches_tracked, self.running_mean, self.running_var
         if not (self.training and self.track_running_stats) or means is None or variances is None:
             return
-        assert batches is not None
-        batches.add_(1)
+        step = self.momentum or 0.0
+        if batches is not None:
+            batches.add_(1)
+            step = 1 / int(batches) if self.momentum is None else step
         if total:
-            step = 1 / int(batches) if self.momentum is None else self.momentum
             means.lerp_(mean.to(means), step)
             variances.lerp_((variance * (total / (total - 1))).to(variances), step)
 
@@ -156,17 +158,6 @@ def _pool(comm: Communicator, number: int, count: int, sums: Tensor) -> tuple[in
     offsets = centres - mean
     variance = (squares + offsets * (2 * deviations + counts * offsets)).sum(0) / max(total, 1)
     return total, mean, variance.clamp(min=0)
-
-
-def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """`x * scale + shift`, by channel.
-
-    With a mean of 0 and a variance of 1, torch's batch norm does just that, and its backward is one kernel.
-    """
-    mean, variance = torch.zeros_like(scale), torch.ones_like(scale)
-    return torch.batch_norm(
-        x, scale, shift, mean, variance, training=False, momentum=0.0, eps=0.0, cudnn_enabled=False
-    )
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Models with SyncBatchNorm, sparse gradients or buffers give the result of one process."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -93,6 +94,32 @@ def test_sync_batch_norm_under_autocast_whatever_its_own_dtype(comm, layer_dtype
     torch.testing.assert_close(
         got, (wanted[rows], everything.grad[rows], whole.weight.grad), rtol=2e-2, atol=2e-2
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 4), (3, 1, 4)])
+def test_sync_batch_norm_with_one_row_in_any_layout(comm, shape):
+    """An axis of length 1 may have any stride, which misleads some of torch's fused kernels."""
+
+    def laid_out(tensor, order):
+        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+
+    x, slope, row = random(comm.size, *shape), random(comm.size, *shape, seed=1), [comm.rank]
+    whole = nn.BatchNorm2d(3).double()
+    whole(x.requires_grad_()).backward(slope)
+    for order in itertools.permutations(range(4)):
+        for inputs_order in (order, (0, 1, 2, 3)):
+            layer, mine = cc.SyncBatchNorm(comm, 3).double(), laid_out(x[row].detach(), inputs_order)
+            layer(mine.requires_grad_()).backward(laid_out(slope[row], order))
+            sums = cc.all_reduce(comm, [layer.weight.grad, layer.bias.grad])
+            torch.testing.assert_close([mine.grad, *sums], [x.grad[row], whole.weight.grad, whole.bias.grad])
+
+
+def test_sync_batch_norm_that_counts_no_batches(comm):
+    whole, x = nn.BatchNorm1d(3).double(), random(7, 3)
+    whole.num_batches_tracked = None
+    layer = cc.SyncBatchNorm.convert(comm, copy.deepcopy(whole))
+    layer(x[my_rows(comm, 7)]), whole(x)
+    torch.testing.assert_close(layer.state_dict(), whole.state_dict())
 
 
 def test_sync_batch_norm_with_hardly_any_rows(comm):
