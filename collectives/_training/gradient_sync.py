@@ -88,6 +88,7 @@ class GradientSync:
         self._backward_calls = 0  # on the user's communicator, when the block began
         if comm.rank == 0 and comm.size > 1:
             _warn(self._model.norms.per_rank_warning())
+            _warn(self._model.per_rank_warning())
 
     @shield
     def __call__(self, *, weight: float | None = None, count: float | None = None) -> "_Block":

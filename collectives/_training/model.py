@@ -62,6 +62,16 @@ class Model:
             raise changed_error(next(iter(now.values())), "added")
         self._note_structure()
 
+    def per_rank_warning(self) -> str | None:
+        """A warning if a layer's result for one row depends on the rank's other rows."""
+        for name, layer in self._module.named_modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.scale_grad_by_freq:
+                return (
+                    f"layer {name or type(layer).__name__} counts only this rank's words for "
+                    "scale_grad_by_freq, so results depend on the number of ranks"
+                )
+        return None
+
     def indices(self, parameters: Iterable[Tensor]) -> list[int]:
         return [self._places[id(parameter)] for parameter in parameters]
 

@@ -105,7 +105,7 @@ class Overlap:
             return False
         if gradient.is_sparse:
             view.zero_().add_(gradient)
-        elif gradient is not view:
+        elif not gradient.is_set_to(view):
             view.copy_(gradient)
         parameter.grad = None
         step.taken.add(index)
@@ -158,8 +158,12 @@ class Overlap:
             raise step.error
 
     def hand_out(self, indices: set[int]) -> None:
+        """Each gets an alias of its view, so that `.grad.data = ...` cannot part a view from its bucket."""
         for index in indices:
-            self._parameters[index].grad = self.views[index]
+            parameter, gradient = self._parameters[index], self.views[index].data
+            if gradient.stride() != parameter.stride():  # as after a change of memory format
+                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+            parameter.grad = gradient
 
     def interrupt(self) -> None:
         """End the step without a word to the other ranks."""

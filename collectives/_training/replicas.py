@@ -9,9 +9,8 @@ from collectives._operations.copies import all_gather
 from collectives.comm._errors import UsageError, name_ranks
 from collectives.comm._protocol import Communicator
 
-from .tensors import checksum
+from .tensors import SAMPLE, checksum
 
-_SAMPLE = 1024  # elements of each parameter
 _LONGEST_GAP = 1024  # blocks
 
 
@@ -36,7 +35,7 @@ class Replicas:
         self._blocks = blocks = self._blocks + 1
         if self._reported or (blocks.bit_count() > 1 and blocks % _LONGEST_GAP):
             return None
-        difference = self._difference(range(len(self._names)), None if blocks == 1 else _SAMPLE)
+        difference = self._difference(range(len(self._names)), None if blocks == 1 else SAMPLE)
         if not difference:
             return None
         self._reported = True

@@ -30,12 +30,13 @@ def broadcast_state(comm: Communicator, *objects: Any, root: int = 0) -> None:
     collective(_CALL, False, _agree_on_parameters, comm, targets)
     problem, doubts = None, []
     for target, state in zip(targets, states, strict=True):
-        received = share(comm, state, root)
-        try:
-            if received and (doubt := target.load(received)):
-                doubts.append(f"{target.title} differs from that of rank {root} after loading: {doubt}")
-        except Exception as error:
-            problem = problem or f"{target.title} could not load the state of rank {root}: {error}"
+        with target.mode():
+            received = share(comm, state, root)
+            try:
+                if received and (doubt := target.load(received)):
+                    doubts.append(f"{target.title} differs from that of rank {root} after loading: {doubt}")
+            except Exception as error:
+                problem = problem or f"{target.title} could not load the state of rank {root}: {error}"
     problems = all_gather_object(comm, problem)
     if problem:
         raise UsageError(f"{_CALL}: {problem}")

@@ -1,6 +1,7 @@
 """An object that broadcast_state fills, in a process that may have no torch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from collectives.comm._agreement import Terms
@@ -32,6 +33,10 @@ class Target:
     def terms(self) -> Terms:
         """What it cannot take from a state, and must already have."""
         return {}
+
+    def mode(self) -> AbstractContextManager[object]:
+        """The context in which its new tensors are made and loaded."""
+        return nullcontext()
 
     def state(self) -> Any:
         return self.source.state_dict()

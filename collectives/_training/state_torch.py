@@ -5,6 +5,7 @@ rank's dtype, and converts an optimizer's state to the dtype of its parameters.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from collectives.comm._errors import UsageError
 
 from .state_target import Layout, Target
 from .tensors import dense_strides, describe, overwrite, same_values
+
+#: By a layer's path and a buffer's key in it: the buffer, and whether it is persistent.
+Buffers = dict[tuple[str, str], tuple[Tensor | None, bool]]
 
 
 def torch_targets(objects: Sequence[Any]) -> list[Target]:
@@ -53,6 +57,14 @@ class TorchTarget(Target):
             except UsageError as error:
                 raise UsageError(f"{subject} of {self.title}: {error}") from None
         return terms
+
+    def mode(self) -> AbstractContextManager[object]:
+        """Tensors made in inference mode cannot be trained, so only an object that has some stays in it."""
+        if not (self.parameters and torch.is_inference_mode_enabled()):
+            return super().mode()
+        buffers = self.source.buffers() if isinstance(self.source, nn.Module) else ()
+        tensors = (*self.parameters.values(), *buffers)
+        return torch.inference_mode(any(not is_lazy(x) and x.is_inference() for x in tensors))
 
     def state(self) -> Any:
         for subject, parameter in self.parameters.items():
@@ -96,14 +108,15 @@ class ModelTarget(TorchTarget):
         """Beside its `state_dict`, all its parameters and buffers. What is in both travels once."""
         saved = super().state()
         parameters = {name: parameter.detach() for name, parameter in self.source.named_parameters()}
-        buffers = {
+        buffers: Buffers = {
             (path, key): (_uncounted(buffer), key not in layer._non_persistent_buffers_set)
             for path, layer in self.source.named_modules()
             for key, buffer in layer._buffers.items()
+            if buffer is None or not (buffer.is_meta or buffer.is_nested or buffer.is_mkldnn)
         }
         return saved, parameters, buffers
 
-    def load(self, build_state: Callable[[], Any]) -> None:
+    def load(self, build_state: Callable[[], Any]) -> str | None:
         saved, parameters, buffers = build_state()
         self._lay_out_parameters()
         layers = dict(self.source.named_modules())
@@ -114,6 +127,9 @@ class ModelTarget(TorchTarget):
             if name not in saved:
                 overwrite(parameter, parameters[name])
         self.source.load_state_dict(saved)
+        if name := next(_unlike_buffers(layers, buffers), None):
+            return f"buffer {name} cannot take the root's values. Unless it is a cache, build it as there"
+        return None
 
 
 def _parameters_of(source: Any) -> dict[str, Tensor]:
@@ -138,7 +154,7 @@ def _take_buffer(layer: nn.Module, key: str, theirs: Tensor | None, persistent: 
         layer.register_buffer(key, theirs, persistent)
     elif (mine := layer._buffers[key]) is None:
         layer._buffers[key] = theirs
-    elif not persistent and (theirs is None or theirs.shape != mine.shape):
+    elif not persistent and mine.numel() and (theirs is None or theirs.shape != mine.shape):
         pass  # a cache that has grown with this rank's data, and whose size the layer may remember
     elif theirs is None or mine.is_meta:
         layer._buffers[key] = theirs
@@ -146,6 +162,23 @@ def _take_buffer(layer: nn.Module, key: str, theirs: Tensor | None, persistent: 
         layer._buffers[key] = theirs.to(mine.device)
     elif not same_values(mine, theirs.to(mine.device)):
         overwrite(mine, theirs)  # in place, since it may be a view of another, or the user may hold it
+
+
+def _unlike_buffers(layers: Mapping[str, nn.Module], roots: Buffers) -> Iterator[str]:
+    """The names of those that differ from the root's after loading."""
+    for path, layer in layers.items():
+        for key, mine in layer._buffers.items():
+            if mine is None or mine.is_meta:
+                continue
+            theirs, _ = roots.get((path, key), (None, None))
+            if theirs is None:
+                differs = key in layer._non_persistent_buffers_set
+            elif _can_take(mine, theirs):
+                differs = not same_values(mine, theirs.to(mine.device))
+            else:
+                differs = mine.shape != theirs.shape
+            if differs:
+                yield f"{path}.{key}".lstrip(".")
 
 
 def _can_take(mine: Tensor, theirs: Tensor) -> bool:

@@ -10,6 +10,9 @@ from collectives._arrays import wrap
 from collectives.comm._agreement import spell_tensor
 from collectives.comm._errors import UsageError
 
+SAMPLE = 1024  # the elements that a quick checksum reads
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
+
 
 def describe(tensor: Tensor, shape: Sequence[object] | None = None) -> str:
     """`shape` stands in for that of a lazy layer's parameter, which has none yet."""
@@ -47,4 +50,11 @@ def checksum(tensor: Tensor, sample: int | None = None) -> int:
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second) or checksum(first) == checksum(second)  # NaN does not equal itself
+    """Bit for bit, so that NaN equals itself and -0.0 differs from 0.0."""
+    return torch.equal(_bits(first), _bits(second))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    real = torch.view_as_real(plain) if plain.is_complex() else plain
+    return real.view(_INTEGERS[real.itemsize])

@@ -1,6 +1,7 @@
 """Watches gradients arrive, to notice what would keep a block from giving one process's result.
 
 torch counts the in-place changes of a tensor in its `_version`, and adding a gradient to `.grad` is one.
+It does not count changes through `.data`, or GradScaler's unscaling. Those show only in the values.
 """
 
 from collections import Counter, deque
@@ -9,11 +10,14 @@ from operator import attrgetter
 
 from torch import Tensor
 
+from collectives._dynamo import shield
 from collectives.comm._errors import UsageError
 
 from .model import Model
+from .tensors import SAMPLE, checksum
 
 _version_of = attrgetter("_version")
+_BLOCKS_WITH_CHECKSUMS = 8  # more than one, since a GradScaler's first gradients are often infinite
 
 
 class _Divided:
@@ -50,17 +54,24 @@ class Watch:
         self.arrivals: deque[Tensor] = deque(maxlen=len(model.parameters) + 1)
         self._versioned = [parameter for parameter in model.parameters if not parameter.is_inference()]
         self._versions: list[int] = []
-        self._last: tuple[Tensor, int] | None = None  # a parameter, and its gradient's version on arrival
+        self._blocks = 0
+        self._last: tuple[Tensor, object] | None = None  # a parameter, and its gradient's marks on arrival
         self._divided: _Divided | None = None
 
+    @shield
     def hook(self, parameter: Tensor) -> None:
         self.arrivals.append(parameter)
         gradient = parameter.grad
-        self._last = None if gradient is None else (parameter, gradient._version)
+        self._last = None if gradient is None else (parameter, self._marks_of(gradient))
         if (divided := self._divided) and divided.parameter is parameter and not divided.follow_addition():
             self._divided = None
 
+    def _marks_of(self, gradient: Tensor) -> object:
+        early = 0 < self._blocks <= _BLOCKS_WITH_CHECKSUMS
+        return id(gradient), gradient._version, early and checksum(gradient, SAMPLE)
+
     def begin(self) -> None:
+        self._blocks += 1
         self.arrivals.clear()
         self._last = None
         self._versions = list(map(_version_of, self._versioned))
@@ -98,8 +109,8 @@ class Watch:
     def edited_gradient(self) -> str | None:
         """A warning if the last gradient to arrive has changed since. Clipping changes all of them."""
         if self._last:
-            parameter, version = self._last
-            if parameter.grad is not None and parameter.grad._version != version:
+            parameter, marks = self._last
+            if parameter.grad is not None and self._marks_of(parameter.grad) != marks:
                 [index] = self._model.indices([parameter])
                 return (
                     f"the gradient of {self._model.names[index]} was changed inside the block, where it is "

@@ -39,6 +39,8 @@ def with_buffers(seed):
             "expanded": random(3).expand(2, 3),
             "sparse": random(2, 2).to_sparse(),
             "empty": random(0, 3),
+            "placeholder": random(0 if seed else 2),
+            "signed_zero": torch.tensor(0.0 if seed else -0.0),
             "on_the_root": None if seed else random(2),
             "on_the_others": random(2) if seed and persistent else None,
         }.items():
@@ -62,6 +64,7 @@ def test_every_buffer(comm):
     assert model.plain_True.add_(1)[::2].tolist() == model.column.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:broadcast_state.*buffer grown")
 def test_caches_and_constants_are_left_alone(comm):
     model = nn.PReLU()
     model.register_buffer("grown", torch.arange(comm.rank + 1), persistent=False)
@@ -75,6 +78,19 @@ def test_caches_and_constants_are_left_alone(comm):
     cc.broadcast_state(comm, model)
     pending.backward()
     assert (model.grown.tolist(), model.made is None, x.grad) == ([*range(comm.rank + 1)], not comm.rank, 3)
+
+
+@pytest.mark.parametrize("made_for_inference", [False, True])
+def test_inference_mode_changes_no_tensors_kind(comm, made_for_inference):
+    with torch.inference_mode(made_for_inference):
+        model = nn.Conv2d(2, 2, 2).to(
+            memory_format=torch.contiguous_format if comm.rank else torch.channels_last
+        )
+        model.register_buffer("gain", torch.ones(1, dtype=torch.half if comm.rank else torch.float32))
+    with torch.inference_mode():
+        cc.broadcast_state(comm, model)
+    assert {x.is_inference() for x in (*model.parameters(), model.gain)} == {made_for_inference}
+    assert cc.all_gather_object(comm, model_facts(model)) == [model_facts(model)] * comm.size
 
 
 def test_a_parameter_of_a_class_that_cannot_be_pickled(comm):

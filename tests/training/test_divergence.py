@@ -123,12 +123,33 @@ def test_a_gradient_with_a_graph(way):
         cc.testing.run(2, second_derivative)
 
 
-def test_clipping_inside_a_block():
+def unscale(model):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+
+
+CLIPPING = {
+    "by norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+    "through .data": lambda model: [p.grad.data.clamp_(-0.1, 0.1) for p in model.parameters()],
+    "by assignment": lambda model: [setattr(p, "grad", p.grad.clamp(-0.1, 0.1)) for p in model.parameters()],
+    "unscaling": unscale,
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "earlier_blocks"), [*((how, 0) for how in CLIPPING), ("by norm", 20), ("by assignment", 20)]
+)
+def test_clipping_inside_a_block(how, earlier_blocks):
     def train(comm):
         model = linear()
-        with cc.GradientSync(comm, model)():
-            loss_of(comm, model).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        sync = cc.GradientSync(comm, model)
+        for block in range(earlier_blocks + 1):
+            model.zero_grad()
+            with sync():
+                loss_of(comm, model).backward()
+                if block == earlier_blocks:
+                    CLIPPING[how](model)
 
     texts = warnings_of(train)
     assert len(texts) == 2 and "Clip or unscale gradients after the block" in texts[0]
@@ -228,6 +249,41 @@ def test_ordinary_loops_get_no_warning(way, fused, clearing):
     assert warnings_of(train) == []
 
 
+REBINDING = {
+    "clipping": lambda model: [setattr(p.grad, "data", p.grad.clamp(-9, 9)) for p in model.parameters()],
+    "there and back": lambda model: model.double().float(),
+    "channels last": lambda model: model.to(memory_format=torch.channels_last),
+}
+
+
+@both_syncs
+@pytest.mark.parametrize("how", REBINDING)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_that_get_new_memory_between_blocks_are_still_averaged(way, how, set_to_none):
+    def train(comm):
+        model, whole = seeded(nn.Conv2d(2, 2, 2)), seeded(nn.Conv2d(2, 2, 2))
+        sync = cc.GradientSync(comm, model, overlap=way == "overlap")
+        for step in range(4):
+            x = torch.arange(36.0).view(2, 2, 3, 3).add(step).sin()
+            model.zero_grad(set_to_none), whole.zero_grad()
+            with sync():
+                model(x[[comm.rank]]).square().mean().backward()
+            whole(x).square().mean().backward()
+            torch.testing.assert_close(model.weight.grad, whole.weight.grad)
+            assert model.weight.grad.stride() == model.weight.stride()  # as a fused optimizer assumes
+            if step == 1:
+                REBINDING[how](model)
+
+    assert warnings_of(train) == []
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_that_counts_its_words(kind):
+    [text] = warnings_of(lambda comm: cc.GradientSync(comm, kind(4, 2, scale_grad_by_freq=True)))
+    assert "scale_grad_by_freq" in text
+    assert warnings_of(lambda comm: cc.GradientSync(comm, kind(4, 2))) == []
+
+
 def test_a_buffer_that_follows_the_data():
     def train(comm):
         model = seeded(nn.InstanceNorm1d(2, affine=True, track_running_stats=True))
@@ -265,6 +321,42 @@ def test_a_state_that_cannot_be_made_identical():
 
     [text] = warnings_of(share)
     assert "on rank 1" in text and "state['weight'] is float32[2, 2, 2, 2], not" in text
+
+
+#: The root's non-persistent buffer, and rank 1's.
+UNLIKE_BUFFERS = {
+    "grown": lambda: (torch.ones(2), torch.ones(3)),
+    "none on the root": lambda: (None, torch.ones(3)),
+    "meta on the root": lambda: (torch.ones(3, device="meta"), torch.ones(3)),
+    "mkldnn": lambda: (torch.eye(2).to_mkldnn(), torch.eye(2).to_mkldnn()),
+    "nested": lambda: [torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]) for _ in range(2)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("case", UNLIKE_BUFFERS)
+def test_a_buffer_that_stays_a_ranks_own(case):
+    buffers = UNLIKE_BUFFERS[case]()
+
+    def share(comm):
+        model = nn.Sequential(nn.PReLU())
+        model[0].register_buffer("cache", buffers[comm.rank], persistent=False)
+        cc.broadcast_state(comm, model)
+        assert model[0].cache is buffers[comm.rank]
+
+    [text] = warnings_of(share)
+    assert "on rank 1" in text and "buffer 0.cache" in text
+
+
+def test_buffers_that_are_tied_on_one_rank_only():
+    def share(comm):
+        model, first = nn.PReLU(), torch.ones(2)
+        model.register_buffer("first", first)
+        model.register_buffer("second", first if comm.rank else torch.zeros(2))
+        cc.broadcast_state(comm, model)
+
+    [text] = warnings_of(share)
+    assert "buffer first" in text
 
 
 class Activated(nn.BatchNorm1d):
