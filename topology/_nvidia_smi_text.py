@@ -62,6 +62,12 @@ class Table:
     gpus: list[str]
     rows: list[Line] = field(default_factory=list)
 
+    def continues_with(self, line: Line) -> bool:
+        """Where lines are cut at the right edge, the last GPUs lose their titles and their X."""
+        if len(self.rows) < len(self.gpus) or line.is_row:
+            return True
+        return bool(LINK.fullmatch(line.first_cell)) and line.gpu not in self.gpus
+
 
 def tables(text: str) -> list[Table]:
     found: list[Table] = []
@@ -71,7 +77,7 @@ def tables(text: str) -> list[Table]:
         if line.is_titles:
             found.append(Table(line, GPU.findall(line.gpu + line.rest)))
             by_prefix[line.prefix] = found[-1]
-        elif table and (len(table.rows) < len(table.gpus) or line.is_row):
+        elif table and table.continues_with(line):
             table.rows.append(line)
         elif found and line.is_row:  # the titles follow a prompt, or each line has a prefix of its own
             found[-1].rows.append(line)

@@ -182,3 +182,9 @@ def test_no_lost_gap_and_no_cut_changes_the_result(clean):
             continue
         assert results[-1] == read(clean), text
     assert_whole(results[-1])
+
+
+@pytest.mark.parametrize("width", range(11, 25))
+def test_lines_cut_at_the_right_edge_lose_no_gpu(width):
+    with pytest.raises(UsageError, match=r"line \d: |no line holds the column titles"):
+        read("".join(f"{line[:width]}\n" for line in LINKS.expandtabs().splitlines()))
