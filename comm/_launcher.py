@@ -119,6 +119,8 @@ def sign_of_a_job() -> str | None:
         return f"torch.distributed has {dist.get_world_size()} ranks"
     if in_multiprocessing_child():
         return "multiprocessing (or torch's mp.spawn) started it, and that starts no MPI job"
+    if (size := _number("HOROVOD_SIZE") or 0) > 1:
+        return f"horovodrun started {size} processes"
     # RANK and WORLD_SIZE are common words, which mean little without torch's meeting point.
     for variable, alone in (("LOCAL_RANK", 0), ("RANK", 0), ("WORLD_SIZE", 1)):
         if (_number(variable) or 0) > alone and (variable == "LOCAL_RANK" or "MASTER_ADDR" in os.environ):

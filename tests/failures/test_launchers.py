@@ -31,7 +31,14 @@ SEVERAL = {
     "NODE_RANK=1 WORLD_SIZE=2": (1, 2, 0),
 }
 #: These may be one of several processes, or the only one.
-UNSURE = ["PALS_RANKID=0", "ALPS_APP_PE=0", "PMI_RANK=0", "LOCAL_RANK=1", "RANK=1 MASTER_ADDR=localhost"]
+UNSURE = [
+    "HOROVOD_RANK=1 HOROVOD_SIZE=2",
+    "PALS_RANKID=0",
+    "ALPS_APP_PE=0",
+    "PMI_RANK=0",
+    "LOCAL_RANK=1",
+    "RANK=1 MASTER_ADDR=localhost",
+]
 ALONE = [
     "",
     "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0",
