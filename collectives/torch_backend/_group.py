@@ -24,9 +24,9 @@ from . import _copies, _lightning, _reductions
 from ._checks import agree
 from ._dispatcher import attach_backend
 from ._identity import Identity
-from ._make_fx import refuse_make_fx
 from ._messages import Messages
 from ._options import Options, read_options
+from ._tracers import refuse_tracers
 from ._work import Background, Finished, in_backward, profiled, seconds_of
 
 Tensors = list[Tensor]
@@ -67,7 +67,7 @@ class Group(Identity):
         self, call: str, results: Any, options: Options, body: Callable[..., object], *args: Any
     ) -> dist.Work:
         """Run `body(comm, *args)`, which fills `results`."""
-        refuse_make_fx(call)
+        refuse_tracers(call)
         comm, tensors, seconds = self._comm, _listed(results), seconds_of(options.timeout)
         self._collectives_started += 1
         if any(isinstance(x, FakeTensor) for x in tensors):  # a dry run, which one rank may make alone
@@ -204,12 +204,12 @@ class Group(Identity):
         self._run("barrier", [], Options(timeout=timeout, async_op=False), cc.barrier)
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> dist.Work:
-        refuse_make_fx("send")
+        refuse_tracers("send")
         with profiled("send", tensors):
             return self._messages.send(_awaited(tensors), dest, tag)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> dist.Work:
-        refuse_make_fx("recv")
+        refuse_tracers("recv")
         with profiled("recv", tensors):
             return self._messages.recv(_awaited(tensors), source, tag)
 

@@ -282,7 +282,10 @@ def check_a_dry_run_on_fake_tensors_needs_no_peers(comm):
     assert comm.stats()["calls"] == calls
 
 
-def check_make_fx_cannot_drop_a_call(comm):
+def check_a_tracer_cannot_drop_a_call(comm):
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(cc.UsageError, match=r"all_reduce: torch\.jit\.trace would leave this call out"):
+            torch.jit.trace(lambda x: dist.all_reduce(x) or x, torch.ones(3))
     with pytest.raises(cc.UsageError, match="all_reduce: make_fx would leave this call out"):
         make_fx(lambda x: dist.all_reduce(x))(torch.ones(3))
 

@@ -1,0 +1,18 @@
+"""Refuses the tracers that would lose our calls. `collectives._dynamo` keeps torch.compile out."""
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from collectives.comm._errors import UsageError
+
+_in_jit_trace = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
+
+
+def refuse_tracers(call: str) -> None:
+    """They record only what passes through torch's dispatcher, which a group written in Python does not."""
+    if _in_jit_trace() or get_proxy_mode() is not None:
+        tracer = "torch.jit.trace" if _in_jit_trace() else "make_fx"
+        raise UsageError(
+            f"{call}: {tracer} would leave this call out of its graph. Use torch.compile, or the calls in "
+            "torch.distributed._functional_collectives"
+        )
