@@ -128,7 +128,7 @@ class ModelTarget(TorchTarget):
                 overwrite(parameter, parameters[name])
         self.source.load_state_dict(saved)
         if name := next(_unlike_buffers(layers, buffers), None):
-            return f"buffer {name} cannot take the root's values. Unless it is a cache, build it as there"
+            return f"buffer {name} cannot take the root's values. That is harmless only if it is a cache"
         return None
 
 
