@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 EXAMPLES = jobs.ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_digits_reach_the_same_weights_on_1_3_and_4_ranks(tmp_path):
     weights = []
     for ranks in (None, 3, 4):
