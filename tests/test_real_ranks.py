@@ -19,7 +19,13 @@ CONFIGURATIONS = {
     "2 hosts, fast path on one rank": (2, jobs.TWO_HOSTS, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "4 ranks on 2 hosts": (4, jobs.TWO_HOSTS, []),
 }
-SLOW = {"4 ranks", "fast path on one rank", "4 ranks on 2 hosts"}
+SLOW = {
+    "4 ranks",
+    "fast path on one rank",
+    "no C core",
+    "2 hosts, fast path on one rank",
+    "4 ranks on 2 hosts",
+}
 
 
 @pytest.mark.parametrize(

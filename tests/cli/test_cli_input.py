@@ -89,6 +89,7 @@ def test_long_arguments_are_clipped(cli, line):
     assert len(cli(*line.format("x" * 10_000).split(), status=2).stderr) < 900
 
 
+@pytest.mark.slow
 def test_the_most_ranks_under_a_memory_cap(tmp_path):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))

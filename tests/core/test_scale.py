@@ -82,6 +82,7 @@ def test_an_in_place_all_reduce_needs_under_16_mebibytes(tmp_path, ranks, shared
     assert kibibytes < 16 << 10
 
 
+@pytest.mark.slow
 def test_sixteen_ranks(tmp_path):
     script = jobs.write_script(
         tmp_path,

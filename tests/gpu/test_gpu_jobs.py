@@ -34,13 +34,14 @@ def run_script(folder, ranks, source, check=True, **env):
 
 
 @needs_standin
-@pytest.mark.parametrize("backend", ["nccl", "mpi"], ids=["nccl", "staged"])
+@pytest.mark.parametrize("backend", ["nccl", pytest.param("mpi", id="staged", marks=pytest.mark.slow)])
 def test_the_common_suite_on_the_stand_in(own_machine, backend):
     run_tests(2, backend, "cupy", "-p", "standin.plugin", SUITE, "-k", "cupy", env=STAND_IN)
 
 
 @needs_standin
 @pytest.mark.skipif(jobs.VENDOR != "mpich", reason="only MPICH can pretend to have two hosts")
+@pytest.mark.slow
 def test_plans_across_two_hosts_on_the_stand_in(own_machine):
     tests = [SUITE / "test_properties.py", SUITE / "test_messages.py"]
     env = STAND_IN | jobs.TWO_HOSTS | {"COLLECTIVES_SEGMENT_BYTES": "65536"}

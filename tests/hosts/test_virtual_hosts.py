@@ -74,6 +74,7 @@ def test_two_hosts_send_a_vector_once_each_way(on_hosts, tmp_path):
         assert NBYTES <= crossed < 1.25 * NBYTES  # a flat ring would send 1.5 times the vector
 
 
+@pytest.mark.slow
 def test_a_calibrated_plan_keeps_the_bulk_off_a_slow_link(on_hosts, tmp_path):
     script = jobs.write_script(tmp_path, ONE_ALL_REDUCE)
     blind = on_hosts(SLOW_PAIR, script)

@@ -22,6 +22,7 @@ def test_digits_reach_the_same_weights_on_1_3_and_4_ranks(tmp_path):
         torch.testing.assert_close(weights[-1], weights[0], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_tensor_parallel_mlp_matches_the_whole_one():
     output = jobs.run(3, EXAMPLES / "tensor_parallel.py").stdout
     split, whole, gap = map(float, re.findall(r": (\d\.[-\de]+)", output))

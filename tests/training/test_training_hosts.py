@@ -69,5 +69,6 @@ JOB = """
 
 
 @pytest.mark.skipif(jobs.VENDOR != "mpich", reason="only MPICH can pretend to have two hosts")
+@pytest.mark.slow
 def test_two_hosts_get_the_mean_and_compression_halves_the_bytes(tmp_path):
     assert jobs.run(4, jobs.write_script(tmp_path, JOB), env=jobs.TWO_HOSTS).stdout.count("done") == 4
