@@ -50,11 +50,14 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        *((layout, name) for layout in ("no launcher", "one host") for name in checks_of(layout, slow=False)),
+        *(
+            pytest.param(layout, name, marks=[pytest.mark.slow] if layout == "two hosts" else [])
+            for layout in LAYOUTS
+            for name in checks_of(layout, slow=False)
+        ),
         *(
             pytest.param("two hosts", name, marks=pytest.mark.slow)
-            for slow in (False, True)
-            for name in checks_of("two hosts", slow)
+            for name in checks_of("two hosts", slow=True)
         ),
     ],
 )
