@@ -17,7 +17,7 @@ import numpy as np
 
 import collectives as cc
 from collectives._cli import terminal, timing, units
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
 from collectives.topology import ALGORITHMS, plan
 
 

@@ -21,7 +21,7 @@ import numpy as np
 
 import collectives as cc
 from collectives._cli import terminal, timing, units
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
 
 Call = Callable[[], object]
 Results = dict[str, dict[str, dict[str, float]]]  # case, size, contender: seconds

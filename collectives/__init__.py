@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ._dynamo import keep_dynamo_out as _keep_dynamo_out
 from .comm import Communicator, ReduceOp
-from .comm._errors import (
+from .comm._base.errors import (
     BackendUnavailableError,
     CollectiveTimeoutError,
     DistributedError,
@@ -34,13 +34,13 @@ _HOMES = {
     "._training.lockstep": ("lockstep",),
     "._training.sampling": ("batches", "shard"),
     "._training.state": ("broadcast_state",),
-    ".comm._calls": ("Handle",),
-    ".comm._device": ("Device",),
-    ".comm._inventory": ("default_device", "devices"),
-    ".comm._mpi": ("MPICommunicator",),
-    ".comm._nccl": ("NCCLCommunicator",),
-    ".comm._pool": ("empty_pool",),
-    ".comm._threads": ("NoOpCommunicator",),
+    ".comm._group.work_queue": ("Handle",),
+    ".comm._base.device": ("Device",),
+    ".comm._system.inventory": ("default_device", "devices"),
+    ".comm._backends.mpi.communicator": ("MPICommunicator",),
+    ".comm._backends.nccl.communicator": ("NCCLCommunicator",),
+    ".comm._base.pool": ("empty_pool",),
+    ".comm._backends.threads": ("NoOpCommunicator",),
 }
 _LAZY = {name: home for home, names in _HOMES.items() for name in names}
 _SUBMODULES = ("testing", "torch_backend")
@@ -63,13 +63,13 @@ if TYPE_CHECKING:
     from ._training.lockstep import lockstep
     from ._training.sampling import batches, shard
     from ._training.state import broadcast_state
-    from .comm._calls import Handle
-    from .comm._device import Device
-    from .comm._inventory import default_device, devices
-    from .comm._mpi import MPICommunicator
-    from .comm._nccl import NCCLCommunicator
-    from .comm._pool import empty_pool
-    from .comm._threads import NoOpCommunicator
+    from .comm._backends.mpi.communicator import MPICommunicator
+    from .comm._backends.nccl.communicator import NCCLCommunicator
+    from .comm._backends.threads import NoOpCommunicator
+    from .comm._base.device import Device
+    from .comm._base.pool import empty_pool
+    from .comm._group.work_queue import Handle
+    from .comm._system.inventory import default_device, devices
 else:
 
     def __getattr__(name: str) -> object:

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from collectives.comm._backend import Backend
-from collectives.comm._member import cores_per_rank, numa_node, usable_cores
-from collectives.comm._stats import own_gpu
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.stats import own_gpu
+from collectives.comm._system.rank_info import cores_per_rank, numa_node, usable_cores
 
 _CPUS = Path("/sys/devices/system/cpu")
 

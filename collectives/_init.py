@@ -4,17 +4,18 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from collectives.comm import _launcher, _threads
-from collectives.comm._backend import DEFAULT_TIMEOUT, Backend
-from collectives.comm._errors import BackendUnavailableError, UsageError
-from collectives.comm._member import usable_cores
-from collectives.comm._mpi import MPICommunicator
-from collectives.comm._process import no_mpi_job, refuse_in_child
+from collectives.comm._backends import threads
+from collectives.comm._backends.mpi.communicator import MPICommunicator
+from collectives.comm._backends.mpi.process import no_mpi_job, refuse_in_child
+from collectives.comm._base.errors import BackendUnavailableError, UsageError
+from collectives.comm._group.communicator import DEFAULT_TIMEOUT, Backend
+from collectives.comm._system import launchers
+from collectives.comm._system.rank_info import usable_cores
 
 from ._compute_threads import cap_compute_threads
 
 if TYPE_CHECKING:
-    from collectives.comm._backend import TopologySource
+    from collectives.comm._group.communicator import TopologySource
 
 _NAMES = ("nccl", "mpi", "noop")
 
@@ -33,18 +34,18 @@ def init(
     this rank's, such as "cpu" or "cuda:1". `topology` is a Topology or a file. `timeout` is the seconds
     that a call waits for other ranks. `bind` pins each rank to its own cores, near its device.
     """
-    from collectives.comm import _choice
+    from collectives.comm._backends import choice
 
     names = _preferences(backend)
     if not isinstance(bind, bool):
         raise UsageError(f"init: bind must be True or False, not {bind!r}")
-    if rank := _threads.current.rank:
-        threads = _threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
-        return _choice.seat_alone(threads, device)
+    if rank := threads.current.rank:
+        on_threads = threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
+        return choice.seat_alone(on_threads, device)
     wants_a_job = names[0] != "noop"
     if wants_a_job:
         refuse_in_child("init")
-    launcher = _launcher.detect()
+    launcher = launchers.detect()
     if names == ["auto"]:
         if launcher and not launcher.starts_mpi:
             raise no_mpi_job(launcher)
@@ -52,14 +53,14 @@ def init(
         if launcher and launcher.size is None and not launcher.started_several:
             names.append("noop")  # a job of one rank needs no MPI, and this may be one
         if not launcher and device is None:
-            device = _choice.usable_gpu()
+            device = choice.usable_gpu()
     if "noop" in names:
         names = names[: names.index("noop") + 1]
 
     comm: Backend | None = None
-    outcome = _choice.Outcome(None, {})
+    outcome = choice.Outcome(None, {})
     if wanted := [name for name in names if name != "noop"]:
-        outcome = _choice.start(wanted, device, topology, timeout, bind)
+        outcome = choice.start(wanted, device, topology, timeout, bind)
         comm = outcome.comm
     reasons = "; ".join(f"{name}: {reason}" for name, reason in outcome.passed_over.items())
     if comm is None and "noop" not in names:
@@ -67,8 +68,8 @@ def init(
     apart = comm is None and launcher is not None and launcher.started_several
     if comm is None:
         if wants_a_job and not apart:
-            _launcher.warn_if_not_alone()
-        comm = _choice.seat_alone(_threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
+            launchers.warn_if_not_alone()
+        comm = choice.seat_alone(threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
     with comm._starting():
         if reasons:
             _explain(comm, reasons, outcome.gpus_passed_over, apart)

@@ -6,8 +6,8 @@ import pytest
 
 import collectives as cc
 from collectives._pytest_pooling import Pooling
-from collectives.comm import _launcher
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
+from collectives.comm._system import launchers
 
 _POOLING = "collectives-pooling"
 
@@ -40,7 +40,7 @@ def _backend(config: pytest.Config) -> str:
     backend: str = config.getini("collectives_backend")
     if _with_mpi(config) or backend == "noop":
         return backend
-    launcher = _launcher.detect()
+    launcher = launchers.detect()
     if launcher and launcher.started_several:
         pytest.exit(
             f"{launcher.describe()}, but without --with-mpi the comm fixture is rank 0 of 1 in each. "
@@ -49,12 +49,12 @@ def _backend(config: pytest.Config) -> str:
             pytest.ExitCode.USAGE_ERROR,
         )
     if launcher:
-        _launcher.warn_if_not_alone()
+        launchers.warn_if_not_alone()
     return "noop"
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    timeout, launcher = _timeout(config), _launcher.detect()
+    timeout, launcher = _timeout(config), launchers.detect()
     if _with_mpi(config) and launcher and launcher.size != 1:
         config.pluginmanager.register(Pooling(timeout), _POOLING)
 

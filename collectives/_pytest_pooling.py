@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import pytest
 
 import collectives as cc
-from collectives.comm._backend import Backend
-from collectives.comm._ending import ECHOES, announce
-from collectives.comm._errors import name_ranks
-from collectives.comm._process import STATION
-from collectives.comm._station import Line
+from collectives.comm._backends.mpi.ending import ECHOES, announce
+from collectives.comm._base.errors import name_ranks
+from collectives.comm._group.communicator import Backend
+from collectives.comm._runtime.progress import STATION, Line
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from collectives.comm._arguments import checked_int, checked_timeout
-from collectives.comm._backend import Backend
-from collectives.comm._ending import ECHOES
-from collectives.comm._errors import CollectiveTimeoutError, UsageError, name_ranks
-from collectives.comm._presence import Presence
-from collectives.comm._threads import ThreadCommunicator, ThreadRank, current
+from collectives.comm._backends.mpi.ending import ECHOES
+from collectives.comm._backends.threads import ThreadCommunicator, ThreadRank, current
+from collectives.comm._base.arguments import checked_int, checked_timeout
+from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, name_ranks
+from collectives.comm._group.communicator import Backend
+from collectives.comm._runtime.endpoint import Presence
 
 __all__ = ["run"]
 

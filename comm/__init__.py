@@ -1,7 +1,8 @@
 """The `Communicator` protocol and the types in its signatures, for those who write a back end."""
 
-from ._buffer import Buffer
-from ._dtypes import DType, ReduceOp
-from ._protocol import Communicator, Envelope
+from . import _released_pickles as _released_pickles
+from ._base.buffer import Buffer
+from ._base.dtypes import DType, ReduceOp
+from .protocol import Communicator, Envelope
 
 __all__ = ["Buffer", "Communicator", "DType", "Envelope", "ReduceOp"]

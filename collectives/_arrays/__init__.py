@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._dtypes import DType
-from collectives.comm._errors import UsageError
+from collectives.comm._base.dtypes import DType
+from collectives.comm._base.errors import UsageError
 
 from .host import HostTensor, SubclassTensor
 from .tensor import CUPY, NUMPY, TORCH, Tensor

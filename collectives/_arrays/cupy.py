@@ -5,13 +5,13 @@ from typing import Any
 
 import cupy
 
-from collectives.comm._buffer import Buffer
-from collectives.comm._device import Device
-from collectives.comm._dtypes import DType, dtype_of
-from collectives.comm._errors import UsageError
-from collectives.comm._gpu_buffer import GpuBuffer, gpu_scratch, pinned_buffer
-from collectives.comm._gpu_streams import Lane, cupy_lane, current_index
-from collectives.comm._ledger import note_copy
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.counters import note_copy
+from collectives.comm._base.device import Device
+from collectives.comm._base.dtypes import DType, dtype_of
+from collectives.comm._base.errors import UsageError
+from collectives.comm._cuda.buffer import GpuBuffer, gpu_scratch, pinned_buffer
+from collectives.comm._cuda.streams import Lane, cupy_lane, current_index
 
 from .tensor import CUPY, Tensor, check_distinct_elements
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.comm._buffer import Buffer, host_scratch
-from collectives.comm._dtypes import dtype_of
-from collectives.comm._errors import UsageError
-from collectives.comm._ledger import note_copy
+from collectives.comm._base.buffer import Buffer, host_scratch
+from collectives.comm._base.counters import note_copy
+from collectives.comm._base.dtypes import dtype_of
+from collectives.comm._base.errors import UsageError
 
 from .tensor import NUMPY, Tensor, check_distinct_elements
 from .units import unit_of

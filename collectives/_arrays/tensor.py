@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any
 
-from collectives.comm._agreement import DTYPE, SHAPE, Terms, spell_tensor
-from collectives.comm._buffer import Buffer
-from collectives.comm._dtypes import DType, ReduceOp, checked_op
-from collectives.comm._errors import UsageError
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.dtypes import DType, ReduceOp, checked_op
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import DTYPE, SHAPE, Terms, spell_tensor
 
 from .units import Unit
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from collectives.comm._buffer import Buffer
-from collectives.comm._dtypes import DType, dtype_named, dtype_of
-from collectives.comm._errors import DistributedError, UsageError
-from collectives.comm._extension import HAVE_CORE, core
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.dtypes import DType, dtype_named, dtype_of
+from collectives.comm._base.errors import DistributedError, UsageError
+from collectives.comm._base.extension import HAVE_CORE, core
 
 from .host import HostTensor
 from .tensor import TORCH, USE_DIFFERENTIABLE, Tensor

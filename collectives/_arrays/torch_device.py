@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from collectives.comm._buffer import Buffer, host_scratch, pinned_scratch
-from collectives.comm._dtypes import DType
-from collectives.comm._errors import UsageError
-from collectives.comm._ledger import note_copy
-from collectives.comm._pool import Bytes
+from collectives.comm._base.buffer import Buffer, host_scratch, pinned_scratch
+from collectives.comm._base.counters import note_copy
+from collectives.comm._base.dtypes import DType
+from collectives.comm._base.errors import UsageError
+from collectives.comm._base.pool import Bytes
 
 from .tensor import TORCH, Tensor, check_distinct_elements
 from .torch import dtype_of_torch, empty, from_array, has_tangent
@@ -83,8 +83,8 @@ class TorchDeviceTensor(Tensor):
         return flat.view(self.shape)
 
     def _buffer_of(self, dense: torch.Tensor) -> Buffer:
-        from collectives.comm._gpu_buffer import GpuBuffer
-        from collectives.comm._gpu_streams import foreign_lane
+        from collectives.comm._cuda.buffer import GpuBuffer
+        from collectives.comm._cuda.streams import foreign_lane
 
         lane = foreign_lane(dense.device.index, self._stream.cuda_stream)
         return GpuBuffer(dense, dense.data_ptr(), dense.numel(), self.dtype, lane)

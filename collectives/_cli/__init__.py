@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from collectives.comm import _launcher
-from collectives.comm._errors import BackendUnavailableError, DistributedError, UsageError
+from collectives.comm._base.errors import BackendUnavailableError, DistributedError, UsageError
+from collectives.comm._system import launchers
 from collectives.topology._quoting import clip
 
 from . import bench, calibrate, doctor, plan, terminal, topo
@@ -63,12 +63,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report(error)
         status = 2 if isinstance(error, UsageError) else 1
     except MemoryError:
-        if _launcher.detect():
+        if launchers.detect():
             raise  # the other ranks may be waiting for this one
         terminal.complain("this process ran out of memory.")
         return 1
     except KeyboardInterrupt:
-        if _launcher.detect():
+        if launchers.detect():
             raise  # the rank's exception hook ends the whole job
         return 128 + signal.SIGINT
     if status and not terminal.speaks():
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(error: DistributedError) -> None:
-    launcher = _launcher.detect()
+    launcher = launchers.detect()
     if terminal.speaks():
         message = str(error)
         terminal.complain(clip(message, _LONGEST_COMPLAINT) if isinstance(error, UsageError) else message)

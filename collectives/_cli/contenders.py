@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import collectives as cc
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
 
 from .workloads import Array, Case, spoiled
 
@@ -105,7 +105,7 @@ def _to_host(result: Any) -> Array | None:
 
 @contextmanager
 def mpi(comm: Backend, case: Case) -> Iterator[Contender]:
-    from collectives.comm._facts import raw_call
+    from collectives.comm._backends.facts import raw_call
 
     if case.op == "mean":
         raise Unsupported("MPI has no mean")

@@ -8,9 +8,9 @@ import warnings
 from argparse import ArgumentParser, Namespace
 
 import collectives as cc
-from collectives.comm._backend import Backend
-from collectives.comm._dtypes import FLOAT32
-from collectives.comm._errors import name_ranks
+from collectives.comm._base.dtypes import FLOAT32
+from collectives.comm._base.errors import name_ranks
+from collectives.comm._group.communicator import Backend
 
 from . import contenders, findings, terminal, units
 from .findings import FATAL, OK, WARNING, Finding

@@ -12,13 +12,14 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import collectives as cc
-from collectives.comm import _facts, _inventory, _launcher
-from collectives.comm._backend import Backend
-from collectives.comm._errors import name_ranks
-from collectives.comm._extension import HAVE_CORE, core
-from collectives.comm._member import is_crowded
-from collectives.comm._process import NO_LIBRARY
-from collectives.comm._shared_memory import SWITCHED_OFF
+from collectives.comm._backends import facts
+from collectives.comm._backends.mpi.process import NO_LIBRARY
+from collectives.comm._base.errors import name_ranks
+from collectives.comm._base.extension import HAVE_CORE, core
+from collectives.comm._engines.shared_memory import SWITCHED_OFF
+from collectives.comm._group.communicator import Backend
+from collectives.comm._system import inventory, launchers
+from collectives.comm._system.rank_info import is_crowded
 
 from . import units
 
@@ -39,7 +40,7 @@ class Finding(NamedTuple):
 
 
 def launcher() -> Finding:
-    if found := _launcher.detect():
+    if found := launchers.detect():
         size = units.count(found.size, "rank") if found.size else "a number of ranks that it does not give"
         return Finding(OK, "launcher", f"{found.name}, with {size}")
     return Finding(OK, "launcher", "none. `mpirun -n 2 collectives doctor` checks a real job")
@@ -50,7 +51,7 @@ def failed_start(error: cc.DistributedError) -> Finding:
     text, _, remedy = str(error).rpartition("; mpi: ")[2].rstrip(".").rpartition(". ")
     if not text:
         text, remedy = remedy, "Check that every rank runs this command, and that the hosts reach each other"
-    if not _launcher.detect():
+    if not launchers.detect():
         text += ". One process works without MPI, but no job of several can start"
     return Finding(FATAL, "start-up", text, f"{remedy}.")
 
@@ -77,7 +78,7 @@ def backend(comm: Backend, warned: list[str]) -> Finding:
     if about_gpus := [warning.removeprefix("collectives: ") for warning in warned if "GPUs" in warning]:
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
         return Finding(WARNING, "back end", f"{text}; {about_gpus[0]}", remedy)
-    if comm.size == 1 and (sign := _launcher.sign_of_a_job()):
+    if comm.size == 1 and (sign := launchers.sign_of_a_job()):
         remedy = "If you started several processes, use the mpirun of the MPI library below."
         return Finding(WARNING, "back end", f"{text}, though {sign}", remedy)
     return Finding(OK, "back end", text)
@@ -96,7 +97,7 @@ def of_this_rank(comm: Backend | None) -> list[Finding]:
 
 
 def _mpi() -> Iterator[Finding]:
-    vendor, version, standard, level = _facts.mpi_facts()
+    vendor, version, standard, level = facts.mpi_facts()
     yield Finding(OK, "MPI library", f"{vendor} {version} (MPI {standard})")
     if level == "multiple":
         yield Finding(OK, "thread level", "MPI_THREAD_MULTIPLE")
@@ -107,7 +108,7 @@ def _mpi() -> Iterator[Finding]:
             f"MPI_THREAD_{level.upper()}, so async_op=True and GradientSync do not overlap with computing",
             "Unset MPI4PY_RC_THREAD_LEVEL, or use an MPI that was built with MPI_THREAD_MULTIPLE.",
         )
-    if not _launcher.detect():
+    if not launchers.detect():
         yield _mpirun(vendor)
 
 
@@ -171,7 +172,7 @@ def _host(comm: Backend) -> Iterator[Finding]:
 
 
 def _gpus() -> Iterator[Finding]:
-    gpus = _inventory.gpus()
+    gpus = inventory.gpus()
     if not gpus:
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         yield Finding(OK, "GPUs", "none" if setting is None else f"none (CUDA_VISIBLE_DEVICES={setting!r})")
@@ -180,13 +181,13 @@ def _gpus() -> Iterator[Finding]:
     names = [gpu.name for gpu in gpus]
     listed = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     try:
-        _inventory.require(gpus[0].device)
+        inventory.require(gpus[0].device)
     except cc.DistributedError as error:
         yield Finding(WARNING, "GPUs", f"{listed}. {error}", f"Check nvidia-smi, then {_GPU_EXTRA}")
     else:
         yield Finding(OK, "GPUs", listed)
     try:
-        yield Finding(OK, "NCCL", _facts.nccl_version())
+        yield Finding(OK, "NCCL", facts.nccl_version())
     except cc.BackendUnavailableError as error:
         yield Finding(WARNING, "NCCL", f"does not load ({error}), so GPU data goes through MPI", _GPU_EXTRA)
 
@@ -202,10 +203,10 @@ def _packages() -> dict[str, str]:
 
 def versions() -> dict[str, str]:
     """Everything that ranks should have alike."""
-    found = _packages() | {"MPI": " ".join(_facts.mpi_facts()[:2])}
+    found = _packages() | {"MPI": " ".join(facts.mpi_facts()[:2])}
     if "cupy" in sys.modules:
         with suppress(cc.BackendUnavailableError):
-            found["NCCL"] = _facts.nccl_version()
+            found["NCCL"] = facts.nccl_version()
     return found | {name: os.environ[name] for name in _SHARED_SETTINGS if name in os.environ}
 
 

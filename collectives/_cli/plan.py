@@ -12,7 +12,7 @@ from math import nan
 import psutil
 
 import collectives as cc
-from collectives.comm import _launcher
+from collectives.comm._system import launchers
 from collectives.topology import ALGORITHMS, OPERATIONS, Plan, Topology, candidates
 from collectives.topology._explain import title_of, verdict
 
@@ -74,7 +74,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _default_topology(arguments: Namespace) -> Topology:
-    if _launcher.detect():
+    if launchers.detect():
         with cc.init() as comm:
             return comm.topology
     terminal.say("No topology was given, so this one is made up. `collectives plan --help` says how.\n")

@@ -15,14 +15,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from collectives.comm import _launcher
+from collectives.comm._system import launchers
 
 _LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "srun")
 _UNWRAPPED = 1000  # columns, for a file or a pipe
 
 
 def speaks() -> bool:
-    launcher = _launcher.detect()
+    launcher = launchers.detect()
     return launcher is None or launcher.rank == 0
 
 
@@ -108,7 +108,7 @@ def console(stderr: bool = False) -> Console:
 def _launcher_columns(descriptor: int) -> int | None:
     """A launcher gives its ranks pipes. This is the width of the terminal to which it relays one."""
     with suppress(OSError, psutil.Error):
-        if _launcher.detect() is None or not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        if launchers.detect() is None or not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             return None
         for parent in psutil.Process().parents():
             if parent.name().startswith(_LAUNCHERS):

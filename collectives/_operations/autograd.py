@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from collectives._arrays import is_torch
-from collectives.comm._dtypes import ReduceOp, checked_op
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.dtypes import ReduceOp, checked_op
+from collectives.comm._base.errors import UsageError
+from collectives.comm.protocol import Communicator
 
 from . import copies, exchanges, reductions
 from .rows import check_has_rows

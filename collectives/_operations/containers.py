@@ -10,11 +10,11 @@ import numpy as np
 
 from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._agreement import Terms
-from collectives.comm._calls import Calls, Job
-from collectives.comm._dtypes import ReduceOp
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.dtypes import ReduceOp
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import Terms
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 from . import scalars
 from .fusion import run_fused

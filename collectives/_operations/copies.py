@@ -4,10 +4,10 @@ import struct
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
-from collectives.comm._arguments import checked_algorithm, checked_rank, checked_timeout
-from collectives.comm._calls import Calls, Job
-from collectives.comm._errors import MismatchError, UsageError, name_ranks
-from collectives.comm._protocol import Communicator, Timeout
+from collectives.comm._base.arguments import checked_algorithm, checked_rank, checked_timeout
+from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator, Timeout
 
 from . import containers
 from .placement import CARRIED, DEVICE, apart_from, can_carry, everywhere, placement

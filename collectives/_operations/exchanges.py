@@ -7,11 +7,11 @@ from typing import Any
 
 from collectives._arrays import current_streams, wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._arguments import checked_rank
-from collectives.comm._buffer import Buffer, even_counts
-from collectives.comm._calls import Calls, Job
-from collectives.comm._errors import DistributedError, UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_rank
+from collectives.comm._base.buffer import Buffer, even_counts
+from collectives.comm._base.errors import DistributedError, UsageError
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 from .header import Header, device_of
 from .placement import DEVICE, HOST, everywhere, placement

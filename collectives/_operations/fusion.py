@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from collectives._arrays.tensor import Tensor
-from collectives.comm._buffer import Buffer
-from collectives.comm._calls import Calls
-from collectives.comm._dtypes import DType
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.dtypes import DType
+from collectives.comm._group.work_queue import Calls
 
 _ALONE_BYTES = 1 << 20  # above this, packing costs more than a message of its own
 _BATCH_BYTES = 8 << 20

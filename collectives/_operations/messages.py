@@ -6,13 +6,13 @@ from typing import Any
 
 from collectives._arrays import wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._agreement import spell_tensor
-from collectives.comm._arguments import checked_rank, checked_tag, checked_timeout
-from collectives.comm._buffer import Buffer
-from collectives.comm._calls import Calls, named
-from collectives.comm._errors import MismatchError
-from collectives.comm._ledger import Entry, running
-from collectives.comm._protocol import Communicator, Envelope, Timeout
+from collectives.comm._base.arguments import checked_rank, checked_tag, checked_timeout
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.counters import Entry, running
+from collectives.comm._base.errors import MismatchError
+from collectives.comm._group.agreement import spell_tensor
+from collectives.comm._group.work_queue import Calls, named
+from collectives.comm.protocol import Communicator, Envelope, Timeout
 
 from .header import ON_DEVICE, Header
 from .placement import DEVICE, placement

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
 
-from collectives.comm._arguments import checked_rank
-from collectives.comm._buffer import bytes_buffer, host_scratch
-from collectives.comm._calls import Calls, Handle, Job
-from collectives.comm._dtypes import UINT8
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_rank
+from collectives.comm._base.buffer import bytes_buffer, host_scratch
+from collectives.comm._base.dtypes import UINT8
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.work_queue import Calls, Handle, Job
+from collectives.comm.protocol import Communicator
 
 from .runner import calls_of, collective
 

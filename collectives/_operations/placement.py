@@ -1,9 +1,9 @@
 """Where a collective's data travels. The first byte of each rank's note says what that rank can do."""
 
 from collectives._arrays.tensor import Tensor
-from collectives.comm._buffer import Buffer
-from collectives.comm._calls import Calls
-from collectives.comm._errors import UsageError
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.work_queue import Calls
 
 HOST = b"h"
 DEVICE = b"d"  # all its tensors are on the device whose memory the back end takes

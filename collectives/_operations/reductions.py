@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
-from collectives.comm._arguments import checked_algorithm, checked_rank
-from collectives.comm._calls import Calls, Job
-from collectives.comm._dtypes import ReduceOp, checked_op
-from collectives.comm._errors import UsageError
-from collectives.comm._fold import fold
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_algorithm, checked_rank
+from collectives.comm._base.dtypes import ReduceOp, checked_op
+from collectives.comm._base.errors import UsageError
+from collectives.comm._base.reduce import fold
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 from . import containers
 from .placement import CARRIED, DEVICE, apart_from, can_carry, everywhere, placement

@@ -5,10 +5,10 @@ from typing import Any
 
 from collectives._arrays import wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._agreement import Terms, spell_tensor
-from collectives.comm._arguments import checked_int
-from collectives.comm._buffer import even_counts
-from collectives.comm._errors import UsageError
+from collectives.comm._base.arguments import checked_int
+from collectives.comm._base.buffer import even_counts
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import Terms, spell_tensor
 
 
 def rows_of(tensor: Tensor) -> int:

@@ -9,13 +9,13 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from collectives.comm._backend import Backend
-from collectives.comm._buffer import Buffer, bytes_buffer, host_scratch
-from collectives.comm._calls import Calls, Job
-from collectives.comm._dtypes import DTYPES, OP_CODES, UINT8
-from collectives.comm._errors import DistributedError, UsageError
-from collectives.comm._extension import CORE_CALLS, HAVE_CORE, core
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.buffer import Buffer, bytes_buffer, host_scratch
+from collectives.comm._base.dtypes import DTYPES, OP_CODES, UINT8
+from collectives.comm._base.errors import DistributedError, UsageError
+from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 F = TypeVar("F", bound=Callable[..., Any])
 

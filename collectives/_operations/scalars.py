@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._dtypes import ReduceOp, checked_op, dtype_of
-from collectives.comm._errors import UsageError
-from collectives.comm._fold import fold
+from collectives.comm._base.dtypes import ReduceOp, checked_op, dtype_of
+from collectives.comm._base.errors import UsageError
+from collectives.comm._base.reduce import fold
 
 
 def is_scalar(value: object) -> bool:

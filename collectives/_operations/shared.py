@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._agreement import DTYPE, SHAPE
-from collectives.comm._arguments import checked_int
-from collectives.comm._backend import Backend
-from collectives.comm._calls import Calls, Job
-from collectives.comm._dtypes import DTYPES, DType, dtype_of
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_int
+from collectives.comm._base.dtypes import DTYPES, DType, dtype_of
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import DTYPE, SHAPE
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 from .header import MOST_DIMENSIONS
 from .runner import collective

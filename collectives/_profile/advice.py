@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
-from collectives.comm._errors import name_ranks
-from collectives.comm._member import Member, cores_per_rank, is_crowded
-from collectives.comm._shared_memory import SWITCHED_OFF
+from collectives.comm._base.errors import name_ranks
+from collectives.comm._engines.shared_memory import SWITCHED_OFF
+from collectives.comm._system.rank_info import Member, cores_per_rank, is_crowded
 from collectives.topology._units import size as spell_bytes
 
 from .records import SMALL_BYTES, Facts, Record

@@ -4,10 +4,10 @@ import socket
 import sys
 import time
 
-from collectives.comm._backend import Backend
-from collectives.comm._member import usable_cores
-from collectives.comm._protocol import Communicator
-from collectives.comm._stats import own_gpu
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.stats import own_gpu
+from collectives.comm._system.rank_info import usable_cores
+from collectives.comm.protocol import Communicator
 
 from .records import Facts
 

@@ -9,13 +9,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from collectives._operations.runner import calls_of
-from collectives.comm._arguments import checked_int
-from collectives.comm._backend import Backend
-from collectives.comm._calls import Job
-from collectives.comm._errors import UsageError
-from collectives.comm._ledger import Listener
-from collectives.comm._presence import Presence
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_int
+from collectives.comm._base.counters import Listener
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Job
+from collectives.comm._runtime.endpoint import Presence
+from collectives.comm.protocol import Communicator
 
 from .advice import advise
 from .clocks import Clock, Readings, align, take_readings

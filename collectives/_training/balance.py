@@ -12,11 +12,11 @@ import numpy as np
 from collectives._operations.copies import barrier
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
-from collectives.comm._backend import Backend
-from collectives.comm._calls import Calls, Job
-from collectives.comm._device import Device
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.device import Device
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 _SECONDS = 0.25
 _CPU_SIDE, _GPU_SIDE = 256, 2048  # of the square matrices in the default work

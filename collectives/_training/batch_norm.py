@@ -17,8 +17,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from collectives._dynamo import shield
 from collectives._operations.copies import all_gather
 from collectives._operations.runner import calls_of, refuse
-from collectives.comm._errors import MismatchError, UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.errors import MismatchError, UsageError
+from collectives.comm.protocol import Communicator
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -5,9 +5,9 @@ from torch import Tensor, nn, strided
 from collectives._arrays import wrap
 from collectives._operations.copies import broadcast
 from collectives._operations.objects import all_gather_object
-from collectives.comm._agreement import Terms
-from collectives.comm._errors import MismatchError, UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.errors import MismatchError, UsageError
+from collectives.comm._group.agreement import Terms
+from collectives.comm.protocol import Communicator
 
 from .batch_norm import is_batch_norm
 from .tensors import describe, overwrite, same_values

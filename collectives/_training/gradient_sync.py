@@ -22,11 +22,11 @@ from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, collective, refuse_in_background
 from collectives._operations.shared import shared_zeros
-from collectives.comm._arguments import checked_int
-from collectives.comm._backend import Backend
-from collectives.comm._calls import Calls, Job, named
-from collectives.comm._errors import DistributedError, MismatchError, UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_int
+from collectives.comm._base.errors import DistributedError, MismatchError, UsageError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Calls, Job, named
+from collectives.comm.protocol import Communicator
 
 from .buckets import Bucket, group
 from .gradients import ABSENT, DENSE, average, average_in_place, kinds_in, kinds_of_result, presence, reducer

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from collectives._operations.copies import barrier, broadcast
 from collectives._operations.reductions import all_reduce
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
 
 _COMPRESSED = (torch.float32, torch.float64)
 

@@ -5,9 +5,9 @@ from itertools import chain, repeat
 from typing import Any, TypeVar, overload
 
 from collectives._operations.runner import collective, refuse
-from collectives.comm._calls import Calls, Job
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 T = TypeVar("T")
 F = TypeVar("F")

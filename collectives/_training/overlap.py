@@ -12,9 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import calls_of, refuse
-from collectives.comm._errors import UsageError
-from collectives.comm._mpi import MPICommunicator
-from collectives.comm._protocol import Communicator
+from collectives.comm._backends.mpi.communicator import MPICommunicator
+from collectives.comm._base.errors import UsageError
+from collectives.comm.protocol import Communicator
 
 from .buckets import Bucket, SideStream
 from .gradients import Reduce, average

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from collectives._operations.copies import all_gather
-from collectives.comm._errors import UsageError, name_ranks
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.errors import UsageError, name_ranks
+from collectives.comm.protocol import Communicator
 
 from .tensors import SAMPLE, checksum
 

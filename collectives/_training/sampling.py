@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectives._operations.runner import calls_of, collective
-from collectives.comm._arguments import checked_int
-from collectives.comm._buffer import even_counts
-from collectives.comm._calls import Calls, Job, named
-from collectives.comm._errors import UsageError
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_int
+from collectives.comm._base.buffer import even_counts
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.work_queue import Calls, Job, named
+from collectives.comm.protocol import Communicator
 
 Shares = tuple[float, ...] | None
 Rows = NDArray[np.int64]

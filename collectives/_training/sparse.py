@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from collectives._operations.copies import all_gather
-from collectives.comm._protocol import Communicator
+from collectives.comm.protocol import Communicator
 
 from .tensors import gradient_dtype
 from .weighting import Scaling

@@ -8,11 +8,11 @@ from typing import Any
 
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
-from collectives.comm._agreement import Terms
-from collectives.comm._arguments import checked_rank
-from collectives.comm._calls import Calls, Job
-from collectives.comm._errors import MismatchError, UsageError, name_ranks
-from collectives.comm._protocol import Communicator
+from collectives.comm._base.arguments import checked_rank
+from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
+from collectives.comm._group.agreement import Terms
+from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm.protocol import Communicator
 
 from .state_target import Target
 from .state_transfer import Packed, share

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from collectives.comm._agreement import Terms
-from collectives.comm._errors import UsageError
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import Terms
 
 #: A parameter's shape and strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from collectives._arrays import wrap
-from collectives.comm._agreement import Terms
-from collectives.comm._errors import UsageError
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import Terms
 
 from .state_target import Layout, Target
 from .tensors import dense_strides, describe, overwrite, same_values

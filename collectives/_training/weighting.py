@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from collectives.comm._errors import MismatchError, UsageError, name_ranks
+from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
 
 _AMOUNT = struct.Struct("<Bd?")  # its kind, its value, and whether backward mixes the ranks' gradients
 _KINDS = ("neither", "weight=", "count=")

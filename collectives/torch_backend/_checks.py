@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from collectives._operations import runner
-from collectives.comm._agreement import DTYPE, SHAPE, Terms, spell_tensor
-from collectives.comm._backend import Backend
-from collectives.comm._calls import Job
-from collectives.comm._errors import UsageError
+from collectives.comm._base.errors import UsageError
+from collectives.comm._group.agreement import DTYPE, SHAPE, Terms, spell_tensor
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import Job
 
 
 def refuse(comm: Backend, call: str, problem: str) -> NoReturn:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import collectives as cc
-from collectives.comm._agreement import DTYPE
-from collectives.comm._backend import Backend
-from collectives.comm._errors import MismatchError
+from collectives.comm._base.errors import MismatchError
+from collectives.comm._group.agreement import DTYPE
+from collectives.comm._group.communicator import Backend
 
 from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, spell, terms_of
 

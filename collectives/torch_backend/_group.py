@@ -16,9 +16,9 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import collectives as cc
 from collectives._dynamo import shield
-from collectives.comm._backend import Backend
-from collectives.comm._errors import DistributedError
-from collectives.comm._subgroup import subgroup
+from collectives.comm._base.errors import DistributedError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.subgroup import subgroup
 
 from . import _copies, _lightning, _reductions
 from ._checks import agree

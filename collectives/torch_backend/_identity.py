@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from collectives.comm._backend import Backend
+from collectives.comm._group.communicator import Backend
 
 NAME = "collectives"
 DEVICES = ["cpu", "cuda"]

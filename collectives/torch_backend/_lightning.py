@@ -5,7 +5,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from collectives.comm._errors import LaunchError
+from collectives.comm._base.errors import LaunchError
 
 _STRATEGIES = (
     "lightning.pytorch.strategies.",

@@ -14,12 +14,12 @@ import torch
 
 import collectives as cc
 from collectives._arrays import wrap
-from collectives.comm._arguments import checked_rank, checked_tag
-from collectives.comm._backend import Backend
-from collectives.comm._calls import named
-from collectives.comm._errors import CollectiveTimeoutError, DistributedError, UsageError
-from collectives.comm._mailbox import INLINE_BYTES
-from collectives.comm._waiting import Wait
+from collectives.comm._base.arguments import checked_rank, checked_tag
+from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, UsageError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.work_queue import named
+from collectives.comm._runtime.matching import INLINE_BYTES
+from collectives.comm._runtime.waiting import Wait
 
 from ._work import Background, Finished, profiled, seconds_of
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 import collectives as cc
-from collectives.comm._agreement import Terms
-from collectives.comm._backend import Backend
+from collectives.comm._group.agreement import Terms
+from collectives.comm._group.communicator import Backend
 
 from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, terms_of
 

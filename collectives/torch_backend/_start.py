@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from collectives._operations.runner import refuse
-from collectives.comm._backend import Backend
-from collectives.comm._errors import BackendUnavailableError, UsageError
-from collectives.comm._process import STATION
+from collectives.comm._base.errors import BackendUnavailableError, UsageError
+from collectives.comm._group.communicator import Backend
+from collectives.comm._runtime.progress import STATION
 
 _CALL = "torch_backend.init"
 _OLDEST_TORCH = (2, 8)  # as in setup.cfg

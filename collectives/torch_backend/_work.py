@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch._C._profiler import _RecordFunctionFast
 
-from collectives.comm._agreement import call_site
-from collectives.comm._errors import CollectiveTimeoutError
+from collectives.comm._base.errors import CollectiveTimeoutError
+from collectives.comm._group.agreement import call_site
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:

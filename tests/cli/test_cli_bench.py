@@ -11,7 +11,7 @@ from support.values import ALGORITHMS, DTYPES, ops_for, reduced
 import collectives as cc
 from collectives._cli import contenders
 from collectives._cli.workloads import WORKLOADS, Case, spoiled
-from collectives.comm._dtypes import dtype_named
+from collectives.comm._base.dtypes import dtype_named
 from collectives.topology import OPERATIONS
 
 

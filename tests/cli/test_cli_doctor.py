@@ -4,7 +4,7 @@ import pytest
 import standin
 
 needs_gpus = pytest.mark.skipif(bool(standin.unavailable()), reason=str(standin.unavailable()))
-ON_RANK_1 = "from collectives.comm._launcher import detect\nif detect().rank == 1: "
+ON_RANK_1 = "from collectives.comm._system.launchers import detect\nif detect().rank == 1: "
 
 
 def finding(done, status, topic):

@@ -9,7 +9,7 @@ from support.values import DTYPES
 import collectives as cc
 from collectives._arrays import wrap
 from collectives._operations.header import Header
-from collectives.comm._buffer import bytes_buffer
+from collectives.comm._base.buffer import bytes_buffer
 
 IDS = dict(zip(DTYPES, [0, 1, 2, 3, 4, 5, 10, 11, 12, 13, 20, 21, 22, 23, 30, 40, 41], strict=True))
 

@@ -6,8 +6,8 @@ from support.values import DTYPES, NARROW, ops_for, reduced
 
 from collectives import ReduceOp
 from collectives.comm import _core as core
-from collectives.comm._dtypes import dtype_named
-from collectives.comm._fold import fold, fold_with_numpy
+from collectives.comm._base.dtypes import dtype_named
+from collectives.comm._base.reduce import fold, fold_with_numpy
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512"], autouse=True)

@@ -64,7 +64,7 @@ def test_every_back_end_refuses_a_tensor_and_keeps_the_protocols_parameters(back
 
 
 def test_buffers_may_be_passed_by_keyword():
-    from collectives.comm._buffer import bytes_buffer
+    from collectives.comm._base.buffer import bytes_buffer
 
     with cc.init() as comm:
         received = bytearray(2)

@@ -6,7 +6,7 @@ import pytest
 from scenes import scene
 
 import collectives as cc
-from collectives.comm import _launcher
+from collectives.comm._system import launchers
 
 #: What each launcher tells one of several processes, and the rank, size and local rank in it.
 SEVERAL = {
@@ -76,7 +76,7 @@ TRY_ALL = f"""
 def test_a_launcher_gives_the_place_in_the_job(monkeypatch, variables, place):
     for pair in variables.split():
         monkeypatch.setenv(*pair.split("="))
-    assert _launcher.detect()[1:] == place
+    assert launchers.detect()[1:] == place
 
 
 @scene(TRY_ALL + "    try_environments()", None)

@@ -9,7 +9,7 @@ from scenes import BOTH, scene
 from support import jobs
 
 import collectives as cc
-from collectives.comm import _launcher
+from collectives.comm._system import launchers
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=localhost:0"
@@ -22,7 +22,7 @@ def launched_with(monkeypatch):
     def launch(variables):
         for name, value in (pair.split("=") for pair in variables.split()):
             monkeypatch.setenv(name, value)
-        return _launcher.detect()
+        return launchers.detect()
 
     return launch
 

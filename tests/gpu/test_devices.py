@@ -11,10 +11,10 @@ import psutil
 import pytest
 import standin
 
-from collectives.comm import _nvml
-from collectives.comm._device import Device
-from collectives.comm._errors import BackendUnavailableError, UsageError
-from collectives.comm._inventory import default_device, devices, gpus, require
+from collectives.comm._base.device import Device
+from collectives.comm._base.errors import BackendUnavailableError, UsageError
+from collectives.comm._system import nvml
+from collectives.comm._system.inventory import default_device, devices, gpus, require
 
 CARDS = standin.Machine(8).cards
 
@@ -37,7 +37,7 @@ def install_nvml(monkeypatch):
 
 
 def run(body, **settings):
-    prelude = "import os, sys, pytest\nfrom collectives.comm._inventory import *\n"
+    prelude = "import os, sys, pytest\nfrom collectives.comm._system.inventory import *\n"
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STANDIN_", "CUDA_"))}
     environment = inherited | settings | {"PYTHONPATH": str(Path(standin.__file__).parents[1])}
     command = [sys.executable, "-c", prelude + textwrap.dedent(body)]
@@ -92,7 +92,7 @@ def test_without_gpu_packages_there_is_the_cpu(no_cupy, monkeypatch):
     assert 0 <= cpu.utilization <= 100
     assert cpu.cpu_affinity
     with pytest.raises(BackendUnavailableError, match="pip install nvidia-ml-py"):
-        _nvml.links([CARDS[0].uuid])
+        nvml.links([CARDS[0].uuid])
 
 
 @pytest.mark.parametrize("name", ["cuda:0", "hip:0", "metal", "wgpu", "opencl"])
@@ -147,7 +147,7 @@ def test_refused_queries_leave_gaps(no_cupy, install_nvml, monkeypatch):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{query}", refuse)
     first, second = gpus()
     assert (first.utilization, first.numa_node, first.cpu_affinity) == (None, None, ())
-    assert _nvml.links([first.uuid, second.uuid])[0][1] == ("SYS", False)
+    assert nvml.links([first.uuid, second.uuid])[0][1] == ("SYS", False)
 
 
 @pytest.mark.parametrize(
@@ -160,12 +160,12 @@ def test_refused_queries_leave_gaps(no_cupy, install_nvml, monkeypatch):
 )
 def test_links(install_nvml, layout, labels, reachable):
     install_nvml(6, layout)
-    matrix = _nvml.links([card.uuid for card in CARDS[:6]])
+    matrix = nvml.links([card.uuid for card in CARDS[:6]])
     assert matrix[0] == [row[0] for row in matrix] == list(zip(labels.split(), reachable, strict=True))
-    backwards = _nvml.links([card.pci_id.lower() for card in CARDS[5::-1]])
+    backwards = nvml.links([card.pci_id.lower() for card in CARDS[5::-1]])
     assert backwards == [row[::-1] for row in matrix[::-1]]
     with pytest.raises(UsageError, match=CARDS[7].uuid):
-        _nvml.links([CARDS[7].uuid])
+        nvml.links([CARDS[7].uuid])
 
 
 @needs_standin

@@ -57,7 +57,7 @@ def test_what_only_gpus_do(own_machine):
 def test_a_message_outlives_a_sender_that_sees_only_its_own_gpu(own_machine, tmp_path):
     source = """
         import os, time
-        from collectives.comm._launcher import detect
+        from collectives.comm._system.launchers import detect
         os.environ["CUDA_VISIBLE_DEVICES"] = str(2 + detect().rank)
         import standin; standin.install()
         import cupy, numpy as np, collectives as cc
@@ -166,7 +166,7 @@ def count_real_gpus(library):
 
 
 def real_gpus(library):
-    from collectives.comm._nccl_startup import has_gpu
+    from collectives.comm._backends.nccl.startup import has_gpu
 
     if not (has_gpu() and count_real_gpus(library)):
         pytest.skip(f"needs an NVIDIA GPU that {library.removesuffix('-cuda')} can use")

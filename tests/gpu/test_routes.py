@@ -5,9 +5,9 @@ import sys
 import pytest
 import standin
 
-from collectives.comm._device import Device
-from collectives.comm._errors import BackendUnavailableError
-from collectives.comm._routes import route
+from collectives.comm._base.device import Device
+from collectives.comm._base.errors import BackendUnavailableError
+from collectives.comm._system.routes import route
 
 
 @pytest.fixture(autouse=True)

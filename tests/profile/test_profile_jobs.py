@@ -44,7 +44,7 @@ def test_a_healthy_run(run):
     found = run(
         2,
         """
-        from collectives.comm._subgroup import subgroup
+        from collectives.comm._group.subgroup import subgroup
 
         comm = cc.init()
         early, x = comm.split(0), np.ones(1 << 16)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives.comm._pool import Pool
+from collectives.comm._base.pool import Pool
 
 MIB = 1 << 20
 

@@ -2,6 +2,6 @@
 
 import os
 
-from collectives.comm._launcher import detect
+from collectives.comm._system.launchers import detect
 
 os.environ["COLLECTIVES_FAST_PATH"] = str(int(detect().rank == 1))

@@ -8,7 +8,7 @@ pytest.importorskip("torch")
 JOB = """
     import torch
     import collectives as cc
-    from collectives.comm._rounds import Rounds
+    from collectives.comm._runtime.control_plane import Rounds
 
     sent, transfer = [], Rounds.transfer
 

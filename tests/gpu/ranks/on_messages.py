@@ -9,7 +9,7 @@ import standin
 from support.values import assert_same, counting
 
 import collectives as cc
-from collectives.comm import _nccl_messages
+from collectives.comm._backends.nccl import messages
 
 N = 40_000
 
@@ -17,7 +17,7 @@ N = 40_000
 @pytest.fixture
 def patient(monkeypatch):
     """Senders wait for their receivers, however busy the machine is."""
-    monkeypatch.setattr(_nccl_messages, "PATIENCE", 20)
+    monkeypatch.setattr(messages, "PATIENCE", 20)
 
 
 def data(seed):

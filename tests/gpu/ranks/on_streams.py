@@ -14,8 +14,8 @@ from support.values import ALGORITHMS, assert_same, counting, reduced
 
 import collectives as cc
 from collectives._arrays import wrap
-from collectives.comm._gpu_buffer import GpuBuffer
-from collectives.comm._gpu_streams import foreign_lane
+from collectives.comm._cuda.buffer import GpuBuffer
+from collectives.comm._cuda.streams import foreign_lane
 
 
 def total(comm, shape, dtype="float64", op="sum"):
@@ -95,7 +95,7 @@ def test_buffers_on_two_libraries_streams_take_turns(comm):
     streams, given = lasting_streams(), ready(counting(comm.rank, 9))
     arrays = [ready(np.zeros(9)), ready(np.zeros(9))]
     lanes = [foreign_lane(given.device.id, stream.ptr) for stream in streams]
-    dtype = cc.comm._dtypes.DTYPES["float64"]
+    dtype = cc.comm._base.dtypes.DTYPES["float64"]
     source, target = (GpuBuffer(a, a.data.ptr, 9, dtype, lane) for a, lane in zip(arrays, lanes, strict=True))
     assert (source.device, source.stream) == (comm.device, streams[0].ptr)
     for algorithm in (None, "ring"):

@@ -1,0 +1,1 @@
+"""The NCCL back end."""

@@ -1,0 +1,196 @@
+"""Messages of GPU data: over NCCL if the receiver is waiting for them, and otherwise through the host.
+
+An NCCL send blocks its stream until it is matched, and has no tags. So the sender first posts an offer,
+an ordinary message that holds only the header. A receiver that takes it into GPU memory answers that
+it is ready. The sender alone then decides, and says so under a tag that belongs to the offer: with no
+data if it has the answer and both now enqueue, or else with the data itself.
+"""
+
+import os
+import struct
+import threading
+from collections.abc import Callable
+from itertools import count
+from time import monotonic
+from typing import Any, NamedTuple
+
+from collectives.comm._base.buffer import Buffer, bytes_buffer
+from collectives.comm._base.counters import Ledger
+from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
+from collectives.comm._cuda.streams import wait_until
+from collectives.comm._runtime import messages
+from collectives.comm._runtime.endpoint import Presence
+from collectives.comm._transport.interface import READY
+from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
+from collectives.topology._estimates import ESTIMATES
+
+from . import order
+from .engine import transfer
+from .watchdog import Channel
+
+#: How long a sender waits for the answer, besides the time that staging would take.
+PATIENCE = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
+_SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its receiver
+
+_OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
+_MARK = b"an offer"
+_FIRST_TAG, _TAGS = 1 << 15, 1 << 30  # above the user's
+_NOTHING = bytes_buffer(bytearray())
+
+
+class _Offer(NamedTuple):
+    data: GpuBuffer
+    dest: int
+    tag: int
+    deadline: float
+
+
+class _Undecided(threading.local):
+    offer: _Offer | None = None  # of a `send_recv`, whose halves must go in one NCCL group
+
+
+class Courier:
+    def __init__(self, presence: Presence, ledger: Ledger) -> None:
+        self.channel: Channel | None = None
+        self._presence, self._ledger = presence, ledger
+        self._serials = count()
+        self._undecided = _Undecided()
+        self._answers: dict[tuple[int, int], bool] = {}  # for each open offer's receiver and tag
+
+    def _can_enqueue(self) -> bool:
+        """Background collectives could be enqueued before the message on one rank, and after on another."""
+        return self.channel is not None and order.is_quiet()
+
+    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
+        presence = self._presence
+        (self.channel or presence).check("send")
+        if not isinstance(data, GpuBuffer):
+            return messages.send(presence, header, data, dest, tag, meanwhile)
+        if data.nbytes <= _SMALL_BYTES or dest == presence.wire.rank or not self._can_enqueue():
+            return messages.send(presence, header, data.to_host(), dest, tag, meanwhile)
+        deadline = monotonic() + PATIENCE + data.nbytes / ESTIMATES["pcie"].bandwidth
+        offer = _Offer(data, dest, _FIRST_TAG + next(self._serials) % _TAGS, deadline)
+        self._answers[dest, offer.tag] = False
+        messages.send(
+            presence, _OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None
+        )
+        self._undecided.offer = offer
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            if presence.failure is None:
+                self._decide(self._transfer)
+            self._undecided.offer = None
+
+    def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
+        presence = self._presence
+        (self.channel or presence).check("recv")
+        if (offer := self._undecided.offer) and not self._arrives_first(source, tag, offer):
+            received: list[Envelope] = []
+
+            def send_then_recv(sends: Transfers) -> None:
+                self._transfer(sends)
+                received.append(self.recv(source, tag, accept, timeout))
+
+            self._decide(send_then_recv)
+            return received[0]
+
+        envelope: Envelope
+        into: Buffer | None = None
+        landing: Buffer | None = None
+        decision: int | None = None
+
+        def open_first(first: Envelope) -> Buffer | None:
+            nonlocal envelope, into, landing, decision
+            envelope, decision = first, None
+            if first.header.startswith(_MARK):
+                _, decision, nbytes = _OFFER.unpack_from(first.header)
+                envelope = first._replace(header=first.header[_OFFER.size :], nbytes=nbytes)
+            into = accept(envelope)
+            if into is None:
+                return None
+            if decision is not None:
+                return _NOTHING
+            landing = _landing_for(into)
+            return landing
+
+        def take_data(sends: Transfers) -> None:
+            def open_second(second: Envelope) -> Buffer:
+                nonlocal landing
+                assert into is not None
+                landing = _landing_for(into) if second.nbytes else None
+                return landing or _NOTHING
+
+            assert into is not None
+            messages.recv(presence, envelope.source, decision, open_second, presence.timeout)
+            self._transfer(sends, [] if landing else [(envelope.source, into)])
+
+        messages.recv(presence, source, tag, open_first, timeout)
+        if into is None:
+            return envelope
+        if decision is not None:
+            if isinstance(into, GpuBuffer) and self._can_enqueue():
+                self._answer(envelope.source, decision)
+            self._guarded(lambda: self._decide(take_data))
+        if landing is not None and landing is not into:
+            into.assign(landing)
+        return envelope
+
+    def _decide(self, then: Callable[[Transfers], None]) -> None:
+        """Settle this thread's offer, if it has one, and call `then` with the NCCL send that is now due."""
+        offer, self._undecided.offer = self._undecided.offer, None
+        if offer is None:
+            return then([])
+        data, dest, tag, deadline = offer
+
+        def choose() -> Buffer:
+            wait_until(lambda: self._is_answered(offer) or monotonic() > deadline)
+            return _NOTHING if self._answers.pop((dest, tag)) else data.to_host()
+
+        body = self._guarded(choose)
+        sends = [(dest, data)] if body is _NOTHING else []
+        messages.send(self._presence, b"", body, dest, tag, lambda: then(sends))
+
+    def _guarded(self, action: Callable[[], Any]) -> Any:
+        """A message that is half delivered cannot be taken back."""
+        try:
+            return action()
+        except BaseException as error:
+            self._presence.fail(error)
+            raise
+
+    def _transfer(self, sends: Transfers, recvs: Transfers = ()) -> None:
+        if channel := (self.channel if sends or recvs else None):
+            self._ledger.paths["nccl"] += 1
+            self._guarded(lambda: transfer(channel, sends, recvs))
+
+    def _arrives_first(self, source: int | None, tag: int | None, offer: _Offer) -> bool:
+        """Whether the message is here by the time that our own offer must be settled."""
+
+        def arrived() -> bool:
+            with self._presence.station.lock:
+                return self._presence.mailbox.find(source, tag) is not None
+
+        wait_until(lambda: arrived() or self._is_answered(offer) or monotonic() > offer.deadline)
+        return arrived()
+
+    def _answer(self, sender: int, tag: int) -> None:
+        presence, word = self._presence, tag.to_bytes(8, "little")
+        with presence.station.lock:
+            presence.mailbox.see_through(presence.wire.isend(word, sender, READY), word)
+
+    def _is_answered(self, offer: _Offer) -> bool:
+        """Answers that come too late are dropped here, or with the wire."""
+        wire: Any = self._presence.wire
+        word = bytearray(8)
+        with self._presence.station.lock:
+            while not self._presence.closed and (answer := wire.comm.Improbe(offer.dest, READY)):
+                answer.Recv(word)
+                if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
+                    self._answers[key] = True
+        return self._answers[offer.dest, offer.tag]
+
+
+def _landing_for(into: Buffer) -> Buffer:
+    return pinned_buffer(into.count, into.dtype, into.lane) if isinstance(into, GpuBuffer) else into

@@ -1,0 +1,79 @@
+"""Whether NCCL can serve a job. Each rank reports on itself, and all judge the same reports."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from collectives.comm._base.device import CPU, Device
+from collectives.comm._base.errors import BackendUnavailableError, UsageError, name_ranks
+from collectives.comm._system import inventory
+from collectives.comm._system.rank_info import Member
+
+_INSTALL = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver"
+
+
+class Report(NamedTuple):
+    has_gpu: bool
+    obstacle: str = ""
+    device: str = "cpu"
+    pci_id: str = ""
+    uuid: bytes = b""
+
+
+def has_gpu() -> bool:
+    """Whether this process can see an NVIDIA GPU. It asks the driver, since importing CuPy is slow."""
+    if sys.modules.get("cupy") and inventory.default_device().kind == "cuda":
+        return True
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False
+
+
+def examine(device: Device | None) -> Report:
+    """This rank's report, for a device that `require` has passed, or else for its local rank's GPU."""
+    if device is not None and device.kind != "cuda":
+        return Report(False, f"the device is {device}, and NCCL needs an NVIDIA GPU")
+    if not has_gpu():
+        return Report(False, "no NVIDIA GPU is visible")
+    if os.environ.get("NCCL_COMM_BLOCKING", "1").strip() == "0":
+        return Report(True, "NCCL_COMM_BLOCKING=0 is set, and CuPy cannot drive NCCL in that mode; unset it")
+    try:
+        device = device or inventory.require("cuda")
+        nccl = import_module("cupy.cuda.nccl")
+    except (BackendUnavailableError, UsageError) as error:
+        return Report(True, str(error).rstrip("."))
+    except ImportError as error:
+        return Report(True, f"CuPy cannot be imported ({str(error).strip().splitlines()[0]})")
+    if not nccl.available:
+        return Report(True, f"CuPy finds no NCCL library; {_INSTALL}")
+    runtime = import_module("cupy.cuda.runtime")
+    uuid = runtime.getDeviceProperties(device.index)["uuid"]
+    return Report(True, "", str(device), runtime.deviceGetPCIBusId(device.index), uuid)
+
+
+def judge(reports: Sequence[Report], members: Sequence[Member]) -> str:
+    """Why NCCL cannot start, or "" if it can."""
+    obstacles: dict[str, list[int]] = {}
+    seats: dict[tuple[str, str, bytes], list[int]] = {}
+    for rank, (report, member) in enumerate(zip(reports, members, strict=True)):
+        obstacles.setdefault(report.obstacle, []).append(rank)
+        seats.setdefault((member.host, report.pci_id, report.uuid), []).append(rank)
+    if reasons := [f"on {name_ranks(ranks)}, {text}" for text, ranks in obstacles.items() if text]:
+        return "; ".join(reasons)
+    for (host, pci_id, _), ranks in seats.items():
+        if len(ranks) > 1:
+            return (
+                f"{name_ranks(ranks)} share one GPU ({pci_id} on {host}), and NCCL needs one for each. "
+                "Start as many ranks on a host as it has GPUs, and check CUDA_VISIBLE_DEVICES and `device`"
+            )
+    return ""
+
+
+def make_current(device: Device) -> None:
+    """CuPy and torch both take the calling thread's current GPU from CUDA."""
+    if device != CPU:
+        import_module("cupy.cuda.runtime").setDevice(device.index)

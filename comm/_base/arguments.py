@@ -1,0 +1,45 @@
+"""Checks of plain arguments. Each returns the value in a form that compares equal across ranks."""
+
+import operator
+from numbers import Real
+from typing import Any
+
+from .errors import UsageError
+
+ALGORITHMS = ("ring", "tree", "all_to_all", "native")
+LAST_TAG = 32767  # of users; the package's own messages use higher ones
+
+
+def checked_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (low is not None and number < low) or (high is not None and number > high):
+        bounds = "" if low is None else f" of at least {low}" if high is None else f" from {low} to {high}"
+        raise UsageError(f"{name} must be an integer{bounds}, not {value!r}")
+    return number
+
+
+def checked_rank(name: str, value: Any, size: int) -> int:
+    return value if type(value) is int and 0 <= value < size else checked_int(name, value, 0, size - 1)
+
+
+def checked_tag(value: Any) -> int:
+    return checked_rank("tag", value, LAST_TAG + 1)
+
+
+def checked_timeout(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise UsageError(f"timeout must be seconds, or None to wait for ever, not {value!r}")
+    return float(value)
+
+
+def checked_algorithm(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or value not in ALGORITHMS:
+        raise UsageError(f"algorithm must be None or one of {', '.join(ALGORITHMS)}, not {value!r}")
+    return str(value)

@@ -1,0 +1,154 @@
+"""A buffer in GPU memory. Its methods enqueue work; only `to_host` waits for it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from collectives.comm._base.buffer import Buffer, pinned_scratch
+from collectives.comm._base.counters import note_copy
+from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
+from collectives.comm._base.pool import Bytes
+
+from .streams import Lane, selected
+
+_UFUNCS = {
+    ReduceOp.SUM: "add",
+    ReduceOp.MEAN: "add",
+    ReduceOp.PROD: "multiply",
+    ReduceOp.MIN: "minimum",  # unlike NCCL's, CuPy's minimum and maximum keep NaN
+    ReduceOp.MAX: "maximum",
+}
+_PARTS = {"complex64": FLOAT32, "complex128": DTYPES["float64"]}
+
+
+class GpuBuffer(Buffer):
+    """`owner` is whatever keeps the memory alive. CuPy has no float8 kernels, so those only move."""
+
+    __slots__ = ("lane", "pointer")
+
+    def __init__(self, owner: Any, pointer: int, count: int, dtype: DType, lane: Lane) -> None:
+        self.owner, self.pointer, self.count, self.dtype, self.lane = owner, pointer, count, dtype, lane
+
+    @property
+    def address(self) -> int:
+        return self.pointer
+
+    @property
+    def device(self) -> str:  # type: ignore[override]
+        return self.lane.device
+
+    @property
+    def stream(self) -> int:  # type: ignore[override]
+        return self.lane.handle
+
+    def memory(self) -> Bytes:
+        raise TypeError(f"the memory of {self.device} cannot be read from the host")
+
+    def slice(self, start: int, stop: int) -> "GpuBuffer":
+        pointer = self.pointer + start * self.dtype.itemsize
+        return GpuBuffer(self.owner, pointer, min(stop, self.count) - start, self.dtype, self.lane)
+
+    def scratch(self, count: int, dtype: DType | None = None) -> "GpuBuffer":
+        return gpu_scratch(count, dtype or self.dtype, self.lane)
+
+    def as_real(self) -> "GpuBuffer":
+        """The same memory, with each complex number as two floats."""
+        if self.dtype.kind != "complex":
+            return self
+        return GpuBuffer(self.owner, self.pointer, 2 * self.count, _PARTS[self.dtype.name], self.lane)
+
+    def array(self, dtype: Any = None) -> Any:
+        """The same memory as a flat CuPy array."""
+        memory = cupy.cuda.UnownedMemory(self.pointer, self.nbytes, self.owner, self.lane.index)
+        return cupy.ndarray(self.count, dtype or self.dtype.numpy, cupy.cuda.MemoryPointer(memory, 0))
+
+    def assign(self, source: Buffer) -> None:
+        """`source` may be in host memory, if it has this dtype."""
+        if not self.count:
+            return
+        if not isinstance(source, GpuBuffer):
+            start = perf_counter()
+            with self.working([], source.owner):
+                _copy(self.pointer, source.address, self.nbytes, self.lane)
+            note_copy("to_device", self.nbytes, start)
+        elif source.dtype is not self.dtype:
+            with self.working([source]):
+                cupy.copyto(self.array(), source.array(), casting="unsafe")
+        elif source.pointer != self.pointer:
+            with self.working([source]):
+                _copy(self.pointer, source.pointer, self.nbytes, self.lane)
+
+    def fold(self, inputs: Sequence[Buffer], op: ReduceOp, divisor: int = 1) -> None:
+        if not self.count:
+            return
+        first, *rest = buffers = [on_gpu(buffer) for buffer in inputs]
+        if self.dtype.narrow and (len(rest) > 1 or (rest and divisor != 1)):
+            total = self.scratch(self.count, FLOAT32)
+        else:
+            total = self.scratch(self.count) if any(self.overlaps(buffer) for buffer in rest) else self
+        total.assign(first)
+        with total.working(buffers):
+            array = total.array()
+            for buffer in rest:
+                getattr(cupy, _UFUNCS[op])(array, buffer.array(), out=array)
+            if divisor != 1:  # as float32, since bfloat16 cannot count beyond 256
+                array = total.as_real().array()
+                cupy.divide(array, np.float32(divisor), out=array)
+        self.assign(total)
+
+    def overlaps(self, other: Buffer) -> bool:
+        if not (isinstance(other, GpuBuffer) and self.count and other.count):
+            return False
+        return self.pointer < other.pointer + other.nbytes and other.pointer < self.pointer + self.nbytes
+
+    def to_host(self) -> Buffer:
+        """A copy in pinned memory."""
+        start, host = perf_counter(), pinned_buffer(self.count, self.dtype, self.lane)
+        if self.count:
+            with self.working([], host.owner):  # kept, in case the wait is interrupted
+                _copy(host.address, self.pointer, self.nbytes, self.lane)
+            self.lane.wait()
+        note_copy("to_host", self.nbytes, start)
+        return host
+
+    @contextmanager
+    def working(self, others: "Sequence[GpuBuffer]", *memory: object) -> Iterator[None]:
+        """The block's work goes on this buffer's stream, in order with the others' streams."""
+        lane = self.lane
+        for other in others:
+            lane.follow(other.lane)
+        with lane.current():
+            yield
+        lane.keep(self, others, memory)
+        for other in others:
+            other.lane.follow(lane)
+
+
+def on_gpu(buffer: Buffer) -> GpuBuffer:
+    assert isinstance(buffer, GpuBuffer)
+    return buffer
+
+
+def gpu_scratch(count: int, dtype: DType, lane: Lane) -> GpuBuffer:
+    with lane.current():
+        memory = cupy.cuda.alloc(count * dtype.itemsize)
+    return GpuBuffer(memory, memory.ptr, count, dtype, lane)
+
+
+def pinned_buffer(count: int, dtype: DType, lane: Lane) -> Buffer:
+    with selected(lane.index):
+        return pinned_scratch(count, dtype, _allocate_pinned)
+
+
+def _allocate_pinned(nbytes: int) -> Bytes:
+    """Not from CuPy's own pool, which would keep what ours lets go."""
+    memory = cupy.cuda.PinnedMemory(nbytes, cupy.cuda.runtime.hostAllocPortable)
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+
+
+def _copy(target: int, source: int, nbytes: int, lane: Lane) -> None:
+    cupy.cuda.runtime.memcpyAsync(target, source, nbytes, cupy.cuda.runtime.memcpyDefault, lane.handle)

@@ -1,0 +1,106 @@
+"""Runs one rank's steps of a schedule on a work buffer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.dtypes import ReduceOp
+from collectives.comm.protocol import Meanwhile, Transfers
+
+if TYPE_CHECKING:
+    from collectives.topology import Schedule
+
+Transfer = Callable[[Transfers, Transfers, Meanwhile], None]
+
+
+class Span(NamedTuple):
+    """Elements [start, stop), to or from `peer`."""
+
+    peer: int
+    start: int
+    stop: int
+
+
+class Fold(NamedTuple):
+    """Elements [start, stop) become the fold of `inputs`: offsets in scratch, or None for our own."""
+
+    start: int
+    stop: int
+    inputs: list[int | None]
+
+
+class Stage(NamedTuple):
+    sends: list[Span]
+    stores: list[tuple[Span, bool]]  # True: the span is in scratch, to be folded
+    folds: list[Fold]
+    needs_folds: bool  # it touches what the previous stage folds, so the two cannot overlap
+
+
+class Program:
+    """A schedule in elements, for one rank and one set of block lengths."""
+
+    def __init__(self, schedule: "Schedule", rank: int, counts: Sequence[int]) -> None:
+        cuts, segments = [0, *accumulate(counts)], schedule.segments
+
+        def element(chunk: int) -> int:
+            block, piece = divmod(chunk, segments)
+            return cuts[block] + (counts[block] * piece // segments if piece else 0)
+
+        def span(peer: int, start: int, stop: int) -> Span:
+            return Span(peer, element(start), element(stop))
+
+        self._stages: list[Stage] = []
+        self._scratch = 0
+        for step in schedule.steps(rank):
+            sends = [s for send in step.sends if (s := span(*send)).start < s.stop]
+            recvs = [(s, recv.reduce) for recv in step.recvs if (s := span(*recv[:3])).start < s.stop]
+            if sends or recvs:
+                self._add_stage(rank, sends, recvs)
+
+    def _add_stage(self, rank: int, sends: list[Span], recvs: list[tuple[Span, bool]]) -> None:
+        stores, used = [], 0
+        offsets: dict[tuple[int, int], list[tuple[int, int | None]]] = {}
+        for (peer, start, stop), reduce in recvs:
+            if reduce:
+                offsets.setdefault((start, stop), [(rank, None)]).append((peer, used))
+                start, stop = used, used + stop - start
+                used = stop
+            stores.append((Span(peer, start, stop), reduce))
+        folds = [
+            Fold(start, stop, [offset for _, offset in sorted(inputs, key=lambda pair: pair[0])])
+            for (start, stop), inputs in offsets.items()
+        ]
+        touched = sends + [span for span, in_scratch in stores if not in_scratch]
+        previous = self._stages[-1].folds if self._stages else []
+        needs_folds = any(s.start < fold.stop and fold.start < s.stop for s in touched for fold in previous)
+        self._stages.append(Stage(sends, stores, folds, needs_folds))
+        self._scratch = max(self._scratch, used)
+
+    def run(self, work: Buffer, transfer: Transfer, op: ReduceOp = ReduceOp.SUM, divisor: int = 1) -> None:
+        """A stage's folds run while the next stage's transfers are in flight, wherever they may."""
+        scratches = [work.scratch(self._scratch) if self._scratch else work for _ in self._stages[:2]]
+        pending: Meanwhile = None
+        for number, (sends, stores, folds, needs_folds) in enumerate(self._stages):
+            if pending and needs_folds:
+                pending()
+                pending = None
+            scratch = scratches[number % 2]
+            transfer(
+                [(peer, work.slice(start, stop)) for peer, start, stop in sends],
+                [
+                    (peer, (scratch if aside else work).slice(start, stop))
+                    for (peer, start, stop), aside in stores
+                ],
+                pending,
+            )
+            pending = partial(_fold_all, folds, work, scratch, op, divisor) if folds else None
+        if pending:
+            pending()
+
+
+def _fold_all(folds: list[Fold], work: Buffer, scratch: Buffer, op: ReduceOp, divisor: int) -> None:
+    for start, stop, offsets in folds:
+        own = work.slice(start, stop)
+        own.fold([own if at is None else scratch.slice(at, at + own.count) for at in offsets], op, divisor)

@@ -1,0 +1,81 @@
+"""The engine that runs what the planners choose."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+from collectives import topology as planning
+from collectives.comm._base.buffer import Buffer, even_counts
+from collectives.comm._base.counters import Ledger
+from collectives.comm._base.dtypes import FLOAT32, DType, ReduceOp
+
+from .executor import Program, Transfer
+from .interface import reduce_as, share_of
+
+if TYPE_CHECKING:
+    from collectives.topology import Plan, Topology
+
+
+class PlannedEngine:
+    def __init__(
+        self,
+        topology: "Topology",
+        algorithm: str | None,
+        rank: int,
+        transfer: Transfer,
+        ledger: Ledger,
+        path: str,
+    ) -> None:
+        self._topology, self._algorithm, self._rank = topology, algorithm, rank
+        self._transfer, self._ledger, self._path = transfer, ledger, path
+        self._segment_bytes = int(os.environ.get("COLLECTIVES_SEGMENT_BYTES", 0)) or None
+        self._prepare = lru_cache(maxsize=256)(self._choose)
+
+    def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
+        self._reduce("all_reduce", source, target, even_counts(source.count, self._topology.size), op)
+
+    def reduce_scatter(self, source: Buffer, target: Buffer, counts: Sequence[int], op: ReduceOp) -> None:
+        self._reduce("reduce_scatter", source, target, counts, op)
+
+    def broadcast(self, buffer: Buffer, root: int) -> None:
+        counts = even_counts(buffer.count, self._topology.size)
+        self._program("broadcast", counts, buffer.dtype, root=root)[0].run(buffer, self._transfer)
+
+    def all_gather(self, source: Buffer, target: Buffer, counts: Sequence[int]) -> None:
+        share_of(target, counts, self._rank).assign(source)
+        self._program("all_gather", counts, target.dtype)[0].run(target, self._transfer)
+
+    def _reduce(self, call: str, source: Buffer, target: Buffer, counts: Sequence[int], op: ReduceOp) -> None:
+        rounds = source.dtype.narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
+        program, plan, dtype = self._program(call, counts, source.dtype, rounds=rounds)
+        size = self._topology.size
+        divides_in_fold = op is ReduceOp.MEAN and plan.single_fold
+
+        def reduce(work: Buffer, op: ReduceOp) -> Buffer:
+            program.run(work, self._transfer, op, size if divides_in_fold else 1)
+            return work if call == "all_reduce" else share_of(work, counts, self._rank)
+
+        reduce_as(dtype, source, target, ReduceOp.SUM if divides_in_fold else op, size, reduce)
+
+    def _program(
+        self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, rounds: bool = False
+    ) -> "tuple[Program, Plan, DType]":
+        chosen = self._prepare(call, tuple(counts), dtype, root, rounds)
+        self._ledger.took(self._path, chosen[1].algorithm, chosen[1].seconds)
+        return chosen
+
+    def _choose(
+        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, rounds: bool
+    ) -> "tuple[Program, Plan, DType]":
+        """A narrow float may round only once, so it travels as float32 unless a plan folds it in one go."""
+        count, topology, segment_bytes = sum(counts), self._topology, self._segment_bytes
+        best = partial(planning.plan, topology, call, root=root, segment_bytes=segment_bytes)
+        plan = best(count * dtype.itemsize, self._algorithm)
+        if rounds and not plan.single_fold:
+            wide = best(count * FLOAT32.itemsize, self._algorithm)
+            narrow = planning.candidates(topology, call, plan.nbytes, segment_bytes=segment_bytes)
+            direct = [p for p in narrow if p.single_fold and self._algorithm in (None, p.algorithm)]
+            plan = min([*direct, wide], key=lambda p: p.seconds)
+            dtype = FLOAT32 if plan is wide else dtype
+        return Program(plan.schedule, self._rank, counts), plan, dtype

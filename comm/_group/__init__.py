@@ -1,0 +1,1 @@
+"""The one communicator: its queue of calls, their agreement round, and its statistics."""

@@ -1,0 +1,92 @@
+"""What `comm.stats()` reports: this rank's counters, and on request every rank's memory and load."""
+
+import pickle
+import resource
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from collectives.comm._base.counters import PATHS
+from collectives.comm._base.errors import UsageError
+from collectives.comm._base.extension import CORE_CALLS
+from collectives.comm._base.pool import POOL
+from collectives.comm._system.rank_info import usable_cores
+
+from .work_queue import Job
+
+if TYPE_CHECKING:
+    from collectives.comm._system.inventory import DeviceInfo
+
+    from .communicator import Backend
+
+
+def stats(comm: "Backend", gather: object) -> dict[str, Any]:
+    if gather is False:
+        return _counters(comm)
+
+    def prepare() -> Job:
+        if gather is not True:
+            raise UsageError(f"gather must be True or False, not {gather!r}")
+        comm._calls.drain()
+        note = pickle.dumps(_usage(comm) | _counters(comm))
+        return Job({}, lambda notes: [pickle.loads(note) for note in notes], note)
+
+    ranks = comm._calls.run("stats", prepare)
+    comm._calls.ledger.forget("stats")
+    return _counters(comm) | {"ranks": ranks}
+
+
+def own_gpu(device: str) -> "DeviceInfo | None":
+    """A communicator's GPU as it is now. A rank on the CPU loads no GPU library."""
+    if device == "cpu":
+        return None
+    from collectives.comm._system.inventory import gpus
+
+    return next((gpu for gpu in gpus() if str(gpu.device) == device), None)
+
+
+def _counters(comm: "Backend") -> dict[str, Any]:
+    ledger, segment = comm._calls.ledger, comm._presence.segment
+    calls, nbytes, paths = Counter(ledger.calls), Counter(ledger.bytes), Counter(ledger.paths)
+    for call, (count, total) in zip(CORE_CALLS, segment.tally() if segment else (), strict=False):
+        calls[call] += count
+        nbytes[call] += total
+        paths["shared_memory"] += count
+    return {
+        "calls": calls.total(),
+        "bytes": nbytes.total(),
+        "failures": ledger.failures.total(),
+        "paths": {path: paths[path] for path in PATHS},
+        "operations": {call: {"calls": calls[call], "bytes": nbytes[call]} for call in sorted(+calls)},
+        "errors": dict(ledger.failures),
+        "pool": POOL.stats(),
+    }
+
+
+def _usage(comm: "Backend") -> dict[str, Any]:
+    import psutil
+
+    ledger, host, gpu = comm._calls.ledger, psutil.virtual_memory(), own_gpu(comm.device)
+    resident = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    then, cpu_then = ledger.last_sample
+    now, cpu_now = ledger.last_sample = time.perf_counter(), time.process_time()
+    return {
+        "rank": comm.rank,
+        "host": comm._members[comm.rank].host,
+        "device": comm.device,
+        "cores": sorted(usable_cores()),
+        "memory": {
+            "resident": resident,
+            "peak_resident": max(peak, resident),
+            "host_free": host.available,
+            "host_total": host.total,
+            "device_free": gpu.free_memory if gpu else None,
+            "device_total": gpu.total_memory if gpu else None,
+        },
+        "utilization": {
+            "cpu": 100 * (cpu_now - cpu_then) / (now - then),
+            "device": gpu.utilization if gpu else None,
+        },
+    }

@@ -1,0 +1,1 @@
+"""Progress, matching, waiting, and knowing which ranks are still there."""

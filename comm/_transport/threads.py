@@ -1,0 +1,114 @@
+"""A wire between the threads of one process."""
+
+import threading
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from .interface import MAIL, Post
+
+_ANYONE = -1
+
+
+class _Request:
+    def __init__(self, memory: memoryview | None) -> None:
+        self.memory = memory  # None once done
+
+    def Test(self) -> bool:
+        return self.memory is None
+
+    def Cancel(self) -> None:
+        self.memory = None
+
+
+class Bell(threading.Event):
+    rings = 0
+
+
+class Hub:
+    """What the ends of one wire share. Each rank's bell rings when something reaches it."""
+
+    def __init__(self, bells: Sequence[Bell]) -> None:
+        self.bells = bells
+        self.lock = threading.Lock()
+        self.unread: dict[tuple[int, int, int], deque[bytes]] = {}
+        self.waiting: dict[tuple[int, int, int], deque[_Request]] = {}
+        self._children: dict[Hashable, tuple[Hub, set[int]]] = {}
+
+    def child(self, key: Hashable, ranks: Sequence[int], rank: int) -> "Hub":
+        """The hub that all of `ranks` get when they ask with one key."""
+        with self.lock:
+            hub, absent = self._children.setdefault(key, (Hub([self.bells[r] for r in ranks]), set(ranks)))
+            absent.remove(rank)
+            if not absent:
+                del self._children[key]
+            return hub
+
+
+def _pop(queues: dict[Any, deque[Any]], key: Hashable) -> Any:
+    queue = queues.get(key)
+    if queue is None:
+        return None
+    if len(queue) == 1:
+        del queues[key]
+    return queue.popleft()
+
+
+class ThreadWire:
+    spins = 0  # nothing can arrive while we hold the GIL
+
+    def __init__(self, hub: Hub, rank: int) -> None:
+        self._hub, self.rank, self.size = hub, rank, len(hub.bells)
+        self._splits = 0
+        self.isend: Post = self._send
+        self.irecv: Post = self._receive
+
+    def _send(self, memory: Any, peer: int, channel: int) -> _Request:
+        hub, key = self._hub, (_ANYONE if channel == MAIL else self.rank, peer, channel)
+        with hub.lock:
+            while request := _pop(hub.waiting, key):
+                if (target := request.memory) is not None:  # else it was cancelled
+                    target[: len(memory)] = memory
+                    request.memory = None
+                    break
+            else:
+                hub.unread.setdefault(key, deque()).append(bytes(memory))
+        bell = hub.bells[peer]
+        bell.rings += 1
+        bell.set()
+        return _Request(None)
+
+    def _receive(self, memory: Any, peer: int, channel: int) -> _Request:
+        hub, key, view = self._hub, (peer, self.rank, channel), memoryview(memory)
+        with hub.lock:
+            data = _pop(hub.unread, key)
+            if data is None:
+                hub.waiting.setdefault(key, deque()).append(request := _Request(view))
+                return request
+        view[: len(data)] = data
+        return _Request(None)
+
+    def next_letter(self, memory: memoryview) -> bool:
+        with self._hub.lock:
+            data = _pop(self._hub.unread, (_ANYONE, self.rank, MAIL))
+        if data is not None:
+            memory[: len(data)] = data
+        return data is not None
+
+    def pause(self, seconds: float) -> None:
+        bell = self._hub.bells[self.rank]
+        bell.wait(max(seconds, 1e-3))
+        bell.clear()
+
+    def split(self, members: Sequence[int]) -> "ThreadWire | None":
+        self._splits += 1
+        if not members:
+            return None
+        hub = self._hub.child((self._splits, *members), members, self.rank)
+        return ThreadWire(hub, members.index(self.rank))
+
+    def discard(self) -> None:
+        """Unread messages go with the hub."""
+
+    def free(self) -> None:
+        """The hub goes with its last wire."""
