@@ -40,7 +40,7 @@ esac
 install() {
     local stamp=$venv/.installed-$1 state
     shift
-    state=$(cd "$root" && { pwd; cat setup.cfg setup.py constraints.txt comm/csrc/*; } | cksum)
+    state=$(cd "$root" && { pwd; cat setup.cfg setup.py constraints.txt comm/csrc/*/*; } | cksum)
     [[ -f $stamp && $(<"$stamp") == "$state" ]] && return
     echo "launch.sh: installing into $venv; the first time takes a few minutes" >&2
     [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv" >&2

@@ -54,8 +54,8 @@ def write_program(path, body):
 def plain_system(tmp_path):
     """A checkout with spaces in its path, and a PATH of a few tools that take no options at all."""
     checkout, tools = tmp_path / "my checkout", tmp_path / "tools"
-    (checkout / "comm/csrc").mkdir(parents=True)
-    for name in ("setup.cfg", "setup.py", "constraints.txt", "comm/csrc/module.c"):
+    (checkout / "comm/csrc/python").mkdir(parents=True)
+    for name in ("setup.cfg", "setup.py", "constraints.txt", "comm/csrc/python/module.c"):
         (checkout / name).touch()
     shutil.copy(jobs.ROOT / "launch.sh", checkout)
     for name in ("cat", "cksum", "dirname", "readlink", "realpath"):

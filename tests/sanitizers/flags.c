@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "algorithms.h"
+#include "shm/algorithms.h"
 
 enum { MOST_RANKS = 4, SLOT_BYTES = 4096, LONGEST = 9000, CALLS = 1500 };
 enum { REDUCE, MAPPED, SCATTER, GATHER, COPY, DISAGREE, KINDS };

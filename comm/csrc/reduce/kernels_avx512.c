@@ -1,5 +1,5 @@
 /* The kernels for 512-bit x86 vectors. */
-#include "fold.h"
+#include "reduce/reduce.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -10,7 +10,7 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,prefer-vector-width=512")
 #endif
 
-#include "floats.h"
+#include "reduce/floats.h"
 
 INLINE void load_f16(float *lanes, const char *block) {
     for (size_t i = 0; i < BLOCK / 2; i += 16)
@@ -24,7 +24,7 @@ INLINE void store_f16(char *block, const float *lanes) {
 
 #define HARDWARE_FLOAT16
 #define TABLE avx512_kernels
-#include "kernels.h"
+#include "reduce/kernels.h"
 
 #ifdef __clang__
 #pragma clang attribute pop

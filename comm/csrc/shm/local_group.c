@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "team.h"
+#include "shm/local_group.h"
 
 #include <limits.h>
 #include <linux/futex.h>

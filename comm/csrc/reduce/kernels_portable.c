@@ -1,6 +1,6 @@
 /* Plain C11, vectorised by the compiler for the baseline of the machine (NEON on Arm). */
-#include "floats.h"
-#include "fold.h"
+#include "reduce/floats.h"
+#include "reduce/reduce.h"
 
 #define TABLE portable_kernels
-#include "kernels.h"
+#include "reduce/kernels.h"

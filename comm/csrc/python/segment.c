@@ -1,5 +1,5 @@
 /* A Team as a Python object: the GIL, the callbacks of a long wait, and the calls that Python makes. */
-#include "core.h"
+#include "python/core.h"
 
 #include <structmember.h>
 

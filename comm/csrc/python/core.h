@@ -5,7 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "algorithms.h"
+#include "shm/algorithms.h"
 
 enum { ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER, BARRIER, SHORTCUT_CALLS, SHARE = SHORTCUT_CALLS };
 enum { MOST_INPUTS = 1024 };        /* bounds the stack that fold uses */

@@ -1,4 +1,4 @@
-#include "fold.h"
+#include "reduce/reduce.h"
 
 #include <string.h>
 

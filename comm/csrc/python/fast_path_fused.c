@@ -1,5 +1,5 @@
 /* The shortcut of all_reduce and broadcast for nested lists, tuples and dicts of dense host tensors. */
-#include "core.h"
+#include "python/core.h"
 
 enum { ALONE_BYTES = 1 << 14 }; /* above this, two more copies cost more than a round of its own */
 enum { DEEPEST = 16 };

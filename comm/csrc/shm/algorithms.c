@@ -1,6 +1,6 @@
 /* Long vectors stream through the slots a chunk per round, so the slots stay in cache. To reduce, a
  * slot is divided into cells, one for each other rank, which folds the cells meant for it. */
-#include "algorithms.h"
+#include "shm/algorithms.h"
 
 #include <string.h>
 #ifdef __x86_64__

@@ -1,5 +1,5 @@
 /* Memory that several processes map, and the arrays of shared_zeros that live in it. */
-#include "core.h"
+#include "python/core.h"
 
 #include <sys/mman.h>
 

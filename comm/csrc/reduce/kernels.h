@@ -2,8 +2,8 @@
  *
  * A format `f` has load_f, which spreads a block over an array of accumulators in any order, and
  * store_f, which undoes that. Loops have constant bounds, so the accumulators stay in registers. */
-#include "floats.h"
-#include "fold.h"
+#include "reduce/floats.h"
+#include "reduce/reduce.h"
 
 #define PLAIN_FORMAT(format, Item)                                                                 \
     INLINE void load_##format(Item *lanes, const char *block) {                                    \

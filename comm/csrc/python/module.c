@@ -1,5 +1,5 @@
 /* The module collectives.comm._core. Its interface is described in _core.pyi. */
-#include "core.h"
+#include "python/core.h"
 
 #include <linux/memfd.h>
 #include <pthread.h>

@@ -1,5 +1,5 @@
 /* Reads NumPy arrays through NumPy's C API, and torch tensors through DLPack's exchange table. */
-#include "core.h"
+#include "python/core.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>

@@ -3,8 +3,8 @@
 #ifndef ALGORITHMS_H
 #define ALGORITHMS_H
 
-#include "fold.h"
-#include "team.h"
+#include "reduce/reduce.h"
+#include "shm/local_group.h"
 
 Outcome all_reduce(Team *team, const Record *record, const char *in, char *out, size_t nbytes);
 Outcome reduce_scatter(Team *team, const Record *record, const char *in, char *out, const size_t *cuts);

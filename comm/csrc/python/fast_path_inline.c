@@ -1,6 +1,6 @@
 /* The shortcut of a small all_reduce for ranks that are not all in one segment. Python's `relay` shares
  * the record and the data in the agreement round, and returns everyone's if all the records are equal. */
-#include "core.h"
+#include "python/core.h"
 
 enum { MOST_BYTES = 1 << 14 };
 

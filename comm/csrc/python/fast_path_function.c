@@ -1,5 +1,5 @@
 /* A public function as a C callable: it tries the shortcut, and otherwise calls the Python function. */
-#include "core.h"
+#include "python/core.h"
 
 typedef struct {
     PyObject_HEAD

@@ -1,7 +1,7 @@
 /* Whole operations on one dense host tensor. They accept only calls that Python would accept, and
  * leave every error to Python: a doubtful argument declines before posting, and unequal records
  * send all ranks there together. */
-#include "core.h"
+#include "python/core.h"
 
 bool finish(Segment *segment, const Request *request, Outcome outcome) {
     if (end(segment, outcome) != DONE)
