@@ -12,8 +12,8 @@ enum { REDUCE, MAPPED, SCATTER, GATHER, COPY, DISAGREE, KINDS };
 
 static uint32_t vectors[MOST_RANKS][LONGEST];
 
-static void nothing(Team *team) { (void)team; }
-static double nap(Team *team) { return 1e-3 * team->size; }
+static void nothing(LocalGroup *group) { (void)group; }
+static double sleep_seconds(LocalGroup *group) { return 1e-3 * group->size; }
 
 static uint32_t value(int rank, int call, size_t i) { return (uint32_t)(rank + 7 * call) + 1000003u * (uint32_t)i; }
 
@@ -24,17 +24,17 @@ static void expect(bool right, int call) {
     }
 }
 
-static void *play(void *argument) {
-    Team *team = argument;
-    int me = team->rank, size = team->size;
+static void *run_rank(void *argument) {
+    LocalGroup *group = argument;
+    int me = group->rank, size = group->size;
     uint32_t *x = vectors[me];
     unsigned everyone = 1, own = (unsigned)me;
     for (int call = 0; call < CALLS; call++) {
         int kind = rand_r(&everyone) % KINDS, root = rand_r(&everyone) % size;
-        size_t count = (size_t)rand_r(&everyone) % LONGEST >> rand_r(&everyone) % 10, cuts[MOST_RANKS + 1];
+        size_t count = (size_t)rand_r(&everyone) % LONGEST >> rand_r(&everyone) % 10, offsets[MOST_RANKS + 1];
         char *data = (char *)x, *arrays[MOST_RANKS];
         for (int rank = 0; rank <= size; rank++)
-            cuts[rank] = 4 * (count * (size_t)(rank * rank) / (size_t)(size * size));
+            offsets[rank] = 4 * (count * (size_t)(rank * rank) / (size_t)(size * size));
         for (int rank = 0; rank < size; rank++)
             arrays[rank] = (char *)vectors[rank];
         for (size_t i = 0; i < count; i++)
@@ -42,17 +42,18 @@ static void *play(void *argument) {
         if (rand_r(&own) % 100 == 0)
             usleep(3000); /* long enough for the others to fall asleep */
 
-        Record record = {.dtype = UINT32, .op = SUM, .root = kind == DISAGREE ? me : root, .nbytes = 4 * count};
-        Outcome outcome = kind == MAPPED    ? all_reduce_mapped(team, &record, arrays, 4 * count)
-                          : kind == SCATTER ? reduce_scatter(team, &record, data, data + cuts[me], cuts)
-                          : kind == GATHER  ? all_gather(team, &record, data + cuts[me], data, cuts)
-                          : kind == COPY    ? broadcast(team, &record, data, 4 * count)
-                                            : all_reduce(team, &record, data, data, 4 * count);
-        expect(outcome == (kind == DISAGREE ? DIFFERENT : DONE), call);
+        Fingerprint fingerprint = {.dtype = UINT32, .op = SUM, .root = kind == DISAGREE ? me : root,
+                                   .nbytes = 4 * count};
+        Outcome outcome = kind == MAPPED    ? all_reduce_mapped(group, &fingerprint, arrays, 4 * count)
+                          : kind == SCATTER ? reduce_scatter(group, &fingerprint, data, data + offsets[me], offsets)
+                          : kind == GATHER  ? all_gather(group, &fingerprint, data + offsets[me], data, offsets)
+                          : kind == COPY    ? broadcast(group, &fingerprint, data, 4 * count)
+                                            : all_reduce(group, &fingerprint, data, data, 4 * count);
+        expect(outcome == (kind == DISAGREE ? MISMATCH : DONE), call);
 
         int owner = 0;
         for (size_t i = 0; i < count; i++) {
-            while (4 * i >= cuts[owner + 1])
+            while (4 * i >= offsets[owner + 1])
                 owner++;
             uint32_t sum = 0;
             for (int rank = 0; rank < size; rank++)
@@ -66,14 +67,14 @@ static void *play(void *argument) {
 
 int main(void) {
     for (int size = 2; size <= MOST_RANKS; size++) {
-        char *memory = calloc(1, team_bytes(size, SLOT_BYTES));
-        Team teams[MOST_RANKS];
+        char *memory = calloc(1, local_group_bytes(size, SLOT_BYTES));
+        LocalGroup groups[MOST_RANKS];
         pthread_t threads[MOST_RANKS];
         for (int rank = 0; rank < size; rank++) {
-            teams[rank] = (Team){.rank = rank, .size = size, .memory = memory, .slot_bytes = SLOT_BYTES,
-                                 .one_round_bytes = 200, .uncached_bytes = 8000, .spins = 100, .crowded = size > 2,
-                                 .before_blocking = nothing, .tick = nap};
-            pthread_create(&threads[rank], NULL, play, &teams[rank]);
+            groups[rank] = (LocalGroup){.rank = rank, .size = size, .memory = memory, .slot_bytes = SLOT_BYTES,
+                                        .one_round_bytes = 200, .uncached_bytes = 8000, .spins = 100,
+                                        .oversubscribed = size > 2, .before_blocking = nothing, .tick = sleep_seconds};
+            pthread_create(&threads[rank], NULL, run_rank, &groups[rank]);
         }
         for (int rank = 0; rank < size; rank++)
             pthread_join(threads[rank], NULL);

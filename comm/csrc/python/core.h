@@ -1,16 +1,25 @@
-/* What the Python-facing files of the extension share. */
-#ifndef CORE_H
-#define CORE_H
+/* The types and functions that the files of the Python binding have in common.
+ *
+ * The fast path runs a whole collective in C, straight from the public function's arguments. It handles
+ * only plain, valid calls, and declines the rest, which the Python function then runs. */
+#ifndef PYTHON_CORE_H
+#define PYTHON_CORE_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "shm/algorithms.h"
 
-enum { ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER, BARRIER, SHORTCUT_CALLS, SHARE = SHORTCUT_CALLS };
-enum { MOST_INPUTS = 1024 };        /* bounds the stack that fold uses */
+/* The values of a fingerprint's `call`. */
+enum {
+    ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER, BARRIER,
+    FAST_PATH_CALLS, /* the calls above have a fast path */
+    ALL_GATHER_BYTES = FAST_PATH_CALLS
+};
+enum { MOST_INPUTS = 1024 };        /* bounds the stack that `reduce` uses */
 enum { LONG_CALL_BYTES = 1 << 17 }; /* from here on, other threads may run while we copy */
 
+/* A block of shared memory, mapped into this process. */
 typedef struct {
     PyObject_HEAD
     char *memory;
@@ -19,16 +28,18 @@ typedef struct {
 
 struct Region;
 
+/* A local group and its shared memory, as a Python object. */
 typedef struct {
     PyObject_HEAD
-    Team team;
+    LocalGroup group;
     Mapping *mapping;
-    PyObject *keeper;       /* has watch(call) and fail(error); NULL once closed */
-    PyObject *call, *watch; /* the name of the running shortcut, and its wait once that is long */
+    PyObject *wait_handler; /* has watch(call) and fail(error); NULL once closed */
+    PyObject *call;         /* the name of the running fast-path call, or None for a call from Python */
+    PyObject *watch;        /* what watch(call) returned, once a wait has become long; each tick calls it */
     PyThreadState *saved;   /* set while the GIL is released */
     unsigned long running;  /* the thread inside a call, or 0 */
-    Py_ssize_t holds;       /* entry points decline while this is above 0 */
-    uint64_t calls[SHORTCUT_CALLS], bytes[SHORTCUT_CALLS];
+    Py_ssize_t holds;       /* the fast path declines while this is above 0 */
+    uint64_t calls[FAST_PATH_CALLS], bytes[FAST_PATH_CALLS]; /* counters of completed fast-path calls */
     struct Region *regions;
     int32_t regions_made;
     char *scratch; /* slot_bytes long, for fusing */
@@ -53,7 +64,7 @@ typedef struct {
     bool is_torch;
 } Operand;
 
-extern PyTypeObject MappingType, RegionType, SegmentType, EntryType;
+extern PyTypeObject MappingType, RegionType, SegmentType, FastPathFunctionType;
 extern bool in_forked_child;
 
 static inline uint64_t mix(uint64_t digest, uint64_t word) {
@@ -67,7 +78,7 @@ Outcome end(Segment *segment, Outcome outcome);
 
 /* region.c */
 PyObject *new_region(Segment *segment, PyObject *mappings);
-bool find_region(Segment *segment, const char *data, size_t nbytes, Record *record, char **arrays);
+bool find_region(Segment *segment, const char *data, size_t nbytes, Fingerprint *fingerprint, char **arrays);
 
 /* operand.c. `parse` returns false, with no exception set, for what only Python can handle. */
 int import_numpy(void);
@@ -79,17 +90,17 @@ PyObject *new_like(const Operand *like, int64_t rows);
 int mark_written(const Operand *operands, Py_ssize_t count);
 uint64_t mix_shape(uint64_t digest, const Operand *operand);
 
-/* shortcuts.c, fused.c and relay.c. Each returns the result; or NULL with an exception; or NULL without one,
- * to hand the call to Python. */
+/* fast_path*.c. A fast path returns the result; or NULL with an exception; or NULL without one, to
+ * decline the call. */
 typedef struct {
     PyObject *name, *x, *out;
-    Record record;
+    Fingerprint fingerprint;
 } Request;
 
-typedef PyObject *Shortcut(Segment *segment, Request *request);
-extern Shortcut *const shortcuts[SHORTCUT_CALLS];
-Shortcut fused_shortcut;
-PyObject *relayed_all_reduce(PyObject *relay, Request *request);
+typedef PyObject *FastPath(Segment *segment, Request *request);
+extern FastPath *const fast_paths[FAST_PATH_CALLS];
+FastPath fast_fused;
+PyObject *fast_inline_all_reduce(PyObject *exchange, Request *request);
 bool is_container(PyObject *object);
 bool finish(Segment *segment, const Request *request, Outcome outcome);
 

@@ -1,13 +1,13 @@
-/* Whole operations on one dense host tensor. They accept only calls that Python would accept, and
- * leave every error to Python: a doubtful argument declines before posting, and unequal records
- * send all ranks there together. */
+/* The fast paths for one dense host tensor in a local group. They accept only calls that Python would
+ * accept, and leave every error to Python: a rank with a doubtful argument declines before posting, and
+ * if the fingerprints differ, all ranks decline together. */
 #include "python/core.h"
 
 bool finish(Segment *segment, const Request *request, Outcome outcome) {
     if (end(segment, outcome) != DONE)
         return false;
-    segment->calls[request->record.call]++;
-    segment->bytes[request->record.call] += request->record.nbytes;
+    segment->calls[request->fingerprint.call]++;
+    segment->bytes[request->fingerprint.call] += request->fingerprint.nbytes;
     return true;
 }
 
@@ -17,10 +17,10 @@ static PyObject *result(Segment *segment, const Request *request, Outcome outcom
     return Py_NewRef(written->object);
 }
 
-static void describe(Record *record, const Operand *x, size_t nbytes) {
-    record->dtype = (uint8_t)x->dtype;
-    record->nbytes = nbytes;
-    record->digest = mix_shape(0, x);
+static void describe(Fingerprint *fingerprint, const Operand *x, size_t nbytes) {
+    fingerprint->dtype = (uint8_t)x->dtype;
+    fingerprint->nbytes = nbytes;
+    fingerprint->digest = mix_shape(0, x);
 }
 
 static bool apart(const Operand *a, const Operand *b) {
@@ -44,85 +44,87 @@ static PyObject *find_output(const Request *request, const Operand *x, int64_t r
     return object;
 }
 
-static PyObject *all_reduce_shortcut(Segment *segment, Request *request) {
+static PyObject *fast_all_reduce(Segment *segment, Request *request) {
     if (is_container(request->x))
-        return request->out ? NULL : fused_shortcut(segment, request);
+        return request->out ? NULL : fast_fused(segment, request);
     Operand x, out;
-    Record *record = &request->record;
-    if (!parse(request->x, !request->out, &x) || !can_fold(x.dtype, record->op))
+    Fingerprint *fingerprint = &request->fingerprint;
+    if (!parse(request->x, !request->out, &x) || !can_reduce(x.dtype, fingerprint->op))
         return NULL;
-    describe(record, &x, x.nbytes);
+    describe(fingerprint, &x, x.nbytes);
     if (!request->out)
         out = x;
-    else if (!parse(request->out, true, &out) || mix_shape(0, &out) != record->digest || !apart(&x, &out) ||
+    else if (!parse(request->out, true, &out) || mix_shape(0, &out) != fingerprint->digest || !apart(&x, &out) ||
              tracks_gradients(&x))
         return NULL;
 
-    char *arrays[segment->team.size];
-    bool mapped = !request->out && find_region(segment, x.data, x.nbytes, record, arrays);
+    char *arrays[segment->group.size];
+    bool mapped = !request->out && find_region(segment, x.data, x.nbytes, fingerprint, arrays);
     begin(segment, request->name, x.nbytes);
-    Outcome outcome = mapped ? all_reduce_mapped(&segment->team, record, arrays, x.nbytes)
-                             : all_reduce(&segment->team, record, x.data, out.data, x.nbytes);
+    Outcome outcome = mapped ? all_reduce_mapped(&segment->group, fingerprint, arrays, x.nbytes)
+                             : all_reduce(&segment->group, fingerprint, x.data, out.data, x.nbytes);
     return result(segment, request, outcome, &out);
 }
 
-static PyObject *broadcast_shortcut(Segment *segment, Request *request) {
+static PyObject *fast_broadcast(Segment *segment, Request *request) {
     if (is_container(request->x))
-        return fused_shortcut(segment, request);
+        return fast_fused(segment, request);
     Operand x;
-    bool is_root = request->record.root == segment->team.rank;
+    bool is_root = request->fingerprint.root == segment->group.rank;
     if (!parse(request->x, !is_root, &x))
         return NULL;
-    describe(&request->record, &x, x.nbytes);
+    describe(&request->fingerprint, &x, x.nbytes);
     begin(segment, request->name, x.nbytes);
-    Outcome outcome = broadcast(&segment->team, &request->record, x.data, x.nbytes);
+    Outcome outcome = broadcast(&segment->group, &request->fingerprint, x.data, x.nbytes);
     return result(segment, request, outcome, &x);
 }
 
-static PyObject *reduce_scatter_shortcut(Segment *segment, Request *request) {
-    Team *team = &segment->team;
+static PyObject *fast_reduce_scatter(Segment *segment, Request *request) {
+    LocalGroup *group = &segment->group;
     Operand x, out;
-    if (!parse(request->x, false, &x) || !x.ndim || !x.nbytes || !can_fold(x.dtype, request->record.op))
+    if (!parse(request->x, false, &x) || !x.ndim || !x.nbytes || !can_reduce(x.dtype, request->fingerprint.op))
         return NULL;
-    int64_t each = x.shape[0] / team->size, longer = x.shape[0] % team->size;
-    size_t cuts[team->size + 1], row_bytes = x.nbytes / (size_t)x.shape[0];
-    for (int rank = 0; rank <= team->size; rank++)
-        cuts[rank] = (size_t)(rank * each + (rank < longer ? rank : longer)) * row_bytes;
-    PyObject *object = find_output(request, &x, each + (team->rank < longer), &out), *answer = NULL;
-    if (object && (apart(&x, &out) || out.data == x.data + cuts[team->rank])) {
-        describe(&request->record, &x, x.nbytes);
+    int64_t each = x.shape[0] / group->size, longer = x.shape[0] % group->size;
+    size_t offsets[group->size + 1], row_bytes = x.nbytes / (size_t)x.shape[0];
+    for (int rank = 0; rank <= group->size; rank++)
+        offsets[rank] = (size_t)(rank * each + (rank < longer ? rank : longer)) * row_bytes;
+    PyObject *object = find_output(request, &x, each + (group->rank < longer), &out), *answer = NULL;
+    if (object && (apart(&x, &out) || out.data == x.data + offsets[group->rank])) {
+        describe(&request->fingerprint, &x, x.nbytes);
         begin(segment, request->name, x.nbytes);
-        answer = result(segment, request, reduce_scatter(team, &request->record, x.data, out.data, cuts), &out);
+        Outcome outcome = reduce_scatter(group, &request->fingerprint, x.data, out.data, offsets);
+        answer = result(segment, request, outcome, &out);
     }
     Py_XDECREF(object);
     return answer;
 }
 
-static PyObject *all_gather_shortcut(Segment *segment, Request *request) {
-    Team *team = &segment->team;
+static PyObject *fast_all_gather(Segment *segment, Request *request) {
+    LocalGroup *group = &segment->group;
     Operand x, out;
     if (!parse(request->x, false, &x) || !x.nbytes)
         return NULL;
-    size_t cuts[team->size + 1];
-    for (int rank = 0; rank <= team->size; rank++)
-        cuts[rank] = (size_t)rank * x.nbytes;
-    PyObject *object = find_output(request, &x, (x.ndim ? x.shape[0] : 1) * team->size, &out), *answer = NULL;
-    if (object && (apart(&x, &out) || x.data == out.data + cuts[team->rank])) {
-        describe(&request->record, &x, out.nbytes);
+    size_t offsets[group->size + 1];
+    for (int rank = 0; rank <= group->size; rank++)
+        offsets[rank] = (size_t)rank * x.nbytes;
+    PyObject *object = find_output(request, &x, (x.ndim ? x.shape[0] : 1) * group->size, &out), *answer = NULL;
+    if (object && (apart(&x, &out) || x.data == out.data + offsets[group->rank])) {
+        describe(&request->fingerprint, &x, out.nbytes);
         begin(segment, request->name, out.nbytes);
-        answer = result(segment, request, all_gather(team, &request->record, x.data, out.data, cuts), &out);
+        Outcome outcome = all_gather(group, &request->fingerprint, x.data, out.data, offsets);
+        answer = result(segment, request, outcome, &out);
     }
     Py_XDECREF(object);
     return answer;
 }
 
-static PyObject *barrier_shortcut(Segment *segment, Request *request) {
+static PyObject *fast_barrier(Segment *segment, Request *request) {
     begin(segment, request->name, 0);
-    return finish(segment, request, meet(&segment->team, &request->record)) ? Py_NewRef(Py_None) : NULL;
+    return finish(segment, request, post_and_wait(&segment->group, &request->fingerprint)) ? Py_NewRef(Py_None) : NULL;
 }
 
-Shortcut *const shortcuts[SHORTCUT_CALLS] = {
-    [ALL_REDUCE] = all_reduce_shortcut,         [BROADCAST] = broadcast_shortcut,
-    [REDUCE_SCATTER] = reduce_scatter_shortcut, [ALL_GATHER] = all_gather_shortcut,
-    [BARRIER] = barrier_shortcut,
+FastPath *const fast_paths[FAST_PATH_CALLS] = {
+    [ALL_REDUCE] = fast_all_reduce,         [BROADCAST] = fast_broadcast,
+    [REDUCE_SCATTER] = fast_reduce_scatter, [ALL_GATHER] = fast_all_gather,
+    [BARRIER] = fast_barrier,
 };

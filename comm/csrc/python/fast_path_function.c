@@ -1,4 +1,4 @@
-/* A public function as a C callable: it tries the shortcut, and otherwise calls the Python function. */
+/* A public function as a C callable: it tries the fast path, and otherwise calls the Python function. */
 #include "python/core.h"
 
 typedef struct {
@@ -6,26 +6,26 @@ typedef struct {
     vectorcallfunc vectorcall;
     PyObject *dict, *function, *name, *backend_type, *ops;
     int call;
-} Entry;
+} FastPathFunction;
 
-static PyObject *shortcut_name, *op_name, *root_name, *out_name;
+static PyObject *fast_path_name, *op_name, *root_name, *out_name;
 
-static bool read_op(const Entry *self, PyObject *op, Record *record) {
+static bool read_op(const FastPathFunction *self, PyObject *op, Fingerprint *fingerprint) {
     PyObject *code = PyUnicode_Check(op) ? PyDict_GetItem(self->ops, op) : NULL;
     if (code)
-        record->op = (uint8_t)PyLong_AsLong(code);
+        fingerprint->op = (uint8_t)PyLong_AsLong(code);
     return code;
 }
 
-static bool read_root(PyObject *root, int size, Record *record) {
+static bool read_root(PyObject *root, int size, Fingerprint *fingerprint) {
     int overflow;
     long value = PyLong_CheckExact(root) ? PyLong_AsLongAndOverflow(root, &overflow) : -1;
-    record->root = (int32_t)value;
+    fingerprint->root = (int32_t)value;
     return value >= 0 && value < size;
 }
 
-/* Takes (comm, x, op or root, *, out). Any other argument is Python's business. */
-static bool read_arguments(const Entry *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+/* Takes (comm, x, op or root, *, out). With any other argument, the fast path declines. */
+static bool read_arguments(const FastPathFunction *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
                            int size, Request *request) {
     if (self->call == BARRIER)
         return count == 1 && !keywords;
@@ -45,54 +45,55 @@ static bool read_arguments(const Entry *self, PyObject *const *args, Py_ssize_t 
     }
     if (!third)
         return true;
-    return third_name == op_name ? read_op(self, third, &request->record) : read_root(third, size, &request->record);
+    return third_name == op_name ? read_op(self, third, &request->fingerprint)
+                                 : read_root(third, size, &request->fingerprint);
 }
 
-static PyObject *try_shortcut(Entry *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+static PyObject *try_fast_path(FastPathFunction *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     if (!count || in_forked_child || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
         return NULL;
-    PyObject *object = PyObject_GetAttr(args[0], shortcut_name), *result = NULL;
-    Request request = {.name = self->name, .record = {.call = (uint8_t)self->call, .shortcut = 1}};
+    PyObject *object = PyObject_GetAttr(args[0], fast_path_name), *result = NULL;
+    Request request = {.name = self->name, .fingerprint = {.call = (uint8_t)self->call, .fast_path = 1}};
     if (object && Py_IS_TYPE(object, &SegmentType)) {
         Segment *segment = (Segment *)object;
         if (!segment->holds && !segment->running &&
-            read_arguments(self, args, count, keywords, segment->team.size, &request)) {
+            read_arguments(self, args, count, keywords, segment->group.size, &request)) {
             segment->running = PyThread_get_thread_ident(); /* already now: torch may release the GIL */
-            result = shortcuts[self->call](segment, &request);
+            result = fast_paths[self->call](segment, &request);
             segment->running = 0;
         }
     } else if (object && object != Py_None && self->call == ALL_REDUCE &&
                read_arguments(self, args, count, keywords, 0, &request)) {
-        result = relayed_all_reduce(object, &request);
+        result = fast_inline_all_reduce(object, &request);
     }
     Py_XDECREF(object);
     return result;
 }
 
-static PyObject *entry_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
-    Entry *self = (Entry *)object;
-    PyObject *result = try_shortcut(self, args, PyVectorcall_NARGS(flagged_count), keywords);
+static PyObject *function_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+    FastPathFunction *self = (FastPathFunction *)object;
+    PyObject *result = try_fast_path(self, args, PyVectorcall_NARGS(flagged_count), keywords);
     if (result || PyErr_Occurred())
         return result;
     return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
 }
 
-static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *function, *name, *backend_type, *ops;
     int call;
     if (!PyArg_ParseTuple(args, "OUiO!O!", &function, &name, &call, &PyType_Type, &backend_type, &PyDict_Type, &ops))
         return NULL;
-    if (call < 0 || call >= SHORTCUT_CALLS)
+    if (call < 0 || call >= FAST_PATH_CALLS)
         return PyErr_Format(PyExc_ValueError, "no shortcut has number %d", call);
-    if (!out_name && !((shortcut_name = PyUnicode_InternFromString("_shortcut")) &&
+    if (!out_name && !((fast_path_name = PyUnicode_InternFromString("_shortcut")) &&
                        (op_name = PyUnicode_InternFromString("op")) &&
                        (root_name = PyUnicode_InternFromString("root")) &&
                        (out_name = PyUnicode_InternFromString("out"))))
         return NULL;
-    Entry *self = (Entry *)type->tp_alloc(type, 0);
+    FastPathFunction *self = (FastPathFunction *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
-    self->vectorcall = entry_call;
+    self->vectorcall = function_call;
     self->function = Py_NewRef(function);
     self->name = Py_NewRef(name);
     self->backend_type = Py_NewRef(backend_type);
@@ -101,7 +102,7 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return (PyObject *)self;
 }
 
-static void entry_dealloc(Entry *self) {
+static void function_dealloc(FastPathFunction *self) {
     Py_XDECREF(self->dict);
     Py_DECREF(self->function);
     Py_DECREF(self->name);
@@ -111,26 +112,26 @@ static void entry_dealloc(Entry *self) {
 }
 
 /* These three make it print, bind and pickle like the function it stands for. */
-static PyObject *entry_repr(Entry *self) { return PyObject_Repr(self->function); }
+static PyObject *function_repr(FastPathFunction *self) { return PyObject_Repr(self->function); }
 
-static PyObject *entry_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type)) {
+static PyObject *function_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type)) {
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-static PyObject *entry_reduce(Entry *self, PyObject *Py_UNUSED(ignored)) { return Py_NewRef(self->name); }
+static PyObject *function_pickle(FastPathFunction *self, PyObject *Py_UNUSED(ignored)) { return Py_NewRef(self->name); }
 
-PyTypeObject EntryType = {
+PyTypeObject FastPathFunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "collectives.comm._core.Entry",
-    .tp_basicsize = sizeof(Entry),
+    .tp_basicsize = sizeof(FastPathFunction),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_new = entry_new,
-    .tp_dealloc = (destructor)entry_dealloc,
+    .tp_new = function_new,
+    .tp_dealloc = (destructor)function_dealloc,
     .tp_call = PyVectorcall_Call,
-    .tp_vectorcall_offset = offsetof(Entry, vectorcall),
-    .tp_dictoffset = offsetof(Entry, dict),
-    .tp_repr = (reprfunc)entry_repr,
-    .tp_descr_get = entry_get,
-    .tp_methods = (PyMethodDef[]){{"__reduce__", (PyCFunction)entry_reduce, METH_NOARGS, NULL}, {0}},
+    .tp_vectorcall_offset = offsetof(FastPathFunction, vectorcall),
+    .tp_dictoffset = offsetof(FastPathFunction, dict),
+    .tp_repr = (reprfunc)function_repr,
+    .tp_descr_get = function_get,
+    .tp_methods = (PyMethodDef[]){{"__reduce__", (PyCFunction)function_pickle, METH_NOARGS, NULL}, {0}},
     .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, NULL, NULL, NULL}, {0}},
 };

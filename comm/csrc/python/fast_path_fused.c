@@ -1,8 +1,8 @@
-/* The shortcut of all_reduce and broadcast for nested lists, tuples and dicts of dense host tensors. */
+/* The fast path of all_reduce and broadcast for nested lists, tuples and dicts of dense host tensors. */
 #include "python/core.h"
 
-enum { ALONE_BYTES = 1 << 14 }; /* above this, two more copies cost more than a round of its own */
-enum { DEEPEST = 16 };
+enum { MAX_FUSED_BYTES = 1 << 14 }; /* above this, two more copies cost more than a round of its own */
+enum { MAX_DEPTH = 16 };
 
 bool is_container(PyObject *object) {
     return PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyDict_CheckExact(object);
@@ -12,7 +12,7 @@ bool is_container(PyObject *object) {
 static bool collect(PyObject *node, PyObject *leaves, uint64_t *digest, int depth) {
     if (!is_container(node))
         return !PyList_Append(leaves, node);
-    bool is_dict = PyDict_CheckExact(node), fine = depth < DEEPEST;
+    bool is_dict = PyDict_CheckExact(node), fine = depth < MAX_DEPTH;
     *digest = mix(*digest, (uint64_t)PyObject_Size(node) << 32 | (uint64_t)PyList_GET_SIZE(leaves) << 1 | is_dict);
     if (!is_dict) {
         for (Py_ssize_t i = 0; fine && i < PySequence_Fast_GET_SIZE(node); i++)
@@ -54,32 +54,33 @@ static bool all_apart(const Operand *operands, Py_ssize_t count) {
     return i == count;
 }
 
-static Outcome run(Team *team, const Record *record, char *data, size_t nbytes) {
-    return record->call == ALL_REDUCE ? all_reduce(team, record, data, data, nbytes)
-                                      : broadcast(team, record, data, nbytes);
+static Outcome run(LocalGroup *group, const Fingerprint *fingerprint, char *data, size_t nbytes) {
+    return fingerprint->call == ALL_REDUCE ? all_reduce(group, fingerprint, data, data, nbytes)
+                                           : broadcast(group, fingerprint, data, nbytes);
 }
 
 /* Neighbours of one dtype are packed together. Every batch posts the digest of the whole list. */
-static Outcome run_batches(Segment *segment, Record record, const Operand *operands, Py_ssize_t count) {
-    Team *team = &segment->team;
-    bool reads = record.call == ALL_REDUCE || record.root == team->rank;
-    bool writes = record.call == ALL_REDUCE || record.root != team->rank;
+static Outcome run_batches(Segment *segment, Fingerprint fingerprint, const Operand *operands, Py_ssize_t count) {
+    LocalGroup *group = &segment->group;
+    bool reads = fingerprint.call == ALL_REDUCE || fingerprint.root == group->rank;
+    bool writes = fingerprint.call == ALL_REDUCE || fingerprint.root != group->rank;
     Outcome outcome = DONE;
     for (Py_ssize_t first = 0, stop; first < count && outcome == DONE; first = stop) {
-        record.dtype = (uint8_t)operands[first].dtype;
+        fingerprint.dtype = (uint8_t)operands[first].dtype;
         size_t nbytes = 0;
         for (stop = first; stop < count; nbytes += operands[stop++].nbytes) {
             const Operand *next = &operands[stop];
-            if (next->dtype != record.dtype || next->nbytes > ALONE_BYTES || nbytes + next->nbytes > team->slot_bytes)
+            if (next->dtype != fingerprint.dtype || next->nbytes > MAX_FUSED_BYTES ||
+                nbytes + next->nbytes > group->slot_bytes)
                 break;
             if (reads)
                 memcpy(segment->scratch + nbytes, next->data, next->nbytes);
         }
         if (stop == first) {
-            outcome = run(team, &record, operands[stop++].data, operands[first].nbytes);
+            outcome = run(group, &fingerprint, operands[stop++].data, operands[first].nbytes);
             continue;
         }
-        outcome = run(team, &record, segment->scratch, nbytes);
+        outcome = run(group, &fingerprint, segment->scratch, nbytes);
         nbytes = 0;
         for (Py_ssize_t i = first; writes && outcome == DONE && i < stop; nbytes += operands[i++].nbytes)
             memcpy(operands[i].data, segment->scratch + nbytes, operands[i].nbytes);
@@ -87,13 +88,13 @@ static Outcome run_batches(Segment *segment, Record record, const Operand *opera
     return outcome;
 }
 
-PyObject *fused_shortcut(Segment *segment, Request *request) {
-    Record *record = &request->record;
+PyObject *fast_fused(Segment *segment, Request *request) {
+    Fingerprint *fingerprint = &request->fingerprint;
     if (!segment->scratch)
-        segment->scratch = PyMem_Malloc(segment->team.slot_bytes);
+        segment->scratch = PyMem_Malloc(segment->group.slot_bytes);
     PyObject *items = PyList_New(0);
-    record->digest = 1;
-    if (!items || !collect(request->x, items, &record->digest, 0)) {
+    fingerprint->digest = 1;
+    if (!items || !collect(request->x, items, &fingerprint->digest, 0)) {
         PyErr_Clear();
         Py_XDECREF(items);
         return NULL;
@@ -103,15 +104,15 @@ PyObject *fused_shortcut(Segment *segment, Request *request) {
     bool done = count && operands && segment->scratch;
     for (Py_ssize_t i = 0; done && i < count; i++) {
         done = parse(PyList_GET_ITEM(items, i), true, &operands[i]) &&
-               (record->call == BROADCAST || can_fold(operands[i].dtype, record->op));
+               (fingerprint->call == BROADCAST || can_reduce(operands[i].dtype, fingerprint->op));
         if (done) {
-            record->digest = mix_shape(record->digest, &operands[i]);
-            record->nbytes += operands[i].nbytes;
+            fingerprint->digest = mix_shape(fingerprint->digest, &operands[i]);
+            fingerprint->nbytes += operands[i].nbytes;
         }
     }
     if ((done = done && all_apart(operands, count))) {
-        begin(segment, request->name, record->nbytes);
-        done = finish(segment, request, run_batches(segment, *record, operands, count)) &&
+        begin(segment, request->name, fingerprint->nbytes);
+        done = finish(segment, request, run_batches(segment, *fingerprint, operands, count)) &&
                !mark_written(operands, count);
     }
     PyMem_Free(operands);

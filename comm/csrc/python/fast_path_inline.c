@@ -1,19 +1,20 @@
-/* The shortcut of a small all_reduce for ranks that are not all in one segment. Python's `relay` shares
- * the record and the data in the agreement round, and returns everyone's if all the records are equal. */
+/* The fast path of a small all_reduce for ranks that are not all in one local group. The data travels
+ * inline with the fingerprint: `exchange`, a Python callable, all-gathers both over the control plane, and
+ * returns every rank's bytes if all the fingerprints are equal. */
 #include "python/core.h"
 
-enum { MOST_BYTES = 1 << 14 };
+enum { MAX_INLINE_BYTES = 1 << 14 };
 
-PyObject *relayed_all_reduce(PyObject *relay, Request *request) {
+PyObject *fast_inline_all_reduce(PyObject *exchange, Request *request) {
     Operand x;
-    Record *record = &request->record;
-    if (request->out || !parse(request->x, true, &x) || !can_fold(x.dtype, record->op) || !x.nbytes ||
-        x.nbytes > MOST_BYTES)
+    Fingerprint *fingerprint = &request->fingerprint;
+    if (request->out || !parse(request->x, true, &x) || !can_reduce(x.dtype, fingerprint->op) || !x.nbytes ||
+        x.nbytes > MAX_INLINE_BYTES)
         return NULL;
-    record->dtype = (uint8_t)x.dtype;
-    record->digest = mix_shape(0, &x);
-    PyObject *blobs = PyObject_CallFunction(relay, "y#y#", (const char *)record, (Py_ssize_t)sizeof *record,
-                                            x.data, (Py_ssize_t)x.nbytes);
+    fingerprint->dtype = (uint8_t)x.dtype;
+    fingerprint->digest = mix_shape(0, &x);
+    PyObject *blobs = PyObject_CallFunction(exchange, "y#y#", (const char *)fingerprint,
+                                            (Py_ssize_t)sizeof *fingerprint, x.data, (Py_ssize_t)x.nbytes);
     Py_ssize_t size = blobs && PyList_Check(blobs) ? PyList_GET_SIZE(blobs) : 0;
     bool done = size > 0 && size <= MOST_INPUTS;
     if (done) {
@@ -23,9 +24,9 @@ PyObject *relayed_all_reduce(PyObject *relay, Request *request) {
             if ((done = PyBytes_Check(blob) && (size_t)PyBytes_GET_SIZE(blob) >= x.nbytes))
                 ins[rank] = PyBytes_AS_STRING(blob) + ((size_t)PyBytes_GET_SIZE(blob) - x.nbytes);
         }
-        Reduction how = {x.dtype, record->op, record->op == MEAN ? (int)size : 1};
+        Reduction how = {x.dtype, fingerprint->op, fingerprint->op == MEAN ? (int)size : 1};
         if (done)
-            fold(how, &x.data, 1, ins, (int)size, x.nbytes);
+            reduce(how, &x.data, 1, ins, (int)size, x.nbytes);
     }
     Py_XDECREF(blobs);
     return done && !mark_written(&x, 1) ? Py_NewRef(x.object) : NULL;

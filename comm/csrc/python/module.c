@@ -8,16 +8,16 @@
 
 bool in_forked_child;
 
-static void note_fork(void) { in_forked_child = true; }
+static void mark_forked_child(void) { in_forked_child = true; }
 
-static PyObject *core_fold(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *core_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer out;
     PyObject *list;
     Reduction how;
     if (!PyArg_ParseTuple(args, "w*O!iii", &out, &PyList_Type, &list, &how.dtype, &how.op, &how.divisor))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(list);
-    if (count < 1 || count > MOST_INPUTS || !can_fold(how.dtype, how.op)) {
+    if (count < 1 || count > MOST_INPUTS || !can_reduce(how.dtype, how.op)) {
         PyBuffer_Release(&out);
         return PyErr_Format(PyExc_ValueError, "cannot fold these inputs");
     }
@@ -32,7 +32,7 @@ static PyObject *core_fold(PyObject *Py_UNUSED(module), PyObject *args) {
     if (held == count && equal) {
         PyThreadState *saved = out.len >= LONG_CALL_BYTES ? PyEval_SaveThread() : NULL;
         char *result = out.buf;
-        fold(how, &result, 1, ins, held, (size_t)out.len);
+        reduce(how, &result, 1, ins, held, (size_t)out.len);
         if (saved)
             PyEval_RestoreThread(saved);
     } else if (held == count) {
@@ -56,8 +56,9 @@ static PyObject *core_kernels(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *core_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     int size;
     Py_ssize_t slot_bytes;
-    return PyArg_ParseTuple(args, "in", &size, &slot_bytes) ? PyLong_FromSize_t(team_bytes(size, (size_t)slot_bytes))
-                                                            : NULL;
+    return PyArg_ParseTuple(args, "in", &size, &slot_bytes)
+               ? PyLong_FromSize_t(local_group_bytes(size, (size_t)slot_bytes))
+               : NULL;
 }
 
 /* A Python that was built against an old C library, as conda's is, has no os.memfd_create. */
@@ -71,7 +72,7 @@ static PyModuleDef definition = {
     .m_name = "collectives.comm._core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
-        {"fold", core_fold, METH_VARARGS, NULL},
+        {"fold", core_reduce, METH_VARARGS, NULL},
         {"kernels", core_kernels, METH_VARARGS, NULL},
         {"memfd_create", core_memfd_create, METH_NOARGS, NULL},
         {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},
@@ -85,10 +86,10 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (import_numpy() < 0)
         return NULL;
     select_kernels(NULL);
-    pthread_atfork(NULL, NULL, note_fork);
+    pthread_atfork(NULL, NULL, mark_forked_child);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &MappingType) || PyModule_AddType(module, &RegionType) ||
-                   PyModule_AddType(module, &SegmentType) || PyModule_AddType(module, &EntryType) ||
+                   PyModule_AddType(module, &SegmentType) || PyModule_AddType(module, &FastPathFunctionType) ||
                    PyModule_AddIntMacro(module, MOST_INPUTS)))
         Py_CLEAR(module);
     return module;

@@ -41,8 +41,8 @@ static Mapping *mapping_of(const Region *region, int rank) {
 }
 
 PyObject *new_region(Segment *segment, PyObject *mappings) {
-    bool valid = PyTuple_Check(mappings) && PyTuple_GET_SIZE(mappings) == segment->team.size;
-    for (int rank = 0; valid && rank < segment->team.size; rank++)
+    bool valid = PyTuple_Check(mappings) && PyTuple_GET_SIZE(mappings) == segment->group.size;
+    for (int rank = 0; valid && rank < segment->group.size; rank++)
         valid = Py_IS_TYPE(PyTuple_GET_ITEM(mappings, rank), &MappingType);
     if (!valid)
         return PyErr_Format(PyExc_TypeError, "expected a tuple of one Mapping per rank");
@@ -60,26 +60,26 @@ PyObject *new_region(Segment *segment, PyObject *mappings) {
     return (PyObject *)self;
 }
 
-/* If `data` lies in a region, fills in every rank's address, and makes the record say where. */
-bool find_region(Segment *segment, const char *data, size_t nbytes, Record *record, char **arrays) {
-    if (nbytes <= segment->team.one_round_bytes)
+/* If `data` lies in a region, fills in every rank's address, and adds the place to the fingerprint. */
+bool find_region(Segment *segment, const char *data, size_t nbytes, Fingerprint *fingerprint, char **arrays) {
+    if (nbytes <= segment->group.one_round_bytes)
         return false;
     for (Region *region = segment->regions; region; region = region->next) {
-        const Mapping *mine = mapping_of(region, segment->team.rank);
+        const Mapping *mine = mapping_of(region, segment->group.rank);
         size_t offset = (uintptr_t)data - (uintptr_t)mine->memory;
         if (offset >= mine->nbytes || nbytes > mine->nbytes - offset)
             continue;
-        for (int rank = 0; rank < segment->team.size; rank++)
+        for (int rank = 0; rank < segment->group.size; rank++)
             arrays[rank] = mapping_of(region, rank)->memory + offset;
-        record->root = region->id;
-        record->digest = mix(record->digest, offset);
+        fingerprint->root = region->id;
+        fingerprint->digest = mix(fingerprint->digest, offset);
         return true;
     }
     return false;
 }
 
 static int region_buffer(Region *self, Py_buffer *view, int flags) {
-    Mapping *mine = mapping_of(self, self->segment->team.rank);
+    Mapping *mine = mapping_of(self, self->segment->group.rank);
     return PyBuffer_FillInfo(view, (PyObject *)self, mine->memory, (Py_ssize_t)mine->nbytes, 0, flags);
 }
 

@@ -1,6 +1,6 @@
 /* Branch-free conversions between float and the formats narrower than it, so that loops vectorise. */
-#ifndef FLOATS_H
-#define FLOATS_H
+#ifndef REDUCE_FLOATS_H
+#define REDUCE_FLOATS_H
 
 #include <stdbool.h>
 #include <stdint.h>

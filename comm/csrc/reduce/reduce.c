@@ -1,3 +1,4 @@
+/* Chooses the kernels for this CPU, and runs them on vectors of any length. */
 #include "reduce/reduce.h"
 
 #include <string.h>
@@ -14,7 +15,7 @@ size_t item_size(int dtype) {
     return sizes[dtype];
 }
 
-bool can_fold(int dtype, int op) {
+bool can_reduce(int dtype, int op) {
     if (dtype < 0 || dtype >= DTYPE_LIMIT || op < 0 || op >= OP_LIMIT)
         return false;
     if (op == MEAN)
@@ -22,7 +23,7 @@ bool can_fold(int dtype, int op) {
     return portable_kernels[dtype][op];
 }
 
-void fold(Reduction how, char *const *outs, int n_outs, const char *const *ins, int n_ins, size_t nbytes) {
+void reduce(Reduction how, char *const *outs, int n_outs, const char *const *ins, int n_ins, size_t nbytes) {
     Kernel *kernel = (*kernels)[how.dtype][how.op == MEAN ? SUM : how.op];
     size_t rest = nbytes % BLOCK, whole = nbytes - rest;
     if (whole)

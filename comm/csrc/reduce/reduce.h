@@ -1,6 +1,7 @@
-/* Element-wise reduction of several vectors, in the order given. */
-#ifndef FOLD_H
-#define FOLD_H
+/* Element-wise reduction of several vectors, in the order given. Nothing in reduce/ knows Python or
+ * shared memory. */
+#ifndef REDUCE_REDUCE_H
+#define REDUCE_REDUCE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -29,10 +30,10 @@ typedef void Kernel(char *const *outs, int n_outs, const char *const *ins, int n
 typedef Kernel *const KernelTable[DTYPE_LIMIT][MEAN];
 
 size_t item_size(int dtype);
-bool can_fold(int dtype, int op);
+bool can_reduce(int dtype, int op);
 
 /* Writes ins[0] op ins[1] op ... to every output. An output may be one of the inputs. */
-void fold(Reduction how, char *const *outs, int n_outs, const char *const *ins, int n_ins, size_t nbytes);
+void reduce(Reduction how, char *const *outs, int n_outs, const char *const *ins, int n_ins, size_t nbytes);
 
 /* Selects "avx512", "avx2" or "portable" kernels, or the widest for NULL. False if the CPU lacks them. */
 bool select_kernels(const char *name);
