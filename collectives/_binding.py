@@ -33,15 +33,15 @@ def bind_near_device(comm: Backend) -> None:
         return
     gpu = own_gpu(comm.device)
     claim = Claim({cpu: _seat(cpu) for cpu in usable_cores()}, frozenset(gpu.cpu_affinity if gpu else ()))
-    claims = [pickle.loads(blob) for blob in comm.host._rounds.share(pickle.dumps(claim))]
+    claims = [pickle.loads(blob) for blob in comm.host._control.all_gather(pickle.dumps(claim))]
     _pin_threads(share_out(claims)[comm.local_rank])
 
     cores = usable_cores()
-    me = comm._members[comm.rank]._replace(cores=cores, numa=numa_node(cores))
-    comm._members = [pickle.loads(blob) for blob in comm._rounds.share(pickle.dumps(me))]
-    comm.host._members = [comm._members[rank] for rank in comm._neighbours]
+    me = comm._rank_infos[comm.rank]._replace(cores=cores, numa=numa_node(cores))
+    comm._rank_infos = [pickle.loads(blob) for blob in comm._control.all_gather(pickle.dumps(me))]
+    comm.host._rank_infos = [comm._rank_infos[rank] for rank in comm._neighbours]
     for each in (comm, comm.host):
-        each._core_share = cores_per_rank(comm._members, me)  # type: ignore[attr-defined, unused-ignore]
+        each._core_share = cores_per_rank(comm._rank_infos, me)  # type: ignore[attr-defined, unused-ignore]
 
 
 def share_out(claims: Sequence[Claim]) -> list[set[int]]:

@@ -10,7 +10,7 @@ import collectives as cc
 from collectives.comm._backends.mpi.ending import ECHOES, announce
 from collectives.comm._base.errors import name_ranks
 from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.progress import STATION, Line
+from collectives.comm._runtime.progress import PROGRESS, Polled
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Pooling:
         self._timeout = timeout
         self._world: Backend | None = None
         self._collection_errors: list[str] = []
-        self._older_lines: list[Line] | None = None  # than the running test's own
+        self._older_endpoints: list[Polled] | None = None  # than the running test's own
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -63,12 +63,12 @@ class Pooling:
             words = self._gather(None)
             if absent := [rank for rank, word in enumerate(words) if word is not None]:
                 raise cc.PeerLostError(f"{name_ranks(absent)} did not reach the comm fixture")
-            self._older_lines = STATION.lines[:]
+            self._older_endpoints = PROGRESS.endpoints[:]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
-        if self._older_lines is None:
-            self._older_lines = STATION.lines[:]
+        if self._older_endpoints is None:
+            self._older_endpoints = PROGRESS.endpoints[:]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -78,14 +78,14 @@ class Pooling:
         if self._world is None:
             return report
         # Ranks that still wait for this one must learn that it is not coming.
-        if call.excinfo and self._older_lines is not None:
-            for line in STATION.lines[:]:
-                if line not in self._older_lines:
-                    line.close(f"has left the test after {call.excinfo.typename}")
+        if call.excinfo and self._older_endpoints is not None:
+            for endpoint in PROGRESS.endpoints[:]:
+                if endpoint not in self._older_endpoints:
+                    endpoint.close(f"has left the test after {call.excinfo.typename}")
         elif call.when == "call" and self.comm and not _has_fixture_on_comm(item):
             self.comm.close()
         if call.when == "teardown":
-            self.comm = self._older_lines = None
+            self.comm = self._older_endpoints = None
 
         mine = _outcome(report, call)
         try:

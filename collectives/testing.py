@@ -10,7 +10,7 @@ from collectives.comm._backends.threads import ThreadCommunicator, ThreadRank, c
 from collectives.comm._base.arguments import checked_int, checked_timeout
 from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, name_ranks
 from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.endpoint import Presence
+from collectives.comm._runtime.endpoint import Endpoint
 
 __all__ = ["run"]
 
@@ -41,9 +41,9 @@ def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[
             comm.sync()
         except BaseException as error:
             endings.put((number, None, error))
-            rank.station.leave(f"has exited after {type(error).__name__}: {error}")
+            rank.progress.leave(f"has exited after {type(error).__name__}: {error}")
         else:
-            rank.station.leave("has exited")
+            rank.progress.leave("has exited")
             endings.put((number, result, None))
 
     try:
@@ -52,7 +52,7 @@ def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[
         return _collect(ranks, endings, timeout)
     finally:
         for rank in ranks:  # a thread that still runs ends at its next call
-            rank.station.leave("was stopped by testing.run")
+            rank.progress.leave("was stopped by testing.run")
 
 
 def _collect(
@@ -62,11 +62,11 @@ def _collect(
 ) -> list[T]:
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
-    patience = None if timeout is None else min(timeout + _GRACE, threading.TIMEOUT_MAX)
+    limit = None if timeout is None else min(timeout + _GRACE, threading.TIMEOUT_MAX)
     while running := set(range(len(ranks))) - results.keys() - errors.keys():
         before = _activity(ranks)
         try:
-            number, result, error = endings.get(timeout=_GRACE if errors else patience)
+            number, result, error = endings.get(timeout=_GRACE if errors else limit)
         except queue.Empty:
             if errors:
                 break
@@ -90,8 +90,8 @@ def _collect(
 
 def _activity(ranks: list[ThreadRank]) -> list[int]:
     """Something that changes whenever a rank communicates, even a rank that is alone."""
-    steps = [line.steps for line in ranks[0].station.lines[:] if isinstance(line, Presence)]
-    return steps + [rank.bell.rings for rank in ranks]
+    steps = [endpoint.steps for endpoint in ranks[0].progress.endpoints[:] if isinstance(endpoint, Endpoint)]
+    return steps + [rank.wakeup.count for rank in ranks]
 
 
 def _remoteness(error: BaseException) -> int:

@@ -11,24 +11,24 @@ from collectives.comm._base.device import Device
 from collectives.comm._base.dtypes import DType, dtype_of
 from collectives.comm._base.errors import UsageError
 from collectives.comm._cuda.buffer import GpuBuffer, gpu_scratch, pinned_buffer
-from collectives.comm._cuda.streams import Lane, cupy_lane, current_index
+from collectives.comm._cuda.streams import DeviceStream, cupy_stream, current_index
 
 from .tensor import CUPY, Tensor, check_distinct_elements
 
 
 class CuPyTensor(Tensor):
-    __slots__ = ("_lane", "_own", "device")
+    __slots__ = ("_device_stream", "_own", "device")
     library = CUPY
 
-    def __init__(self, x: Any, lane: Lane | None = None) -> None:
+    def __init__(self, x: Any, device_stream: DeviceStream | None = None) -> None:
         if not x.dtype.isnative:
             raise UsageError(f"a CuPy array must be in native byte order, not {x.dtype.str}")
         self.source, self.shape = x, x.shape
         self.dtype = dtype = dtype_of(x.dtype)
         data = x.data
-        self._lane = lane = lane or cupy_lane(data.device_id)
-        self.device = lane.device
-        self._own = GpuBuffer(x, data.ptr, x.size, dtype, lane) if x._c_contiguous else None
+        self._device_stream = device_stream = device_stream or cupy_stream(data.device_id)
+        self.device = device_stream.device
+        self._own = GpuBuffer(x, data.ptr, x.size, dtype, device_stream) if x._c_contiguous else None
 
     def read(self, on_device: bool = False) -> Buffer:
         dense = self._own
@@ -40,11 +40,11 @@ class CuPyTensor(Tensor):
     def reserve(self, on_device: bool = False) -> Buffer:
         if on_device:
             return self._own or self._scratch()
-        return pinned_buffer(self.count, self.dtype, self._lane)
+        return pinned_buffer(self.count, self.dtype, self._device_stream)
 
     def commit(self, buffer: Buffer) -> None:
         if self._own is None:
-            if not (isinstance(buffer, GpuBuffer) and buffer.lane is self._lane):
+            if not (isinstance(buffer, GpuBuffer) and buffer.device_stream is self._device_stream):
                 elsewhere, buffer = buffer, self._scratch()
                 buffer.assign(elsewhere)
             self._repack(buffer, unpack=True)
@@ -52,7 +52,7 @@ class CuPyTensor(Tensor):
             self._own.assign(buffer)
 
     def new(self, shape: tuple[int, ...]) -> Tensor:
-        return allocate(shape, self.dtype, self.device, self._lane)
+        return allocate(shape, self.dtype, self.device, self._device_stream)
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self.source.data.ptr, self.source.strides
@@ -62,7 +62,7 @@ class CuPyTensor(Tensor):
             check_distinct_elements(name, self.shape, self.source.strides, self.dtype.itemsize)
 
     def _scratch(self) -> GpuBuffer:
-        return gpu_scratch(self.count, self.dtype, self._lane)
+        return gpu_scratch(self.count, self.dtype, self._device_stream)
 
     def _repack(self, dense: GpuBuffer, unpack: bool) -> None:
         start, strided = perf_counter(), self.source.view(_storage(self.dtype))
@@ -80,18 +80,18 @@ def _storage(dtype: DType) -> Any:
     return f"u{dtype.itemsize}" if dtype.narrow else dtype.numpy
 
 
-def current_stream(device: str) -> Lane | None:
+def current_stream(device: str) -> DeviceStream | None:
     """A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there is no GPU."""
     index = Device(device).index
     try:
-        return cupy_lane(current_index() if index is None else index)
+        return cupy_stream(current_index() if index is None else index)
     except cupy.cuda.runtime.CUDARuntimeError:
         return None
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, device: str, lane: Lane | None) -> Tensor:
-    lane = lane or current_stream(device)
-    if lane is None:
+def allocate(shape: tuple[int, ...], dtype: DType, device: str, device_stream: DeviceStream | None) -> Tensor:
+    device_stream = device_stream or current_stream(device)
+    if device_stream is None:
         raise UsageError("the data is a CuPy array, and this rank has no GPU; pass out=")
-    with lane.current():
-        return CuPyTensor(cupy.empty(shape, _storage(dtype)).view(dtype.numpy), lane)
+    with device_stream.current():
+        return CuPyTensor(cupy.empty(shape, _storage(dtype)).view(dtype.numpy), device_stream)

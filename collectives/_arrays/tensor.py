@@ -8,7 +8,7 @@ from typing import Any
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.dtypes import DType, ReduceOp, checked_op
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import DTYPE, SHAPE, Terms, spell_tensor
+from collectives.comm._group.agreement import DTYPE, SHAPE, Signature, format_tensor
 
 from .units import Unit
 
@@ -102,13 +102,13 @@ class Tensor(ABC):
             raise UsageError(f'op "prod" would change the unit, {self.unit}. Pass the plain numbers')
         return known
 
-    def terms(self, shape: tuple[object, ...] | None = None) -> Terms:
+    def signature(self, shape: tuple[object, ...] | None = None) -> Signature:
         """What ranks must agree on about it. `shape` stands in for its own, where lengths may differ."""
-        terms = {DTYPE: self.dtype.name, SHAPE: shape or self.shape}
-        return terms | {"the unit": self.unit} if self.unit else terms
+        signature = {DTYPE: self.dtype.name, SHAPE: shape or self.shape}
+        return signature | {"the unit": self.unit} if self.unit else signature
 
     def __str__(self) -> str:
-        return spell_tensor(self.dtype, self.shape)
+        return format_tensor(self.dtype, self.shape)
 
 
 def _tangent_error(name: str) -> UsageError:

@@ -84,10 +84,10 @@ class TorchDeviceTensor(Tensor):
 
     def _buffer_of(self, dense: torch.Tensor) -> Buffer:
         from collectives.comm._cuda.buffer import GpuBuffer
-        from collectives.comm._cuda.streams import foreign_lane
+        from collectives.comm._cuda.streams import foreign_stream
 
-        lane = foreign_lane(dense.device.index, self._stream.cuda_stream)
-        return GpuBuffer(dense, dense.data_ptr(), dense.numel(), self.dtype, lane)
+        device_stream = foreign_stream(dense.device.index, self._stream.cuda_stream)
+        return GpuBuffer(dense, dense.data_ptr(), dense.numel(), self.dtype, device_stream)
 
 
 def _torch_device(device: str | torch.device) -> torch.device:

@@ -19,7 +19,7 @@ from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._engines.shared_memory import SWITCHED_OFF
 from collectives.comm._group.communicator import Backend
 from collectives.comm._system import inventory, launchers
-from collectives.comm._system.rank_info import is_crowded
+from collectives.comm._system.rank_info import is_oversubscribed
 
 from . import units
 
@@ -164,7 +164,7 @@ def _host(comm: Backend) -> Iterator[Finding]:
     if os.environ.get("COLLECTIVES_FAST_PATH") == "0":
         yield Finding(WARNING, "fast path", "off, so small calls are slower", "Unset COLLECTIVES_FAST_PATH.")
     share = f"{units.figure(comm._core_share)} for each rank"
-    if is_crowded(comm._core_share):
+    if is_oversubscribed(comm._core_share):
         remedy = "Start fewer ranks on a host, or give the job more cores."
         yield Finding(WARNING, "cores", f"{share}: oversubscribed, so ranks wait for their turns", remedy)
     else:

@@ -1,1 +1,1 @@
-"""The tensor operations. Each checks its arguments into a `Job`, which runs once the ranks agree."""
+"""The tensor operations. Each checks its arguments into a `WorkItem`, which runs once the ranks agree."""

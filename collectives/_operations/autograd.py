@@ -10,7 +10,7 @@ from collectives.comm.protocol import Communicator
 
 from . import copies, exchanges, reductions
 from .rows import check_has_rows
-from .runner import calls_of, meet, refuse
+from .runner import meet, queue_of, refuse
 
 
 def _check(call: str, comm: Communicator, x: Any, op: Any, out: Any, async_op: bool) -> None:
@@ -33,10 +33,10 @@ def _apply(comm: Communicator, x: Any, forward: Callable[[Any], Any], backward: 
     from collectives._arrays.torch_linear import LinearMap
 
     def counted_backward(gradient: Any) -> Any:
-        calls_of(comm).backward_calls += 1
+        queue_of(comm).backward_calls += 1
         return backward(gradient)
 
-    # Without the meeting, a rank whose x has no tangent would add its next call's data to our tangent.
+    # Without this round, a rank whose x has no tangent would add its next call's data to our tangent.
     return LinearMap(forward, counted_backward, lambda: meet("jvp", comm))(x)
 
 

@@ -12,8 +12,8 @@ from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._base.dtypes import ReduceOp
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Terms
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.agreement import Signature
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from . import scalars
@@ -30,7 +30,7 @@ class Leaves:
         self._x = x
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, Any] = {}
-        self.terms: Terms = {}
+        self.signature: Signature = {}
         self._first_path: dict[Hashable, str] = {}
         self._visit(x, "x", 0)
 
@@ -47,14 +47,14 @@ class Leaves:
             for _, label, child in children:
                 self._visit(child, f"{path}[{label}]", depth + 1)
         elif scalars.is_scalar(node):
-            self.scalars[path], self.terms[path] = node, "a scalar"
+            self.scalars[path], self.signature[path] = node, "a scalar"
         elif tensor := try_wrap(node):
             first = self._first_path.setdefault(tensor.identity(), path) if tensor.count else path
             if first == path:
                 self.tensors[path] = tensor
-            self.terms[path] = str(tensor) if first == path else f"the same tensor as {first}"
+            self.signature[path] = str(tensor) if first == path else f"the same tensor as {first}"
             if tensor.unit:
-                self.terms[f"the unit of {path}"] = tensor.unit
+                self.signature[f"the unit of {path}"] = tensor.unit
         else:
             raise UsageError(
                 f"{path} must be a tensor, number, list, tuple or dict, not {type(node).__name__}. "
@@ -100,7 +100,7 @@ def _replace(node: Any, path: str, values: dict[str, Any]) -> Any:
     return getattr(type(node), "_make", type(node))(child for _, child in replaced)
 
 
-def all_reduce(comm: Communicator, calls: Calls, x: Any, op: ReduceOp, algorithm: str | None) -> Job:
+def all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: ReduceOp, algorithm: str | None) -> WorkItem:
     leaves = Leaves(x)
     for path, tensor in leaves.tensors.items():
         tensor.check_writable(path)
@@ -109,36 +109,40 @@ def all_reduce(comm: Communicator, calls: Calls, x: Any, op: ReduceOp, algorithm
         scalars.check_reducible(value, op)
     tensors = list(leaves.tensors.values())
 
-    def run(notes: list[bytes]) -> Any:
-        columns = zip(*(pickle.loads(note[1:]) for note in notes), strict=True)
+    def run(piggybacks: list[bytes]) -> Any:
+        columns = zip(*(pickle.loads(piggyback[1:]) for piggyback in piggybacks), strict=True)
         values = [scalars.reduce(column, op) for column in columns]
-        run_fused(calls, tensors, everywhere(notes, DEVICE), lambda b: comm.all_reduce(b, b, op, algorithm))
+        run_fused(
+            queue, tensors, everywhere(piggybacks, DEVICE), lambda b: comm.all_reduce(b, b, op, algorithm)
+        )
         return leaves.with_scalars(values)
 
-    return _job(calls, leaves, {"the op": str(op), "the algorithm": algorithm}, run)
+    return _job(queue, leaves, {"the op": str(op), "the algorithm": algorithm}, run)
 
 
-def broadcast(comm: Communicator, calls: Calls, x: Any, root: int, algorithm: str | None) -> Job:
+def broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm: str | None) -> WorkItem:
     leaves, is_root = Leaves(x), comm.rank == root
     if not is_root:
         for path, tensor in leaves.tensors.items():
             tensor.check_writable(path)
     tensors = list(leaves.tensors.values())
 
-    def run(notes: list[bytes]) -> Any:
-        on_device = everywhere(notes, DEVICE)
+    def run(piggybacks: list[bytes]) -> Any:
+        on_device = everywhere(piggybacks, DEVICE)
         run_fused(
-            calls, tensors, on_device, lambda b: comm.broadcast(b, root, algorithm), is_root, not is_root
+            queue, tensors, on_device, lambda b: comm.broadcast(b, root, algorithm), is_root, not is_root
         )
         if is_root:
             for tensor in tensors:
                 tensor.mark_written()
-        return leaves.with_scalars(pickle.loads(notes[root][1:]))
+        return leaves.with_scalars(pickle.loads(piggybacks[root][1:]))
 
-    return _job(calls, leaves, {"the root": root, "the algorithm": algorithm}, run)
+    return _job(queue, leaves, {"the root": root, "the algorithm": algorithm}, run)
 
 
-def _job(calls: Calls, leaves: Leaves, terms: Terms, run: Any) -> Job:
-    """Scalars travel in the note, so ranks need not agree on their types."""
-    note = placement(calls, *leaves.tensors.values()) + pickle.dumps(list(leaves.scalars.values()))
-    return Job(leaves.terms | terms, run, note, sum(tensor.nbytes for tensor in leaves.tensors.values()))
+def _job(queue: WorkQueue, leaves: Leaves, signature: Signature, run: Any) -> WorkItem:
+    """Scalars travel in the piggyback, so ranks need not agree on their types."""
+    piggyback = placement(queue, *leaves.tensors.values()) + pickle.dumps(list(leaves.scalars.values()))
+    return WorkItem(
+        leaves.signature | signature, run, piggyback, sum(tensor.nbytes for tensor in leaves.tensors.values())
+    )

@@ -6,18 +6,18 @@ from typing import Any
 from collectives._arrays import try_wrap, wrap
 from collectives.comm._base.arguments import checked_algorithm, checked_rank, checked_timeout
 from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator, Timeout
 
 from . import containers
-from .placement import CARRIED, DEVICE, apart_from, can_carry, everywhere, placement
-from .rows import checked_out, elements, row_terms, rows_of
-from .runner import collective, with_shortcut
+from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
+from .rows import checked_out, elements, row_signature, rows_of
+from .runner import collective, with_fast_path
 
 _LENGTHS = struct.Struct("<cqq")  # placement, the rows of x, the rows of out or -1
 
 
-@with_shortcut
+@with_fast_path
 def broadcast(
     comm: Communicator, x: Any, root: int = 0, *, algorithm: str | None = None, async_op: bool = False
 ) -> Any:
@@ -25,37 +25,37 @@ def broadcast(
     return collective("broadcast", async_op, _broadcast, comm, x, root, algorithm)
 
 
-def _broadcast(comm: Communicator, calls: Calls, x: Any, root: Any, algorithm: Any) -> Job:
+def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, algorithm: Any) -> WorkItem:
     tensor = try_wrap(x)
     root, algorithm = checked_rank("root", root, comm.size), checked_algorithm(algorithm)
     if tensor is None:
-        return containers.broadcast(comm, calls, x, root, algorithm)
+        return containers.broadcast(comm, queue, x, root, algorithm)
     is_root = comm.rank == root
     if not is_root:
         tensor.check_writable("x")
-    carries = is_root and can_carry(calls, tensor, algorithm)
-    note = CARRIED + tensor.read().owner.tobytes() if carries else placement(calls, tensor)
+    inlines = is_root and can_inline(queue, tensor, algorithm)
+    piggyback = INLINE + tensor.read().owner.tobytes() if inlines else placement(queue, tensor)
 
-    def run(notes: list[bytes]) -> Any:
-        on_device = everywhere(notes, DEVICE)
+    def run(piggybacks: list[bytes]) -> Any:
+        on_device = everywhere(piggybacks, DEVICE)
         buffer = tensor.read(on_device) if is_root else tensor.reserve(on_device)
-        if not notes[root].startswith(CARRIED):
+        if not piggybacks[root].startswith(INLINE):
             comm.broadcast(buffer, root, algorithm)
         else:
-            calls.ledger.took(calls.carry_path, "all_to_all")
+            queue.counters.took(queue.inline_path, "all_to_all")
             if not is_root:
-                buffer.memory().data[:] = notes[root][1:]
+                buffer.memory().data[:] = piggybacks[root][1:]
         if is_root:
             tensor.mark_written()
         else:
             tensor.commit(buffer)
         return x
 
-    terms = tensor.terms() | {"the root": root, "the algorithm": algorithm}
-    return Job(terms, run, note, tensor.nbytes)
+    signature = tensor.signature() | {"the root": root, "the algorithm": algorithm}
+    return WorkItem(signature, run, piggyback, tensor.nbytes)
 
 
-@with_shortcut
+@with_fast_path
 def all_gather(
     comm: Communicator,
     x: Any,
@@ -75,27 +75,27 @@ def all_gather(
 
 
 def _all_gather(
-    comm: Communicator, calls: Calls, x: Any, out: Any, return_counts: bool, algorithm: Any
-) -> Job:
+    comm: Communicator, queue: WorkQueue, x: Any, out: Any, return_counts: bool, algorithm: Any
+) -> WorkItem:
     source, algorithm = wrap(x), checked_algorithm(algorithm)
     source.check_detached()
     given = None if out is None else checked_out(out, source, (rows_of(wrap(out, "out")), *source.shape[1:]))
-    place = CARRIED if can_carry(calls, source, algorithm) else placement(calls, source, given or source)
-    note = _LENGTHS.pack(place, rows_of(source), given.shape[0] if given else -1)
-    if place == CARRIED:
-        note += source.read().owner.tobytes()
+    place = INLINE if can_inline(queue, source, algorithm) else placement(queue, source, given or source)
+    piggyback = _LENGTHS.pack(place, rows_of(source), given.shape[0] if given else -1)
+    if place == INLINE:
+        piggyback += source.read().owner.tobytes()
 
-    def run(notes: list[bytes]) -> Any:
-        told = [_LENGTHS.unpack_from(note) for note in notes]
+    def run(piggybacks: list[bytes]) -> Any:
+        told = [_LENGTHS.unpack_from(piggyback) for piggyback in piggybacks]
         rows = [count for _, count, _ in told]
         _check_room(comm.rank, rows, [room for _, _, room in told])
         target = given or source.new((sum(rows), *source.shape[1:]))
-        on_device = everywhere(notes, DEVICE)
+        on_device = everywhere(piggybacks, DEVICE)
         result = target.reserve(on_device)
-        job.nbytes = result.nbytes
-        if everywhere(notes, CARRIED):
-            calls.ledger.took(calls.carry_path, "all_to_all")
-            result.memory().data[:] = b"".join([note[_LENGTHS.size :] for note in notes])
+        item.nbytes = result.nbytes
+        if everywhere(piggybacks, INLINE):
+            queue.counters.took(queue.inline_path, "all_to_all")
+            result.memory().data[:] = b"".join([piggyback[_LENGTHS.size :] for piggyback in piggybacks])
         else:
             lengths = elements(source, rows)
             data = apart_from(result, source.read(on_device), sum(lengths[: comm.rank]))
@@ -103,8 +103,8 @@ def _all_gather(
         target.commit(result)
         return (target.source, rows) if return_counts else target.source
 
-    job = Job(row_terms(source) | {"the algorithm": algorithm}, run, note)
-    return job
+    item = WorkItem(row_signature(source) | {"the algorithm": algorithm}, run, piggyback)
+    return item
 
 
 def _check_room(rank: int, rows: list[int], rooms: list[int]) -> None:
@@ -118,14 +118,14 @@ def _check_room(rank: int, rows: list[int], rooms: list[int]) -> None:
         raise MismatchError(f"all_gather: {name_ranks(wrong)} passed invalid arguments: {problem}")
 
 
-@with_shortcut
+@with_fast_path
 def barrier(comm: Communicator, *, timeout: Timeout = ..., async_op: bool = False) -> Any:
     """Wait until every rank has called it."""
     return collective("barrier", async_op, _barrier, comm, timeout)
 
 
-def _barrier(comm: Communicator, calls: Calls, timeout: Timeout) -> Job:
-    def run(notes: list[bytes]) -> None:  # the agreement round was the barrier
-        calls.ledger.took(calls.carry_path)
+def _barrier(comm: Communicator, queue: WorkQueue, timeout: Timeout) -> WorkItem:
+    def run(piggybacks: list[bytes]) -> None:  # the agreement round was the barrier
+        queue.counters.took(queue.inline_path)
 
-    return Job({}, run, timeout=timeout if timeout is ... else checked_timeout(timeout))
+    return WorkItem({}, run, timeout=timeout if timeout is ... else checked_timeout(timeout))

@@ -10,12 +10,12 @@ from collectives._arrays.tensor import Tensor
 from collectives.comm._base.arguments import checked_rank
 from collectives.comm._base.buffer import Buffer, even_counts
 from collectives.comm._base.errors import DistributedError, UsageError
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from .header import Header, device_of
 from .placement import DEVICE, HOST, everywhere, placement
-from .rows import cut_rows, elements, row_terms, rows_of
+from .rows import cut_rows, elements, row_signature, rows_of
 from .runner import collective
 
 
@@ -70,18 +70,18 @@ def all_to_all(
     return collective("all_to_all", async_op, _all_to_all, comm, x, counts, return_counts)
 
 
-def _all_to_all(comm: Communicator, calls: Calls, x: Any, counts: Any, return_counts: bool) -> Job:
+def _all_to_all(comm: Communicator, queue: WorkQueue, x: Any, counts: Any, return_counts: bool) -> WorkItem:
     source = wrap(x)
     source.check_detached()
     sent = cut_rows(source, counts, comm.size)
 
-    def run(notes: list[bytes]) -> Any:
-        received = [marshal.loads(note[1:])[comm.rank] for note in notes]
+    def run(piggybacks: list[bytes]) -> Any:
+        received = [marshal.loads(piggyback[1:])[comm.rank] for piggyback in piggybacks]
         target = source.new((sum(received), *source.shape[1:]))
-        result = _exchange_rows(comm, everywhere(notes, DEVICE), source, sent, target, received)
+        result = _exchange_rows(comm, everywhere(piggybacks, DEVICE), source, sent, target, received)
         return (result, received) if return_counts else result
 
-    return Job(row_terms(source), run, placement(calls, source) + marshal.dumps(sent), source.nbytes)
+    return WorkItem(row_signature(source), run, placement(queue, source) + marshal.dumps(sent), source.nbytes)
 
 
 def gather(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -89,18 +89,18 @@ def gather(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False)
     return collective("gather", async_op, _gather, comm, x, root)
 
 
-def _gather(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
+def _gather(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
     source, root = wrap(x), checked_rank("root", root, comm.size)
     source.check_detached()
 
-    def run(notes: list[bytes]) -> Any:
-        received = [marshal.loads(note[1:]) for note in notes]
+    def run(piggybacks: list[bytes]) -> Any:
+        received = [marshal.loads(piggyback[1:]) for piggyback in piggybacks]
         target = source.new((sum(received), *source.shape[1:])) if comm.rank == root else None
         sent = _only(root, rows_of(source), comm.size)
-        return _exchange_rows(comm, everywhere(notes, DEVICE), source, sent, target, received)
+        return _exchange_rows(comm, everywhere(piggybacks, DEVICE), source, sent, target, received)
 
-    note = placement(calls, source) + marshal.dumps(rows_of(source))
-    return Job(row_terms(source) | {"the root": root}, run, note, source.nbytes)
+    piggyback = placement(queue, source) + marshal.dumps(rows_of(source))
+    return WorkItem(row_signature(source) | {"the root": root}, run, piggyback, source.nbytes)
 
 
 def scatter(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -108,18 +108,18 @@ def scatter(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False
     return collective("scatter", async_op, _scatter, comm, x, root)
 
 
-def _scatter(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
+def _scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
     root = checked_rank("root", root, comm.size)
-    source, note = None, HOST
+    source, piggyback = None, HOST
     if comm.rank == root:
         source = wrap(x, "the root's x")
         source.check_detached()
         cut_rows(source, None, comm.size)
-        note = placement(calls, source) + Header.pack(source)
+        piggyback = placement(queue, source) + Header.pack(source)
     streams = None if source else current_streams(device_of(comm))
 
-    def run(notes: list[bytes]) -> Any:
-        header = Header.unpack(notes[root][1:])
+    def run(piggybacks: list[bytes]) -> Any:
+        header = Header.unpack(piggybacks[root][1:])
         rows = even_counts(header.shape[0], comm.size)
         shape = (rows[comm.rank], *header.shape[1:])
         try:
@@ -127,6 +127,6 @@ def _scatter(comm: Communicator, calls: Calls, x: Any, root: Any) -> Job:
         except UsageError as error:  # the other ranks go on, so this one must give up
             raise DistributedError(f"scatter: {error}") from error
         received = _only(root, shape[0], comm.size)
-        return _exchange_rows(comm, notes[root].startswith(DEVICE), source, rows, target, received)
+        return _exchange_rows(comm, piggybacks[root].startswith(DEVICE), source, rows, target, received)
 
-    return Job({"the root": root}, run, note, source.nbytes if source else 0)
+    return WorkItem({"the root": root}, run, piggyback, source.nbytes if source else 0)

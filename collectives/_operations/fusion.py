@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from collectives._arrays.tensor import Tensor
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.dtypes import DType
-from collectives.comm._group.work_queue import Calls
+from collectives.comm._group.work_queue import WorkQueue
 
 _ALONE_BYTES = 1 << 20  # above this, packing costs more than a message of its own
 _BATCH_BYTES = 8 << 20
@@ -39,7 +39,7 @@ def _overlapping(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def run_fused(
-    calls: Calls,
+    queue: WorkQueue,
     tensors: Sequence[Tensor],
     on_device: bool,
     operate: Callable[[Buffer], None],
@@ -48,7 +48,7 @@ def run_fused(
 ) -> None:
     """Call `operate` on buffers that together hold all the tensors."""
     if not tensors:
-        return calls.ledger.took(calls.carry_path)
+        return queue.counters.took(queue.inline_path)
     # What overlaps is read before anything is written, so that no element is reduced twice.
     saved = {id(t): t.read(on_device).copy() for t in set(_overlapping(tensors))} if reads and writes else {}
     for batch in _batches(tensors):

@@ -10,13 +10,13 @@ from collectives.comm._base.arguments import checked_rank, checked_tag, checked_
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Entry, running
 from collectives.comm._base.errors import MismatchError
-from collectives.comm._group.agreement import spell_tensor
-from collectives.comm._group.work_queue import Calls, named
+from collectives.comm._group.agreement import format_tensor
+from collectives.comm._group.work_queue import WorkQueue, named
 from collectives.comm.protocol import Communicator, Envelope, Timeout
 
 from .header import ON_DEVICE, Header
 from .placement import DEVICE, placement
-from .runner import calls_of
+from .runner import queue_of
 
 
 def send(comm: Communicator, x: Any, dest: int, tag: int = 0) -> None:
@@ -43,20 +43,20 @@ def probe(
 
 
 def _counted(call: str, body: Callable[..., tuple[Any, int]], comm: Communicator, *args: Any) -> Any:
-    calls = calls_of(comm, call)
-    ledger = calls.ledger
-    recorder = ledger.recorder
+    queue = queue_of(comm, call)
+    counters = queue.counters
+    recorder = counters.recorder
     entry = Entry(call) if recorder else None
-    running.operation = ledger, entry
+    running.operation = counters, entry
     try:
-        result, nbytes = body(comm, calls, entry, *args)
-        ledger.count(call, nbytes)
-        ledger.paths[calls.message_path] += 1
+        result, nbytes = body(comm, queue, entry, *args)
+        counters.count(call, nbytes)
+        counters.paths[queue.message_path] += 1
         if entry:
-            entry.nbytes, entry.path = nbytes, calls.message_path
+            entry.nbytes, entry.path = nbytes, queue.message_path
         return result
     except Exception as error:
-        ledger.failures[type(error).__name__] += 1
+        counters.failures[type(error).__name__] += 1
         if entry:
             entry.failed = True
         raise named(call, error) from error.__cause__
@@ -66,31 +66,31 @@ def _counted(call: str, body: Callable[..., tuple[Any, int]], comm: Communicator
             recorder(entry)
 
 
-def _outgoing(calls: Calls, tensor: Tensor) -> Buffer:
-    return tensor.read(placement(calls, tensor) == DEVICE)
+def _outgoing(queue: WorkQueue, tensor: Tensor) -> Buffer:
+    return tensor.read(placement(queue, tensor) == DEVICE)
 
 
 def _send(
-    comm: Communicator, calls: Calls, entry: Entry | None, x: Any, dest: Any, tag: Any
+    comm: Communicator, queue: WorkQueue, entry: Entry | None, x: Any, dest: Any, tag: Any
 ) -> tuple[None, int]:
     tensor, dest, tag = wrap(x), checked_rank("dest", dest, comm.size), checked_tag(tag)
-    data = _outgoing(calls, tensor)
+    data = _outgoing(queue, tensor)
     comm.send(Header.pack(tensor), data, dest, tag, None)
     return None, data.nbytes
 
 
-def _target(calls: Calls, out: Any) -> Tensor | None:
+def _target(queue: WorkQueue, out: Any) -> Tensor | None:
     if out is None:
         return None
     tensor = wrap(out, "out")
     tensor.check_writable("out")
-    placement(calls, tensor)
+    placement(queue, tensor)
     return tensor
 
 
 def _receive(
     comm: Communicator,
-    calls: Calls,
+    queue: WorkQueue,
     entry: Entry | None,
     source: int,
     tag: int,
@@ -111,11 +111,11 @@ def _receive(
             )
         if out and (out.shape != header.shape or out.dtype is not header.dtype):
             raise MismatchError(
-                f"recv: rank {source} sent {spell_tensor(header.dtype, header.shape)} (tag {tag}), but rank "
+                f"recv: rank {source} sent {format_tensor(header.dtype, header.shape)} (tag {tag}), but rank "
                 f"{comm.rank}'s out is {out}. The message is still there: pass an out that matches, or none"
             )
         target = out or header.allocate(comm)
-        buffer = target.reserve(header.device_kind == ON_DEVICE and placement(calls, target) == DEVICE)
+        buffer = target.reserve(header.device_kind == ON_DEVICE and placement(queue, target) == DEVICE)
         return buffer
 
     nbytes = comm.recv(source, tag, accept, timeout).nbytes
@@ -124,27 +124,34 @@ def _receive(
 
 
 def _recv(
-    comm: Communicator, calls: Calls, entry: Entry | None, source: Any, tag: Any, out: Any, timeout: Any
+    comm: Communicator, queue: WorkQueue, entry: Entry | None, source: Any, tag: Any, out: Any, timeout: Any
 ) -> tuple[Any, int]:
     source, tag = checked_rank("source", source, comm.size), checked_tag(tag)
     timeout = timeout if timeout is ... else checked_timeout(timeout)
-    return _receive(comm, calls, entry, source, tag, _target(calls, out), timeout)
+    return _receive(comm, queue, entry, source, tag, _target(queue, out), timeout)
 
 
 def _send_recv(
-    comm: Communicator, calls: Calls, entry: Entry | None, x: Any, dest: Any, source: Any, tag: Any, out: Any
+    comm: Communicator,
+    queue: WorkQueue,
+    entry: Entry | None,
+    x: Any,
+    dest: Any,
+    source: Any,
+    tag: Any,
+    out: Any,
 ) -> tuple[Any, int]:
-    tensor, target, tag = wrap(x), _target(calls, out), checked_tag(tag)
+    tensor, target, tag = wrap(x), _target(queue, out), checked_tag(tag)
     dest, source = checked_rank("dest", dest, comm.size), checked_rank("source", source, comm.size)
     if target is None:
         tensor.check_detached()
-    data = _outgoing(calls, tensor)
+    data = _outgoing(queue, tensor)
     if target and target.may_overlap(tensor):
         data = data.copy()
     received: list[tuple[Any, int]] = []
 
     def receive() -> None:
-        received.append(_receive(comm, calls, entry, source, tag, target, ...))
+        received.append(_receive(comm, queue, entry, source, tag, target, ...))
 
     comm.send(Header.pack(tensor), data, dest, tag, receive)
     result, nbytes = received[0]
@@ -152,7 +159,7 @@ def _send_recv(
 
 
 def _probe(
-    comm: Communicator, calls: Calls, entry: Entry | None, source: Any, tag: Any, timeout: Any
+    comm: Communicator, queue: WorkQueue, entry: Entry | None, source: Any, tag: Any, timeout: Any
 ) -> tuple[tuple[int, int], int]:
     source = None if source is None else checked_rank("source", source, comm.size)
     tag = None if tag is None else checked_tag(tag)

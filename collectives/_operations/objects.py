@@ -10,10 +10,10 @@ from collectives.comm._base.arguments import checked_rank
 from collectives.comm._base.buffer import bytes_buffer, host_scratch
 from collectives.comm._base.dtypes import UINT8
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Calls, Handle, Job
+from collectives.comm._group.work_queue import Handle, WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
-from .runner import calls_of, collective
+from .runner import collective, queue_of
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
 def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
     """Unpickling comes after the collective, so that one rank's failure in it leaves the others in step."""
     if isinstance(outcome, Handle):
-        return Handle(calls_of(comm).submit(lambda: unpickle(outcome.wait())))
+        return Handle(queue_of(comm).submit(lambda: unpickle(outcome.wait())))
     return unpickle(outcome)
 
 
@@ -48,43 +48,43 @@ def _pickled(obj: object) -> bytes:
         raise UsageError(f"obj cannot be pickled: {error}") from error
 
 
-def _note(calls: Calls, data: bytes) -> bytes:
+def _piggyback(queue: WorkQueue, data: bytes) -> bytes:
     """A short pickle itself, or a long one's length."""
-    return marshal.dumps(data if len(data) <= calls.carry_bytes else len(data))
+    return marshal.dumps(data if len(data) <= queue.inline_bytes else len(data))
 
 
-def _broadcast_object(comm: Communicator, calls: Calls, obj: Any, root: Any) -> Job:
+def _broadcast_object(comm: Communicator, queue: WorkQueue, obj: Any, root: Any) -> WorkItem:
     root = checked_rank("root", root, comm.size)
     data = _pickled(obj) if comm.rank == root else b""
 
-    def run(notes: list[bytes]) -> Any:
-        told = marshal.loads(notes[root])
+    def run(piggybacks: list[bytes]) -> Any:
+        told = marshal.loads(piggybacks[root])
         if isinstance(told, int):
             buffer = bytes_buffer(data) if data else host_scratch(told, UINT8)
             comm.broadcast(buffer, root, None)
             told = buffer.owner
         else:
-            calls.ledger.took(calls.carry_path)
-        job.nbytes = len(told)
+            queue.counters.took(queue.inline_path)
+        item.nbytes = len(told)
         return None if data else told
 
-    job = Job({"the root": root}, run, _note(calls, data))
-    return job
+    item = WorkItem({"the root": root}, run, _piggyback(queue, data))
+    return item
 
 
-def _all_gather_object(comm: Communicator, calls: Calls, obj: Any) -> Job:
+def _all_gather_object(comm: Communicator, queue: WorkQueue, obj: Any) -> WorkItem:
     data = _pickled(obj)
 
-    def run(notes: list[bytes]) -> list[Any]:
-        told = [marshal.loads(note) for note in notes]
+    def run(piggybacks: list[bytes]) -> list[Any]:
+        told = [marshal.loads(piggyback) for piggyback in piggybacks]
         lengths = [item if isinstance(item, int) else len(item) for item in told]
-        job.nbytes = sum(lengths)
+        item.nbytes = sum(lengths)
         if not any(isinstance(item, int) for item in told):
-            calls.ledger.took(calls.carry_path)
+            queue.counters.took(queue.inline_path)
             return told
         joined = host_scratch(sum(lengths), UINT8)
         comm.all_gather(bytes_buffer(data), joined, lengths, None)
         return [joined.owner[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
-    job = Job({}, run, _note(calls, data))
-    return job
+    item = WorkItem({}, run, _piggyback(queue, data))
+    return item

@@ -1,17 +1,17 @@
-"""Where a collective's data travels. The first byte of each rank's note says what that rank can do."""
+"""Where a collective's data travels. The first byte of each rank's piggyback says what that rank can do."""
 
 from collectives._arrays.tensor import Tensor
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Calls
+from collectives.comm._group.work_queue import WorkQueue
 
 HOST = b"h"
 DEVICE = b"d"  # all its tensors are on the device whose memory the back end takes
-CARRIED = b"c"  # the rest of the note is the data, so the agreement round is the whole call
+INLINE = b"c"  # the rest of the piggyback is the data, so the agreement round is the whole call
 
 
-def placement(calls: Calls, *tensors: Tensor) -> bytes:
-    device = calls.device
+def placement(queue: WorkQueue, *tensors: Tensor) -> bytes:
+    device = queue.device
     if device is None:
         return HOST
     place = DEVICE
@@ -26,16 +26,19 @@ def placement(calls: Calls, *tensors: Tensor) -> bytes:
     return place
 
 
-def can_carry(calls: Calls, tensor: Tensor, algorithm: str | None) -> bool:
+def can_inline(queue: WorkQueue, tensor: Tensor, algorithm: str | None) -> bool:
     """A queued collective may still write the tensor, so its bytes cannot be read yet."""
     return (
-        algorithm is None and tensor.device == "cpu" and 0 < tensor.nbytes <= calls.carry_bytes and calls.idle
+        algorithm is None
+        and tensor.device == "cpu"
+        and 0 < tensor.nbytes <= queue.inline_bytes
+        and queue.idle
     )
 
 
-def everywhere(notes: list[bytes], place: bytes) -> bool:
-    for note in notes:  # noqa: SIM110 (a generator costs as much as the rest of a small call)
-        if not note.startswith(place):
+def everywhere(piggybacks: list[bytes], place: bytes) -> bool:
+    for piggyback in piggybacks:  # noqa: SIM110 (a generator costs as much as the rest of a small call)
+        if not piggyback.startswith(place):
             return False
     return True
 

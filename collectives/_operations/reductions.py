@@ -7,17 +7,17 @@ from collectives._arrays import try_wrap, wrap
 from collectives.comm._base.arguments import checked_algorithm, checked_rank
 from collectives.comm._base.dtypes import ReduceOp, checked_op
 from collectives.comm._base.errors import UsageError
-from collectives.comm._base.reduce import fold
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._base.reduce import reduce_into
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from . import containers
-from .placement import CARRIED, DEVICE, apart_from, can_carry, everywhere, placement
+from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
 from .rows import checked_out, cut_rows, elements
-from .runner import collective, with_shortcut
+from .runner import collective, with_fast_path
 
 
-@with_shortcut
+@with_fast_path
 def all_reduce(
     comm: Communicator,
     x: Any,
@@ -39,13 +39,13 @@ def all_reduce(
     return collective("all_reduce", async_op, _all_reduce, comm, x, op, out, algorithm)
 
 
-def _all_reduce(comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, algorithm: Any) -> Job:
+def _all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, algorithm: Any) -> WorkItem:
     source = try_wrap(x)
     algorithm = checked_algorithm(algorithm)
     if source is None:
         if out is not None:
             raise UsageError(f"out= needs x to be one tensor, not {type(x).__name__}")
-        return containers.all_reduce(comm, calls, x, checked_op(op), algorithm)
+        return containers.all_reduce(comm, queue, x, checked_op(op), algorithm)
     op = source.checked_op(op)
     if out is None or out is x:
         target = source
@@ -53,26 +53,26 @@ def _all_reduce(comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, alg
     else:
         source.check_detached()
         target = checked_out(out, source, source.shape)
-    if can_carry(calls, source, algorithm):
-        note = CARRIED + source.read().owner.tobytes()
+    if can_inline(queue, source, algorithm):
+        piggyback = INLINE + source.read().owner.tobytes()
     else:
-        note = placement(calls, source, target)
+        piggyback = placement(queue, source, target)
 
-    def run(notes: list[bytes]) -> Any:
-        if everywhere(notes, CARRIED):
-            calls.ledger.took(calls.carry_path, "all_to_all")
-            result, divisor = target.reserve(), len(notes) if op is ReduceOp.MEAN else 1
-            fold(result.owner, [note[1:] for note in notes], source.dtype, op, divisor)
+    def run(piggybacks: list[bytes]) -> Any:
+        if everywhere(piggybacks, INLINE):
+            queue.counters.took(queue.inline_path, "all_to_all")
+            result, divisor = target.reserve(), len(piggybacks) if op is ReduceOp.MEAN else 1
+            reduce_into(result.owner, [piggyback[1:] for piggyback in piggybacks], source.dtype, op, divisor)
         else:
-            on_device = everywhere(notes, DEVICE)
+            on_device = everywhere(piggybacks, DEVICE)
             data = source.read(on_device)
             result = data if target is source else target.reserve(on_device)
             comm.all_reduce(apart_from(result, data), result, op, algorithm)
         target.commit(result)
         return target.source
 
-    terms = source.terms() | {"the op": str(op), "the algorithm": algorithm}
-    return Job(terms, run, note, source.nbytes)
+    signature = source.signature() | {"the op": str(op), "the algorithm": algorithm}
+    return WorkItem(signature, run, piggyback, source.nbytes)
 
 
 def reduce(
@@ -82,14 +82,14 @@ def reduce(
     return collective("reduce", async_op, _reduce, comm, x, op, root)
 
 
-def _reduce(comm: Communicator, calls: Calls, x: Any, op: Any, root: Any) -> Job:
+def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any) -> WorkItem:
     source = wrap(x)
     op, root = source.checked_op(op), checked_rank("root", root, comm.size)
     source.check_detached()
     target = source.new(source.shape) if comm.rank == root else None
 
-    def run(notes: list[bytes]) -> Any:
-        on_device = everywhere(notes, DEVICE)
+    def run(piggybacks: list[bytes]) -> Any:
+        on_device = everywhere(piggybacks, DEVICE)
         data = source.read(on_device)
         result = target.reserve(on_device) if target else data.scratch(data.count)
         comm.all_reduce(data, result, op, None)
@@ -98,11 +98,11 @@ def _reduce(comm: Communicator, calls: Calls, x: Any, op: Any, root: Any) -> Job
         target.commit(result)
         return target.source
 
-    terms = source.terms() | {"the op": str(op), "the root": root}
-    return Job(terms, run, placement(calls, source), source.nbytes)
+    signature = source.signature() | {"the op": str(op), "the root": root}
+    return WorkItem(signature, run, placement(queue, source), source.nbytes)
 
 
-@with_shortcut
+@with_fast_path
 def reduce_scatter(
     comm: Communicator,
     x: Any,
@@ -123,8 +123,8 @@ def reduce_scatter(
 
 
 def _reduce_scatter(
-    comm: Communicator, calls: Calls, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
-) -> Job:
+    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
+) -> WorkItem:
     source = wrap(x)
     op, algorithm = source.checked_op(op), checked_algorithm(algorithm)
     source.check_detached()
@@ -132,13 +132,15 @@ def _reduce_scatter(
     shape = (rows[comm.rank], *source.shape[1:])
     target = source.new(shape) if out is None else checked_out(out, source, shape)
 
-    def run(notes: list[bytes]) -> Any:
-        on_device, lengths = everywhere(notes, DEVICE), elements(source, rows)
+    def run(piggybacks: list[bytes]) -> Any:
+        on_device, lengths = everywhere(piggybacks, DEVICE), elements(source, rows)
         result = target.reserve(on_device)
         data = apart_from(result, source.read(on_device), -sum(lengths[: comm.rank]))
         comm.reduce_scatter(data, result, lengths, op, algorithm)
         target.commit(result)
         return target.source
 
-    terms = source.terms() | {"the op": str(op), "the counts": tuple(rows)}
-    return Job(terms | {"the algorithm": algorithm}, run, placement(calls, source, target), source.nbytes)
+    signature = source.signature() | {"the op": str(op), "the counts": tuple(rows)}
+    return WorkItem(
+        signature | {"the algorithm": algorithm}, run, placement(queue, source, target), source.nbytes
+    )

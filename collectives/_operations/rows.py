@@ -1,4 +1,4 @@
-"""Tensors as rows along axis 0: their terms, their cuts, and the check of an `out`."""
+"""Tensors as rows along axis 0: their signature, their cuts, and the check of an `out`."""
 
 from math import prod
 from typing import Any
@@ -8,16 +8,16 @@ from collectives._arrays.tensor import Tensor
 from collectives.comm._base.arguments import checked_int
 from collectives.comm._base.buffer import even_counts
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Terms, spell_tensor
+from collectives.comm._group.agreement import Signature, format_tensor
 
 
 def rows_of(tensor: Tensor) -> int:
     return tensor.shape[0] if tensor.shape else 1
 
 
-def row_terms(tensor: Tensor) -> Terms:
+def row_signature(tensor: Tensor) -> Signature:
     """What ranks must agree on when their lengths may differ."""
-    return tensor.terms(("*", *tensor.shape[1:]))
+    return tensor.signature(("*", *tensor.shape[1:]))
 
 
 def elements(tensor: Tensor, rows: list[int]) -> list[int]:
@@ -47,7 +47,7 @@ def cut_rows(tensor: Tensor, counts: Any, size: int) -> list[int]:
 def checked_out(out: object, like: Tensor, shape: tuple[int, ...]) -> Tensor:
     tensor = wrap(out, "out")
     if tensor.dtype is not like.dtype or tensor.shape != shape:
-        raise UsageError(f"out is {tensor}, but the result is {spell_tensor(like.dtype, shape)}")
+        raise UsageError(f"out is {tensor}, but the result is {format_tensor(like.dtype, shape)}")
     if tensor.unit and like.unit and tensor.unit != like.unit:
         raise UsageError(f"out is in {tensor.unit}, but the result is in {like.unit}")
     tensor.check_writable("out")

@@ -14,7 +14,7 @@ from collectives.comm._base.dtypes import DTYPES, OP_CODES, UINT8
 from collectives.comm._base.errors import DistributedError, UsageError
 from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MEMBERS = [name for name in vars(Communicator) if not name.startswith("_")]
 
 
-class _ForeignMeeting:
+class _ForeignControl:
     """The agreement round of a user's own communicator, over its `all_gather`."""
 
     def __init__(self, comm: Callable[[], Communicator | None]) -> None:
@@ -31,7 +31,7 @@ class _ForeignMeeting:
         self.calls_made = 0
         self.timeout: Any = ...
 
-    def share(self, blob: bytes) -> list[bytes]:
+    def all_gather(self, blob: bytes) -> list[bytes]:
         comm, int64 = self._comm(), DTYPES["int64"]
         assert comm is not None
         if self.timeout is not ...:
@@ -53,12 +53,12 @@ class _ForeignMeeting:
         """So is what a failure does to it."""
 
 
-_foreign: dict[int, Calls] = {}
+_foreign: dict[int, WorkQueue] = {}
 
 
-def calls_of(comm: Communicator, call: str = "collective") -> Calls:
+def queue_of(comm: Communicator, call: str = "collective") -> WorkQueue:
     if isinstance(comm, Backend):
-        return comm._calls
+        return comm._queue
     if id(comm) not in _foreign:
         if missing := [name for name in _MEMBERS if not hasattr(comm, name)]:
             if type(comm).__module__.startswith("mpi4py"):
@@ -70,44 +70,48 @@ def calls_of(comm: Communicator, call: str = "collective") -> Calls:
                 f"{type(comm).__name__} lacks {', '.join(missing)}"
             )
         try:
-            _foreign[id(comm)] = Calls(_ForeignMeeting(weakref.ref(comm)))
+            _foreign[id(comm)] = WorkQueue(_ForeignControl(weakref.ref(comm)))
             weakref.finalize(comm, _foreign.pop, id(comm))
         except TypeError:  # a class with __slots__; it then lives as long as the process
-            _foreign[id(comm)] = Calls(_ForeignMeeting(lambda: comm))
+            _foreign[id(comm)] = WorkQueue(_ForeignControl(lambda: comm))
     return _foreign[id(comm)]
 
 
-def collective(call: str, async_op: bool, prepare: Callable[..., Job], comm: Communicator, *args: Any) -> Any:
-    """Run the job that `prepare(comm, calls, *args)` returns, now or in the background."""
-    calls = comm._calls if isinstance(comm, Backend) else calls_of(comm, call)
-    return (calls.start if async_op else calls.run)(call, prepare, comm, calls, *args)
+def collective(
+    call: str, async_op: bool, prepare: Callable[..., WorkItem], comm: Communicator, *args: Any
+) -> Any:
+    """Run the work item that `prepare(comm, queue, *args)` returns, now or in the background."""
+    queue = comm._queue if isinstance(comm, Backend) else queue_of(comm, call)
+    return (queue.start if async_op else queue.run)(call, prepare, comm, queue, *args)
 
 
 def meet(call: str, comm: Communicator) -> None:
     """A collective that only checks that every rank has come to it."""
-    calls_of(comm, call).run(call, Job, {}, lambda notes: None)
+    queue_of(comm, call).run(call, WorkItem, {}, lambda piggybacks: None)
 
 
 def refuse(call: str, comm: Communicator, error: UsageError) -> NoReturn:
     """Raise `error` here, and a MismatchError that quotes it on the ranks that make the call properly."""
-    calls_of(comm, call).run(call, _raise, error)
+    queue_of(comm, call).run(call, _raise, error)
     raise AssertionError("unreachable")
 
 
 def refuse_in_background(call: str, comm: Communicator, error: UsageError) -> None:
     """The same for the other ranks, while this one neither waits for them nor raises."""
     with suppress(DistributedError):
-        calls_of(comm, call).start(call, _raise, UsageError(str(error)))
+        queue_of(comm, call).start(call, _raise, UsageError(str(error)))
 
 
 def _raise(error: UsageError) -> NoReturn:
     raise error
 
 
-def with_shortcut(function: F) -> F:
-    """Put the C entry point of the same name in front of a public function."""
+def with_fast_path(function: F) -> F:
+    """Put the C fast path of the same name in front of a public function."""
     function.__module__ = "collectives"
     if not HAVE_CORE:
         return function
-    entry = core.Entry(function, function.__name__, CORE_CALLS.index(function.__name__), Backend, OP_CODES)
+    entry = core.FastPathFunction(
+        function, function.__name__, CORE_CALLS.index(function.__name__), Backend, OP_CODES
+    )
     return cast(F, update_wrapper(entry, function))

@@ -1,16 +1,16 @@
 """Python and NumPy scalars, which every rank combines from all ranks' values."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce as fold_left
 from typing import Any
 
 import numpy as np
 
 from collectives.comm._base.dtypes import ReduceOp, checked_op, dtype_of
 from collectives.comm._base.errors import UsageError
-from collectives.comm._base.reduce import fold
+from collectives.comm._base.reduce import reduce_into
 
 
 def is_scalar(value: object) -> bool:
@@ -42,7 +42,7 @@ def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:
             return math.nan
         best = min(values) if op is ReduceOp.MIN else max(values)
         return best if all(isinstance(value, bool) for value in values) else kind(best)
-    total = fold_left(operator.mul if op is ReduceOp.PROD else operator.add, map(kind, values))
+    total = functools.reduce(operator.mul if op is ReduceOp.PROD else operator.add, map(kind, values))
     return total / len(values) if op is ReduceOp.MEAN else total
 
 
@@ -53,5 +53,5 @@ def _reduce_numpy(values: Sequence[Any], op: ReduceOp) -> Any:
     elif dtype.kind == "bool" and op in (ReduceOp.SUM, ReduceOp.PROD):
         dtype = dtype_of(np.dtype(np.int64))
     inputs = [np.array([value], dtype.numpy) for value in values]
-    fold(inputs[0], inputs, dtype, op, len(values) if op is ReduceOp.MEAN else 1)
+    reduce_into(inputs[0], inputs, dtype, op, len(values) if op is ReduceOp.MEAN else 1)
     return inputs[0][0]

@@ -10,7 +10,7 @@ from collectives.comm._base.dtypes import DTYPES, DType, dtype_of
 from collectives.comm._base.errors import UsageError
 from collectives.comm._group.agreement import DTYPE, SHAPE
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from .header import MOST_DIMENSIONS
@@ -34,7 +34,7 @@ def _resolve(dtype: Any) -> DType:
         raise UsageError(f"dtype must be a NumPy or torch dtype, not {dtype!r}") from error
 
 
-def _shared_zeros(comm: Communicator, calls: Calls, shape: Any, dtype: Any) -> Job:
+def _shared_zeros(comm: Communicator, queue: WorkQueue, shape: Any, dtype: Any) -> WorkItem:
     for_torch = type(dtype).__module__ == "torch"
     if for_torch:
         from collectives._arrays import torch as adapter
@@ -44,9 +44,9 @@ def _shared_zeros(comm: Communicator, calls: Calls, shape: Any, dtype: Any) -> J
     if len(lengths) > MOST_DIMENSIONS or nbytes >= 1 << 47:
         raise UsageError(f"no array can have the shape {lengths}")
 
-    def run(notes: list[bytes]) -> Any:
+    def run(piggybacks: list[bytes]) -> Any:
         memory = comm._shared_bytes(nbytes) if isinstance(comm, Backend) else None
         array = np.zeros(lengths, ours.numpy) if memory is None else memory.view(ours.numpy).reshape(lengths)
         return adapter.from_array(array) if for_torch else array
 
-    return Job({DTYPE: ours.name, SHAPE: lengths}, run)
+    return WorkItem({DTYPE: ours.name, SHAPE: lengths}, run)

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from collectives.comm._base.errors import name_ranks
 from collectives.comm._engines.shared_memory import SWITCHED_OFF
-from collectives.comm._system.rank_info import Member, cores_per_rank, is_crowded
-from collectives.topology._units import size as spell_bytes
+from collectives.comm._system.rank_info import RankInfo, cores_per_rank, is_oversubscribed
+from collectives.topology._units import size as format_bytes
 
 from .records import SMALL_BYTES, Facts, Record
-from .report import Report, spell_rate, spell_seconds
+from .report import Report, format_rate, format_seconds
 
 K = TypeVar("K", bound=Hashable)
 
@@ -71,8 +71,8 @@ def _straggler(report: Report) -> Iterator[str]:
             ("are stragglers", "they", "their") if late[1:] else ("is a straggler", "it", "its")
         )
         yield (
-            f"{_who(late)} {subject}: other ranks waited up to {spell_seconds(waited)} of the block's "
-            f"{spell_seconds(report.seconds)}, while {it} waited {spell_seconds(own)}. Look at {its} work "
+            f"{_who(late)} {subject}: other ranks waited up to {format_seconds(waited)} of the block's "
+            f"{format_seconds(report.seconds)}, while {it} waited {format_seconds(own)}. Look at {its} work "
             "between operations (loading, logging, larger batches), or move some to the others with shares=."
         )
 
@@ -89,8 +89,8 @@ def _small_calls(report: Report) -> Iterator[str]:
     for call, (count, seconds) in sorted(worst.items()):
         if count >= _REPEATS and seconds >= _REPEAT_SHARE * report.seconds:
             yield (
-                f"{count:,} small {call} calls (up to {spell_bytes(SMALL_BYTES)}) each came straight after "
-                f"another, and took {spell_seconds(seconds)}. If they do not depend on each other, fuse "
+                f"{count:,} small {call} calls (up to {format_bytes(SMALL_BYTES)}) each came straight after "
+                f"another, and took {format_seconds(seconds)}. If they do not depend on each other, fuse "
                 f"them. {_FUSING.get(call, _JOIN)}."
             )
 
@@ -107,7 +107,8 @@ def _strided(report: Report) -> Iterator[str]:
         calls = sorted({key.operation for each in found for key, t in each.totals.items() if t.strided_calls})
         yield (
             f"Strided or byte-swapped tensors were copied for {', '.join(calls)} on {_who(found)}: up to "
-            f"{spell_bytes(worst.total('strided_bytes'))} in {spell_seconds(worst.total('strided_seconds'))} "
+            f"{format_bytes(worst.total('strided_bytes'))} in "
+            f"{format_seconds(worst.total('strided_seconds'))} "
             "per rank. Keep them contiguous, in C order, and they are used where they lie."
         )
 
@@ -122,9 +123,9 @@ def _staging(report: Report) -> Iterator[str]:
         )
         yield (
             f"GPU tensors were staged through host memory on {_who(found)}: up to "
-            f"{spell_bytes(worst.total('to_host_bytes'))} to the host and "
-            f"{spell_bytes(worst.total('to_device_bytes'))} to the device, in "
-            f"{spell_seconds(worst.total('staging_seconds'))} per rank. {remedy}."
+            f"{format_bytes(worst.total('to_host_bytes'))} to the host and "
+            f"{format_bytes(worst.total('to_device_bytes'))} to the device, in "
+            f"{format_seconds(worst.total('staging_seconds'))} per rank. {remedy}."
         )
 
 
@@ -143,22 +144,22 @@ def _fast_path(report: Report) -> Iterator[str]:
 
 
 def _oversubscribed(report: Report) -> Iterator[str]:
-    crowded, threaded = [], []
+    oversubscribed, threaded = [], []
     for host, records in _grouped(report, lambda facts: facts.host if facts.cores else None).items():
-        members = [Member(each.rank, host, cores=each.facts.cores) for each in records]
+        members = [RankInfo(each.rank, host, cores=each.facts.cores) for each in records]
         shares = [(each, cores_per_rank(members, me)) for each, me in zip(records, members, strict=True)]
-        if short := [each for each, share in shares if is_crowded(share)]:
-            crowded.append((host, short))
+        if short := [each for each, share in shares if is_oversubscribed(share)]:
+            oversubscribed.append((host, short))
         elif sum(each.facts.compute_threads for each in records) > _count_cores(records):
             threaded.append((host, records))
 
     def where(hosts: list[tuple[str, list[Record]]]) -> str:
         return hosts[0][0] + (f" (and on {len(hosts) - 1} more hosts)" if len(hosts) > 1 else "")
 
-    if crowded:
-        records = crowded[0][1]
+    if oversubscribed:
+        records = oversubscribed[0][1]
         yield (
-            f"Cores are oversubscribed on {where(crowded)}: {len(records)} ranks take turns on "
+            f"Cores are oversubscribed on {where(oversubscribed)}: {len(records)} ranks take turns on "
             f"{_count_cores(records)} of them. Start fewer ranks, or have the launcher give them more cores."
         )
     if threaded:
@@ -198,7 +199,7 @@ def _far_from_gpu(report: Report) -> Iterator[str]:
 def _bandwidth(report: Report) -> Iterator[str]:
     """Each rank's best call counts, so that a passing disturbance does not. Then the slowest rank's does,
     since others, such as a broadcast's root, may be done early."""
-    slow, crowded = [], any(_oversubscribed(report))
+    slow, oversubscribed = [], any(_oversubscribed(report))
     for record in report.records:
         calls: Counter[str] = Counter()
         best: dict[str, tuple[float, float, int, str]] = {}
@@ -209,16 +210,18 @@ def _bandwidth(report: Report) -> Iterator[str]:
                 found = ratio, totals.best_seconds, totals.best_bytes, key.communicator
                 best[name] = min(found, best.get(name, found))
         links = record.facts.links
-        if links and not (crowded and links == "one host"):  # that is the cause, and has its own advice
+        if links and not (
+            oversubscribed and links == "one host"
+        ):  # that is the cause, and has its own advice
             slow += [(*best[name], name, links) for name in best if calls[name] >= _PLANNED_CALLS]
     if slow and max(slow)[0] >= _SLOWDOWN:
         ratio, seconds, nbytes, communicator, name, links = max(slow)
         if links == "network" and communicator.endswith("host"):
             links = "one host"
         yield (
-            f"Bandwidth is far below the plan's: at best, {name} moved {spell_bytes(nbytes)} at "
-            f"{spell_rate(nbytes, seconds)} GB/s, where the plan predicts "
-            f"{spell_rate(nbytes, seconds / ratio)} GB/s. {_PREDICTIONS[links]}."
+            f"Bandwidth is far below the plan's: at best, {name} moved {format_bytes(nbytes)} at "
+            f"{format_rate(nbytes, seconds)} GB/s, where the plan predicts "
+            f"{format_rate(nbytes, seconds / ratio)} GB/s. {_PREDICTIONS[links]}."
         )
 
 

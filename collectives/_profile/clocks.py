@@ -27,12 +27,12 @@ class Clock(NamedTuple):
         return reading - self.offset - self.drift * (reading - self.origin)
 
 
-def take_readings(share: Callable[[bytes], object]) -> Readings:
+def take_readings(all_gather: Callable[[bytes], object]) -> Readings:
     """Collective."""
     readings = []
     for _ in range(_ROUNDS):
         entered = perf_counter()
-        share(b"")
+        all_gather(b"")
         readings.append((entered, perf_counter()))
     return readings
 

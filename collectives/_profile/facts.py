@@ -30,13 +30,13 @@ def facts_of(comm: Communicator, cpu_at_start: tuple[float, float]) -> Facts:
     sharing_error = getattr(comm, "_sharing_error", None)
     gpu = own_gpu(comm.device)
     return Facts(
-        host=comm._members[comm.rank].host,
+        host=comm._rank_infos[comm.rank].host,
         device=comm.device,
         backend=comm.backend,
         cores=usable_cores() if is_process else frozenset(),
         compute_threads=_compute_threads() if has_busy_threads and comm.local_size > 1 else 1,
         sharing_error=sharing_error and str(sharing_error),
-        fast_path_off=any(each._calls.shortcut and not each._shortcut for each in (comm, comm.host)),
+        fast_path_off=any(each._queue.fast_path and not each._fast_path for each in (comm, comm.host)),
         gpu_cores=frozenset(gpu.cpu_affinity if gpu else ()),
         gpu_numa=gpu.numa_node if gpu else None,
         links=_links(comm),

@@ -8,13 +8,13 @@ from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from collectives._operations.runner import calls_of
+from collectives._operations.runner import queue_of
 from collectives.comm._base.arguments import checked_int
 from collectives.comm._base.counters import Listener
 from collectives.comm._base.errors import UsageError
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Job
-from collectives.comm._runtime.endpoint import Presence
+from collectives.comm._group.work_queue import WorkItem
+from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm.protocol import Communicator
 
 from .advice import advise
@@ -58,7 +58,7 @@ class Profile:
     """After its block, every rank holds all ranks' records, and no method is collective."""
 
     def __init__(self, comm: Communicator, max_events: int | None) -> None:
-        self._comm, self._calls, self._max_events = comm, calls_of(comm, "profile"), max_events
+        self._comm, self._queue, self._max_events = comm, queue_of(comm, "profile"), max_events
         self._recorder: Recorder | None = None
         self._report: Report | None = None
         self._held: list[Segment] = []
@@ -74,27 +74,27 @@ class Profile:
             if limit is None:
                 limit = max(min(_RANK_EVENTS, _JOB_EVENTS // self._comm.size), _FEWEST_EVENTS)
             recorder = Recorder(checked_int("max_events", limit, 0, 1 << 31))
-            return lambda: (recorder, take_readings(self._calls._meeting.share))
+            return lambda: (recorder, take_readings(self._queue._control.all_gather))
 
         self._recorder, self._before = self._together("entering", begin)
         self._recording = True
-        self._hold_shortcuts()
+        self._hold_fast_paths()
         self._cpu, self._start = cpu_times(), perf_counter()
-        self._listener = Listener(self._recorder.add, self._hold_shortcuts)
-        self._calls.ledger.listen(self._listener)
+        self._listener = Listener(self._recorder.add, self._hold_fast_paths)
+        self._queue.counters.listen(self._listener)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         comm = self._comm
-        presence = comm._presence if isinstance(comm, Backend) else None
-        gathers = error is None and not (presence and (presence.closed or presence.failure))
+        endpoint = comm._endpoint if isinstance(comm, Backend) else None
+        gathers = error is None and not (endpoint and (endpoint.closed or endpoint.failure))
         try:
             if gathers:
-                self._calls.drain()
+                self._queue.drain()
                 if isinstance(comm, Backend):
-                    comm.host._calls.drain()
+                    comm.host._queue.drain()
         finally:
             record = self._stop()
             self._report = Report(comm.size, [record], [Clock()])
@@ -104,21 +104,25 @@ class Profile:
     def _together(self, side: str, prepare: Callable[[], Callable[[], T]]) -> T:
         """Run what `prepare` returns, as a checked collective that `stats` leaves out."""
 
-        def job() -> Job:
+        def item() -> WorkItem:
             run = prepare()
-            return Job({"entering or leaving the block": side}, lambda notes: run())
+            return WorkItem({"entering or leaving the block": side}, lambda piggybacks: run())
 
-        result: T = self._calls.run("profile", job)
-        self._calls.ledger.forget("profile")
+        result: T = self._queue.run("profile", item)
+        self._queue.counters.forget("profile")
         return result
 
-    def _hold_shortcuts(self) -> None:
-        """The C entry points record nothing. The rank's station knows every segment that they work in."""
+    def _hold_fast_paths(self) -> None:
+        """The fast path records nothing. The rank's progress engine knows every segment that it works in."""
         if not isinstance(self._comm, Backend):
             return
-        station = self._comm._presence.station
-        with station.lock:
-            segments = [line.segment for line in station.lines if isinstance(line, Presence) and line.segment]
+        progress = self._comm._endpoint.progress
+        with progress.lock:
+            segments = [
+                endpoint.segment
+                for endpoint in progress.endpoints
+                if isinstance(endpoint, Endpoint) and endpoint.segment
+            ]
         with self._lock:
             if self._recording:
                 self._hold_only(segments)
@@ -133,7 +137,7 @@ class Profile:
 
     def _stop(self) -> Record:
         assert self._recorder
-        self._calls.ledger.stop_listening(self._listener)
+        self._queue.counters.stop_listening(self._listener)
         end = perf_counter()
         with self._lock:
             self._recording = False
@@ -141,8 +145,8 @@ class Profile:
         return self._recorder.finish(self._comm.rank, facts_of(self._comm, self._cpu), self._start, end)
 
     def _gather(self, record: Record) -> Report:
-        share = self._calls._meeting.share
-        blobs = share(pickle.dumps((record, self._before, take_readings(share))))
+        all_gather = self._queue._control.all_gather
+        blobs = all_gather(pickle.dumps((record, self._before, take_readings(all_gather))))
         records, before, after = zip(*map(pickle.loads, blobs), strict=True)
         return Report(len(records), records, align([each.facts.host for each in records], before, after))
 

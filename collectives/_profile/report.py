@@ -30,11 +30,11 @@ class Report:
         return max(ends) - self.start
 
 
-def spell_seconds(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     """A difference of two readings may come out a little below zero."""
     return _units.time(round(max(seconds, 0), 8))
 
 
-def spell_rate(nbytes: float, seconds: float) -> str:
+def format_rate(nbytes: float, seconds: float) -> str:
     """In GB/s."""
     return _units.figure(nbytes / seconds / 1e9)

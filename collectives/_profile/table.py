@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from collectives.topology._units import size as spell_bytes
+from collectives.topology._units import size as format_bytes
 
 from .records import Key, Record, Totals
-from .report import Report, spell_rate, spell_seconds
+from .report import Report, format_rate, format_seconds
 
 _MOST_RANKS = 16
 _TEXT_WIDTH = 80
@@ -24,7 +24,7 @@ _NOTHING = "-"
 
 
 def render(report: Report, advice: Sequence[str]) -> str:
-    title = f"Profile of {report.size} rank{'s' * (report.size > 1)} over {spell_seconds(report.seconds)}"
+    title = f"Profile of {report.size} rank{'s' * (report.size > 1)} over {format_seconds(report.seconds)}"
     if not report.complete:
         title += f" (rank {report.records[0].rank} only: the records could not be gathered)"
     rows: dict[Key, list[Totals]] = {}
@@ -60,17 +60,17 @@ def _operation_row(key: Key, ranks: list[Totals], size: int) -> dict[str, str]:
         "operation": key.operation,
         "on": "" if key.communicator == "comm" else key.communicator,
         "ranks": "" if len(ranks) == size else str(len(ranks)),
-        "size": _span(spell_bytes(smallest), spell_bytes(largest)) if largest else _NOTHING,
+        "size": _span(format_bytes(smallest), format_bytes(largest)) if largest else _NOTHING,
         "path": key.path or _NOTHING,
         "algorithm": key.algorithm or _NOTHING,
         "calls": _span(f"{min(t.calls for t in ranks):,}", f"{max(t.calls for t in ranks):,}"),
         "failed": f"{failures:,}" if failures else "",
-        "bytes": spell_bytes(nbytes) if nbytes else _NOTHING,
-        "waiting": spell_seconds(fmean(t.waiting for t in ranks)),
-        "moving": spell_seconds(moving),
-        "copying": spell_seconds(copying) if copying else "",
-        "staged": spell_bytes(staged) if staged else "",
-        "GB/s": spell_rate(nbytes, moving) if has_rate else "",
+        "bytes": format_bytes(nbytes) if nbytes else _NOTHING,
+        "waiting": format_seconds(fmean(t.waiting for t in ranks)),
+        "moving": format_seconds(moving),
+        "copying": format_seconds(copying) if copying else "",
+        "staged": format_bytes(staged) if staged else "",
+        "GB/s": format_rate(nbytes, moving) if has_rate else "",
     }
 
 
@@ -96,11 +96,11 @@ def _rank_row(record: Record) -> dict[str, str]:
         "host": record.facts.host,
         "device": record.facts.device,
         "calls": f"{record.total('calls'):,}",
-        "bytes": spell_bytes(record.total("bytes")),
-        "waiting": spell_seconds(record.total("waiting")),
-        "moving": spell_seconds(record.total("moving")),
-        "copying": spell_seconds(copying) if copying else "",
-        "other work": spell_seconds(record.end - record.start - record.total("seconds")),
+        "bytes": format_bytes(record.total("bytes")),
+        "waiting": format_seconds(record.total("waiting")),
+        "moving": format_seconds(record.total("moving")),
+        "copying": format_seconds(copying) if copying else "",
+        "other work": format_seconds(record.end - record.start - record.total("seconds")),
     }
 
 

@@ -15,7 +15,7 @@ from collectives._operations.runner import collective
 from collectives.comm._base.device import Device
 from collectives.comm._base.errors import UsageError
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 _SECONDS = 0.25
@@ -49,14 +49,16 @@ def balance(
     return [capacity / total for capacity in capacities]
 
 
-def _agree(comm: Communicator, calls: Calls, by: Any, work: Any) -> Job:
+def _agree(comm: Communicator, queue: WorkQueue, by: Any, work: Any) -> WorkItem:
     if not isinstance(by, str) or by not in ("speed", "memory"):
         raise UsageError(f'by must be "speed" or "memory", not {by!r}')
     if work is not None and not callable(work):
         raise UsageError(f"work must be a function that takes no arguments, not {work!r}")
     if work is not None and by != "speed":
         raise UsageError('work is only for by="speed"')
-    return Job({"by": by, "the work": "the default" if work is None else "its own"}, lambda notes: None)
+    return WorkItem(
+        {"by": by, "the work": "the default" if work is None else "its own"}, lambda piggybacks: None
+    )
 
 
 def _multiplication(device: str) -> tuple[Callable[[], object], int]:
@@ -78,12 +80,12 @@ def _multiplication(device: str) -> tuple[Callable[[], object], int]:
 
 def _calls_per_second(work: Callable[[], object], device: str) -> float:
     """Ranks that share a core slow each other here as they will in training."""
-    start, calls = perf_counter(), 0
-    while not calls or perf_counter() - start < _SECONDS:
+    start, queue = perf_counter(), 0
+    while not queue or perf_counter() - start < _SECONDS:
         work()
         _wait_for(device)
-        calls += 1
-    return calls / (perf_counter() - start)
+        queue += 1
+    return queue / (perf_counter() - start)
 
 
 def _wait_for(device: str) -> None:

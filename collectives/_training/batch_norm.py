@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from collectives._dynamo import shield
 from collectives._operations.copies import all_gather
-from collectives._operations.runner import calls_of, refuse
+from collectives._operations.runner import queue_of, refuse
 from collectives.comm._base.errors import MismatchError, UsageError
 from collectives.comm.protocol import Communicator
 
@@ -53,7 +53,7 @@ class SyncBatchNorm(_BatchNorm):
     """
 
     def __init__(self, comm: Communicator, num_features: int, *args: Any, **options: Any) -> None:
-        calls_of(comm, _CALL)
+        queue_of(comm, _CALL)
         super().__init__(num_features, *args, **options)
         self._link = _Link(comm)
 
@@ -63,7 +63,7 @@ class SyncBatchNorm(_BatchNorm):
 
         Parameters, buffers, hooks and `state_dict` keys stay as they are. It does not communicate.
         """
-        calls_of(comm, f"{_CALL}.convert")
+        queue_of(comm, f"{_CALL}.convert")
         if not isinstance(model, nn.Module):
             raise UsageError(f"{_CALL}.convert: model must be a torch.nn.Module, not {type(model).__name__}")
         layers: dict[str, Any] = {name: each for name, each in model.named_modules() if is_batch_norm(each)}

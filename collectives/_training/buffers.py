@@ -6,7 +6,7 @@ from collectives._arrays import wrap
 from collectives._operations.copies import broadcast
 from collectives._operations.objects import all_gather_object
 from collectives.comm._base.errors import MismatchError, UsageError
-from collectives.comm._group.agreement import Terms
+from collectives.comm._group.agreement import Signature
 from collectives.comm.protocol import Communicator
 
 from .batch_norm import is_batch_norm
@@ -26,7 +26,7 @@ class Buffers:
         }
         self._statistics = {name for name, (layer, _) in self._places.items() if is_batch_norm(layer)}
 
-    def terms(self) -> Terms:
+    def signature(self) -> Signature:
         """Checks that they can be sent."""
         found = self._current()
         for name, buffer in found.items():

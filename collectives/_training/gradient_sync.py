@@ -20,16 +20,25 @@ from torch import Tensor
 from collectives._dynamo import shield
 from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
-from collectives._operations.runner import calls_of, collective, refuse_in_background
+from collectives._operations.runner import collective, queue_of, refuse_in_background
 from collectives._operations.shared import shared_zeros
 from collectives.comm._base.arguments import checked_int
 from collectives.comm._base.errors import DistributedError, MismatchError, UsageError
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Calls, Job, named
+from collectives.comm._group.work_queue import WorkItem, WorkQueue, named
 from collectives.comm.protocol import Communicator
 
 from .buckets import Bucket, group
-from .gradients import ABSENT, DENSE, average, average_in_place, kinds_in, kinds_of_result, presence, reducer
+from .gradients import (
+    ABSENT,
+    DENSE,
+    average,
+    average_in_place,
+    gradient_kinds,
+    kinds_in,
+    kinds_of_result,
+    reducer,
+)
 from .hosts import ByHost
 from .model import Model, changed_error
 from .overlap import CALL, Overlap
@@ -84,7 +93,7 @@ class GradientSync:
         self._watch = Watch(self._model)
         self._hook((p, self._watch.hook) for p in self._model.parameters if p.requires_grad)
         self._replicas = Replicas(private, self._model.names, self._model.parameters)
-        self._users_calls = calls_of(comm)
+        self._users_queue = queue_of(comm)
         self._backward_calls = 0  # on the user's communicator, when the block began
         if comm.rank == 0 and comm.size > 1:
             _warn(self._model.norms.per_rank_warning())
@@ -128,7 +137,7 @@ class GradientSync:
         if self._amount:
             raise UsageError(f"{CALL}: its blocks cannot be nested")
         self._watch.begin()
-        self._backward_calls = self._users_calls.backward_calls
+        self._backward_calls = self._users_queue.backward_calls
         if self._overlap:
             self._overlap.begin(amount)
         self._amount = amount
@@ -183,7 +192,7 @@ class GradientSync:
         self._watch.check_once_each()
         if self._comm.size > 1:
             model.norms.check_torchs_layers()
-        kinds = presence(model.names, gradients, averaged)
+        kinds = gradient_kinds(model.names, gradients, averaged)
         if self._overlap:
             kinds = self._with_buckets(self._overlap, kinds)
         if averaged and (suspects := self._watch.suspects(kinds)):
@@ -235,7 +244,7 @@ class GradientSync:
                 f"buffer {changed[0]} differed between ranks, and now has the values of rank "
                 f"{scaling.first_rank}. If it follows the data, results depend on the number of ranks"
             )
-        if scaling.uneven and self._users_calls.backward_calls > self._backward_calls:
+        if scaling.uneven and self._users_queue.backward_calls > self._backward_calls:
             doubts.append(f"the ranks are weighted unequally, but a differentiable call has {ALREADY_MIXED}")
         return doubts
 
@@ -294,13 +303,13 @@ def _suits_a_bucket(parameter: Tensor) -> bool:
 
 def _agree(
     comm: Communicator,
-    calls: Calls,
+    queue: WorkQueue,
     module: Any,
     overlap: Any,
     bucket_bytes: Any,
     compress: Any,
     buffers: Any,
-) -> Job:
+) -> WorkItem:
     if overlap is not None and not isinstance(overlap, bool):
         raise UsageError(f"overlap must be True, False or None, not {overlap!r}")
     if compress not in (None, "bfloat16"):
@@ -309,5 +318,12 @@ def _agree(
         raise UsageError(f"broadcast_buffers must be True or False, not {buffers!r}")
     limit = None if bucket_bytes is None else checked_int("bucket_bytes", bucket_bytes, 1)
     model = Model(module, buffers)
-    terms = {"overlap": overlap, "bucket_bytes": limit, "compress": compress, "broadcast_buffers": buffers}
-    return Job(terms | model.terms, lambda notes: (model, any(notes)), b"gpu" if model.on_gpu else b"")
+    signature = {
+        "overlap": overlap,
+        "bucket_bytes": limit,
+        "compress": compress,
+        "broadcast_buffers": buffers,
+    }
+    return WorkItem(
+        signature | model.signature, lambda notes: (model, any(notes)), b"gpu" if model.on_gpu else b""
+    )

@@ -13,7 +13,7 @@ from collectives._dynamo import shield
 from collectives._operations.reductions import all_reduce
 from collectives._operations.runner import collective
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from .batch_norm import mixes_gradients
@@ -44,18 +44,20 @@ def average_gradients(
     With `weight`, it becomes sum(weight * grad) / sum(weight); with `count`, sum(grad) / sum(count).
     A gradient that some ranks lack counts as zero, and one that all lack stays None.
     """
-    ordered, notes = collective(_CALL, False, _agree, comm, parameters, weight, count)
-    scaling = scaling_of(_CALL, notes, comm.rank)
-    average_in_place(comm, reducer(comm), ordered, kinds_of_result(kinds_in(notes)), scaling)
+    ordered, piggybacks = collective(_CALL, False, _agree, comm, parameters, weight, count)
+    scaling = scaling_of(_CALL, piggybacks, comm.rank)
+    average_in_place(comm, reducer(comm), ordered, kinds_of_result(kinds_in(piggybacks)), scaling)
 
 
-def _agree(comm: Communicator, calls: Calls, parameters: Any, weight: Any, count: Any) -> Job:
+def _agree(comm: Communicator, queue: WorkQueue, parameters: Any, weight: Any, count: Any) -> WorkItem:
     named = _named(parameters)
     amount = pack_amount(weight, count, mixes_gradients(comm, parameters, named.values()))
     names = in_fusing_order(named)
     ordered = [named[name] for name in names]
-    note = amount + presence(names, [p.grad for p in ordered], comm.size > 1 or is_count(amount))
-    return Job({f"parameter {name}": describe(p) for name, p in named.items()}, lambda n: (ordered, n), note)
+    piggyback = amount + gradient_kinds(names, [p.grad for p in ordered], comm.size > 1 or is_count(amount))
+    return WorkItem(
+        {f"parameter {name}": describe(p) for name, p in named.items()}, lambda n: (ordered, n), piggyback
+    )
 
 
 def _named(parameters: Any) -> dict[str, Tensor]:
@@ -86,8 +88,8 @@ def in_fusing_order(named: dict[str, Tensor]) -> list[str]:
     return sorted(named, key=lambda name: (str(named[name].dtype), named[name].numel()))
 
 
-def presence(names: Sequence[str], gradients: Gradients, averaged: bool) -> bytes:
-    """The rest of this rank's note: a byte for each gradient, which says what kind it is.
+def gradient_kinds(names: Sequence[str], gradients: Gradients, averaged: bool) -> bytes:
+    """The rest of this rank's piggyback: a byte for each gradient, which says what kind it is.
 
     `averaged` is false where the gradients will stay as they are.
     """
@@ -115,9 +117,9 @@ def _unusual_kind(name: str, gradient: Tensor, averaged: bool) -> int:
     return DENSE + gradient.sparse_dim()
 
 
-def kinds_in(notes: Sequence[bytes]) -> NDArray[np.uint8]:
+def kinds_in(piggybacks: Sequence[bytes]) -> NDArray[np.uint8]:
     """A row for each rank, and a column for each parameter."""
-    return np.frombuffer(b"".join(notes), np.uint8).reshape(len(notes), -1)[:, AMOUNT_BYTES:]
+    return np.frombuffer(b"".join(piggybacks), np.uint8).reshape(len(piggybacks), -1)[:, AMOUNT_BYTES:]
 
 
 def kinds_of_result(kinds: NDArray[np.uint8]) -> list[int]:

@@ -19,7 +19,7 @@ class ByHost:
         self._comm, self._compress = comm, compress
         self.leaders = comm.split(0 if comm.local_rank == 0 else None)
         self._hosts_alike = len(set(map(len, comm._hosts))) == 1
-        # Only a plan that folds in one step keeps bfloat16 on the wire; the others widen it.
+        # Only a plan that reduces in one step sends bfloat16 as it is; the others widen it.
         self._algorithm = "all_to_all" if compress and not on_gpu else None
 
     def __call__(self, tensors: Any, op: str) -> None:

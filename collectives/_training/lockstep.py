@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from collectives._operations.runner import collective, refuse
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 T = TypeVar("T")
@@ -34,9 +34,9 @@ def _steps(comm: Communicator, iterable: Iterable[Any], fill: Any) -> Iterator[A
         yield fill if item is _ENDED else item
 
 
-def _vote(comm: Communicator, calls: Calls, has_item: bool) -> Job:
-    def run(notes: list[bytes]) -> bool:
-        calls.ledger.took(calls.carry_path)
-        return any(notes)
+def _vote(comm: Communicator, queue: WorkQueue, has_item: bool) -> WorkItem:
+    def run(piggybacks: list[bytes]) -> bool:
+        queue.counters.took(queue.inline_path)
+        return any(piggybacks)
 
-    return Job({}, run, b"1" if has_item else b"")
+    return WorkItem({}, run, b"1" if has_item else b"")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from collectives._arrays import wrap
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Terms
+from collectives.comm._group.agreement import Signature
 
 from .buffers import Buffers
 from .gradients import in_fusing_order
@@ -34,7 +34,7 @@ class Model:
         self._places = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.on_gpu = any(parameter.device.type != "cpu" for parameter in self.parameters)
         self.buffers = Buffers(dict(module.named_modules()) if with_buffers else {})
-        self.terms = _terms(named) | self.buffers.terms()
+        self.signature = _signature(named) | self.buffers.signature()
         self._module = module
         self._note_structure()
 
@@ -94,10 +94,10 @@ def _check(named: dict[str, Tensor]) -> None:
             raise UsageError(f"parameter {name}: {error}") from None
 
 
-def _terms(named: dict[str, Tensor]) -> Terms:
+def _signature(named: dict[str, Tensor]) -> Signature:
     """All that decides how gradients are laid out in buckets. The kind of device may differ between ranks."""
     devices = list(dict.fromkeys(parameter.device for parameter in named.values()))
-    terms = {}
+    signature = {}
     for name, parameter in named.items():
         words = [describe(parameter)]
         if not parameter.requires_grad:
@@ -106,5 +106,5 @@ def _terms(named: dict[str, Tensor]) -> Terms:
             words.append(f"strides {dense_strides(parameter)}")
         if place := devices.index(parameter.device):
             words.append(f"on device {place + 1} of the model's {len(devices)}")
-        terms[f"parameter {name}"] = ", ".join(words)
-    return terms
+        signature[f"parameter {name}"] = ", ".join(words)
+    return signature

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
-from collectives._operations.runner import calls_of, refuse
+from collectives._operations.runner import queue_of, refuse
 from collectives.comm._backends.mpi.communicator import MPICommunicator
 from collectives.comm._base.errors import UsageError
 from collectives.comm.protocol import Communicator
@@ -42,7 +42,7 @@ class Overlap:
     def __init__(
         self, comm: Communicator, reduce: Reduce, parameters: Sequence[Tensor], buckets: list[Bucket]
     ) -> None:
-        self._comm, self._calls, self._reduce = comm, calls_of(comm), reduce
+        self._comm, self._queue, self._reduce = comm, queue_of(comm), reduce
         self._parameters, self._buckets = parameters, buckets
         self._streams = {device: SideStream(device) for device in {b.flat.device for b in buckets}}
         self._step: _Step | None = None
@@ -50,8 +50,8 @@ class Overlap:
         self._lock = Lock()  # autograd has a thread for each device
         senders = [comm, reduce.leaders] if isinstance(reduce, ByHost) else [comm]
         on_cpu = torch.device("cpu") in self._streams
-        self._wires: list[Any] = [
-            c._presence.wire for c in senders if on_cpu and isinstance(c, MPICommunicator)
+        self._transports: list[Any] = [
+            c._endpoint.transport for c in senders if on_cpu and isinstance(c, MPICommunicator)
         ]
         self.views = {index: view for bucket in buckets for index, view in bucket.views.items()}
 
@@ -72,15 +72,15 @@ class Overlap:
         )
 
     def begin(self, amount: bytes) -> None:
-        self._calls.drain()  # an abandoned step may still be using the buckets
+        self._queue.drain()  # an abandoned step may still be using the buckets
         step = _Step(self._buckets)
         self._switch_to(step)
         self._submit(step, self._weigh, step, amount)
 
     def _switch_to(self, step: _Step | None) -> _Step | None:
         """Returns the step that was under way."""
-        for wire in self._wires:
-            wire.shares_core = step is not None
+        for transport in self._transports:
+            transport.shares_core = step is not None
         (_under_way.add if step else _under_way.discard)(self)
         previous, self._step = self._step, step
         return previous
@@ -131,7 +131,7 @@ class Overlap:
             except BaseException as error:
                 step.error = error
 
-        self._calls.submit(run)
+        self._queue.submit(run)
 
     def taken(self) -> set[int]:
         return self._step.taken if self._step else set()
@@ -149,7 +149,7 @@ class Overlap:
                 if not self._take(step, index):
                     self.views[index].zero_()
             self._start_next(step)
-        self._calls.drain()
+        self._queue.drain()
         for stream in self._streams.values():
             stream.join()
         if step.error is None or step.scaling is None:  # they are all averaged, or none is

@@ -9,11 +9,11 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives._operations.runner import calls_of, collective
+from collectives._operations.runner import collective, queue_of
 from collectives.comm._base.arguments import checked_int
 from collectives.comm._base.buffer import even_counts
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Calls, Job, named
+from collectives.comm._group.work_queue import WorkItem, WorkQueue, named
 from collectives.comm.protocol import Communicator
 
 Shares = tuple[float, ...] | None
@@ -26,7 +26,7 @@ def shard(comm: Communicator, n: int, *, shares: Sequence[float] | None = None) 
     It does not communicate.
     """
     if not hasattr(comm, "rank"):
-        calls_of(comm, "shard")  # says what is wrong with it
+        queue_of(comm, "shard")  # says what is wrong with it
     try:
         return _part(checked_int("n", n, 0), _checked_shares(shares, comm.size), comm.rank, comm.size)
     except UsageError as error:
@@ -54,8 +54,8 @@ def batches(
 
 
 def _batches(
-    comm: Communicator, calls: Calls, n: Any, width: Any, seed: Any, drop_last: Any, shares: Any
-) -> Job:
+    comm: Communicator, queue: WorkQueue, n: Any, width: Any, seed: Any, drop_last: Any, shares: Any
+) -> WorkItem:
     n, width = checked_int("n", n, 0), checked_int("global_batch_size", width, 1)
     seed = None if seed is None else checked_int("seed", seed, 0)
     shares = _checked_shares(shares, comm.size)
@@ -67,8 +67,8 @@ def _batches(
     usual, last = (_part(length, shares, comm.rank, comm.size) for length in (min(width, n), rest))
     full = order[: whole * width].reshape(whole, min(width, n))[:, usual.start : usual.stop].copy()
     short = order[whole * width :][last.start : last.stop].copy() if rest and not drop_last else None
-    terms = {"n": n, "global_batch_size": width, "the seed": seed, "drop_last": bool(drop_last)}
-    return Job(terms | {"the shares": shares}, lambda notes: Batches(full, short))
+    signature = {"n": n, "global_batch_size": width, "the seed": seed, "drop_last": bool(drop_last)}
+    return WorkItem(signature | {"the shares": shares}, lambda piggybacks: Batches(full, short))
 
 
 class Batches(Sequence[Rows]):

@@ -10,8 +10,8 @@ from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
 from collectives.comm._base.arguments import checked_rank
 from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
-from collectives.comm._group.agreement import Terms
-from collectives.comm._group.work_queue import Calls, Job
+from collectives.comm._group.agreement import Signature
+from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
 from .state_target import Target
@@ -46,19 +46,21 @@ def broadcast_state(comm: Communicator, *objects: Any, root: int = 0) -> None:
         warnings.warn(f"{_CALL}: on rank {comm.rank}, {doubt}", UserWarning, stacklevel=2)
 
 
-def _agree_on_objects(comm: Communicator, calls: Calls, objects: Sequence[Any], root: Any) -> Job:
-    """The root's note has its parameters' shapes, which a rank with lazy layers needs to state its own."""
+def _agree_on_objects(comm: Communicator, queue: WorkQueue, objects: Sequence[Any], root: Any) -> WorkItem:
+    """The root piggybacks its parameters' shapes, which a rank with lazy layers needs to state its own."""
     root = checked_rank("root", root, comm.size)
     is_root, targets = comm.rank == root, _targets(objects)
     states = [_pack(target) if is_root else None for target in targets]
 
-    def run(notes: list[bytes]) -> tuple[list[Target], list[Packed | None]]:
-        for target, layouts in zip(targets, pickle.loads(notes[root]), strict=True):
+    def run(piggybacks: list[bytes]) -> tuple[list[Target], list[Packed | None]]:
+        for target, layouts in zip(targets, pickle.loads(piggybacks[root]), strict=True):
             target.root_layouts = layouts
         return targets, states
 
-    note = pickle.dumps([target.layouts() for target in targets]) if is_root else b""
-    return Job({"the root": root, "the objects": ", ".join(target.title for target in targets)}, run, note)
+    piggyback = pickle.dumps([target.layouts() for target in targets]) if is_root else b""
+    return WorkItem(
+        {"the root": root, "the objects": ", ".join(target.title for target in targets)}, run, piggyback
+    )
 
 
 def _targets(objects: Sequence[Any]) -> list[Target]:
@@ -76,8 +78,8 @@ def _pack(target: Target) -> Packed:
         raise UsageError(f"the state of {target.title} cannot be sent: {error}") from error
 
 
-def _agree_on_parameters(comm: Communicator, calls: Calls, targets: Sequence[Target]) -> Job:
-    terms: Terms = {}
+def _agree_on_parameters(comm: Communicator, queue: WorkQueue, targets: Sequence[Target]) -> WorkItem:
+    signature: Signature = {}
     for target in targets:
-        terms |= {f"{subject} of {target.title}": value for subject, value in target.terms().items()}
-    return Job(terms, lambda notes: None)
+        signature |= {f"{subject} of {target.title}": value for subject, value in target.signature().items()}
+    return WorkItem(signature, lambda piggybacks: None)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Terms
+from collectives.comm._group.agreement import Signature
 
 #: A parameter's shape and strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
@@ -30,7 +30,7 @@ class Target:
         """On the root: those of its parameters, which become every rank's `root_layouts`."""
         return {}
 
-    def terms(self) -> Terms:
+    def signature(self) -> Signature:
         """What it cannot take from a state, and must already have."""
         return {}
 

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from collectives._arrays import wrap
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Terms
+from collectives.comm._group.agreement import Signature
 
 from .state_target import Layout, Target
 from .tensors import dense_strides, describe, overwrite, same_values
@@ -45,18 +45,18 @@ class TorchTarget(Target):
     def layouts(self) -> dict[str, Layout]:
         return {subject: (tuple(p.shape), dense_strides(p)) for subject, p in self.parameters.items()}
 
-    def terms(self) -> Terms:
-        terms = {}
+    def signature(self) -> Signature:
+        signature = {}
         for subject, parameter in self.parameters.items():
             if is_lazy(parameter):
                 shape, _ = self.root_layouts.get(subject, (["?"], None))
-                terms[subject] = describe(parameter, shape)
+                signature[subject] = describe(parameter, shape)
                 continue
             try:
-                terms[subject] = str(wrap(parameter))
+                signature[subject] = str(wrap(parameter))
             except UsageError as error:
                 raise UsageError(f"{subject} of {self.title}: {error}") from None
-        return terms
+        return signature
 
     def mode(self) -> AbstractContextManager[object]:
         """Tensors made in inference mode cannot be trained, so only an object that has some stays in it."""

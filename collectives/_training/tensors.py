@@ -8,7 +8,7 @@ from torch import Tensor
 
 from collectives._arrays import wrap
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import spell_tensor
+from collectives.comm._group.agreement import format_tensor
 
 SAMPLE = 1024  # the elements that a quick checksum reads
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
@@ -16,7 +16,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # b
 
 def describe(tensor: Tensor, shape: Sequence[object] | None = None) -> str:
     """`shape` stands in for that of a lazy layer's parameter, which has none yet."""
-    return spell_tensor(str(tensor.dtype).removeprefix("torch."), tensor.shape if shape is None else shape)
+    return format_tensor(str(tensor.dtype).removeprefix("torch."), tensor.shape if shape is None else shape)
 
 
 def is_dense(tensor: Tensor) -> bool:

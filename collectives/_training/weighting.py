@@ -49,11 +49,11 @@ def is_count(amount: bytes) -> bool:
     return amount[0] == _COUNT
 
 
-def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
-    kind, mine, _ = _AMOUNT.unpack_from(notes[rank])
-    if kind != _COUNT and mine and notes.count(notes[rank]) == len(notes):
+def scaling_of(call: str, piggybacks: Sequence[bytes], rank: int) -> Scaling:
+    kind, mine, _ = _AMOUNT.unpack_from(piggybacks[rank])
+    if kind != _COUNT and mine and piggybacks.count(piggybacks[rank]) == len(piggybacks):
         return MEAN
-    kinds, amounts, mixed = zip(*map(_AMOUNT.unpack_from, notes), strict=True)
+    kinds, amounts, mixed = zip(*map(_AMOUNT.unpack_from, piggybacks), strict=True)
     if len(set(kinds)) > 1:
         raise _mismatch(call, kinds)
     total = math.fsum(amounts)
@@ -61,9 +61,9 @@ def scaling_of(call: str, notes: Sequence[bytes], rank: int) -> Scaling:
     if not total:
         return Scaling(factor=0.0)
     if kind == _COUNT and any(mixed):  # a rank that counts nothing still holds part of the others' gradients
-        return Scaling(1.0, "mean", total / len(notes), first)
+        return Scaling(1.0, "mean", total / len(piggybacks), first)
     if kind == _COUNT:
-        return Scaling(float(mine > 0), "mean", total / len(notes), first, 0 in amounts)
+        return Scaling(float(mine > 0), "mean", total / len(piggybacks), first, 0 in amounts)
     if len(set(amounts)) == 1:
         return MEAN
     if any(mixed):

@@ -8,30 +8,30 @@ from torch import Tensor
 
 from collectives._operations import runner
 from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import DTYPE, SHAPE, Terms, spell_tensor
+from collectives.comm._group.agreement import DTYPE, SHAPE, Signature, format_tensor
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Job
+from collectives.comm._group.work_queue import WorkItem
 
 
 def refuse(comm: Backend, call: str, problem: str) -> NoReturn:
     runner.refuse(call, comm, UsageError(problem))
 
 
-def agree(comm: Backend, call: str, terms: Terms, note: Any = None) -> list[Any]:
-    """Collective: settle what the operations underneath cannot see. Returns every rank's `note`."""
-    notes = comm._calls.run(call, Job, terms, list, marshal.dumps(note))
-    return [marshal.loads(note) for note in notes]
+def agree(comm: Backend, call: str, signature: Signature, piggyback: Any = None) -> list[Any]:
+    """Collective: settle what the operations underneath cannot see. Returns every rank's `piggyback`."""
+    piggybacks = comm._queue.run(call, WorkItem, signature, list, marshal.dumps(piggyback))
+    return [marshal.loads(piggyback) for piggyback in piggybacks]
 
 
 def dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def spell(x: Tensor) -> str:
-    return spell_tensor(dtype_name(x), x.shape)
+def format_torch_tensor(x: Tensor) -> str:
+    return format_tensor(dtype_name(x), x.shape)
 
 
-def terms_of(x: Tensor) -> Terms:
+def signature_of(x: Tensor) -> Signature:
     return {DTYPE: dtype_name(x), SHAPE: tuple(x.shape)}
 
 
@@ -47,8 +47,12 @@ def only(comm: Backend, call: str, tensors: Tensor | Sequence[Tensor]) -> Tensor
 def check_fit(comm: Backend, call: str, name: str, whole: Tensor, part: Tensor, times: int = 1) -> None:
     """As in torch, a rank's own input and output need only agree in dtype and number of elements."""
     if whole.dtype != part.dtype or whole.numel() != times * part.numel():
-        wanted = f"{times} × {spell(part)}" if times > 1 else spell(part)
-        refuse(comm, call, f"{name} is {spell(whole)}, but must have the dtype and size of {wanted}")
+        wanted = f"{times} × {format_torch_tensor(part)}" if times > 1 else format_torch_tensor(part)
+        refuse(
+            comm,
+            call,
+            f"{name} is {format_torch_tensor(whole)}, but must have the dtype and size of {wanted}",
+        )
 
 
 def check_list(comm: Backend, call: str, name: str, tensors: Sequence[Tensor], like: Tensor) -> None:
@@ -57,7 +61,9 @@ def check_list(comm: Backend, call: str, name: str, tensors: Sequence[Tensor], l
         refuse(comm, call, f"{name} must hold a tensor for each of the {comm.size} ranks, not {len(tensors)}")
     for rank, tensor in enumerate(tensors):
         if tensor.dtype != like.dtype:
-            refuse(comm, call, f"{name}[{rank}] is {spell(tensor)}, but must be {dtype_name(like)}")
+            refuse(
+                comm, call, f"{name}[{rank}] is {format_torch_tensor(tensor)}, but must be {dtype_name(like)}"
+            )
 
 
 def check_pairs(comm: Backend, call: str, outputs: Sequence[object], inputs: Sequence[object]) -> None:

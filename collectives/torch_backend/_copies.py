@@ -11,7 +11,17 @@ from collectives.comm._base.errors import MismatchError
 from collectives.comm._group.agreement import DTYPE
 from collectives.comm._group.communicator import Backend
 
-from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, spell, terms_of
+from ._checks import (
+    agree,
+    check_fit,
+    check_list,
+    check_pairs,
+    dtype_name,
+    format_torch_tensor,
+    only,
+    refuse,
+    signature_of,
+)
 
 
 def _fill(outs: Sequence[Tensor], parts: Iterable[Tensor]) -> None:
@@ -91,7 +101,7 @@ def scatter(comm: Backend, outs: Sequence[Tensor], parts: Sequence[Tensor], root
     out = only(comm, "scatter", outs)
     if comm.rank == root:
         _check_at_root(comm, "scatter", parts, out)
-    agree(comm, "scatter", terms_of(out) | {"the root": root})
+    agree(comm, "scatter", signature_of(out) | {"the root": root})
     _fill([out], [cc.scatter(comm, _joined(parts) if comm.rank == root else None, root)])
 
 
@@ -114,7 +124,11 @@ def _split_sizes(comm: Backend, name: str, x: Tensor, splits: Sequence[int]) -> 
     rows = [int(count) for count in splits] or [len(x) // comm.size if x.ndim else 0] * comm.size
     if not x.ndim or len(rows) != comm.size or min(rows) < 0 or sum(rows) != len(x):
         how = f"as {rows}" if len(splits) else "equally"
-        refuse(comm, "all_to_all", f"the {name}, {spell(x)}, cannot be split {how} among {comm.size} ranks")
+        refuse(
+            comm,
+            "all_to_all",
+            f"the {name}, {format_torch_tensor(x)}, cannot be split {how} among {comm.size} ranks",
+        )
     return [count * prod(x.shape[1:]) for count in rows]
 
 
@@ -122,7 +136,11 @@ def all_to_all_single(
     comm: Backend, out: Tensor, x: Tensor, out_splits: Sequence[int], splits: Sequence[int]
 ) -> None:
     if out.dtype != x.dtype:
-        refuse(comm, "all_to_all", f"the output is {spell(out)}, but must be {dtype_name(x)} like the input")
+        refuse(
+            comm,
+            "all_to_all",
+            f"the output is {format_torch_tensor(out)}, but must be {dtype_name(x)} like the input",
+        )
     sent, expected = _split_sizes(comm, "input", x, splits), _split_sizes(comm, "output", out, out_splits)
     _fill([out], [_exchange(comm, x.data.reshape(-1), sent, expected)])
 

@@ -77,14 +77,14 @@ class Group(Identity):
         arguments = _awaited(list(args))
         with profiled(call, _listed(arguments)):
             if options.async_op and self._overlaps(tensors):
-                comm._presence.check(call)
+                comm._endpoint.check(call)
 
                 def later() -> None:
                     self._background_thread = threading.current_thread()
                     self._within(seconds, body, arguments)
 
-                return Background(tensors, comm._calls.submit, later)
-            if not comm._calls.idle:
+                return Background(tensors, comm._queue.submit, later)
+            if not comm._queue.idle:
                 comm.sync()
             self._within(seconds, body, arguments)
         return Finished(tensors)
@@ -101,7 +101,7 @@ class Group(Identity):
         return not (comm.local_size == comm.size and in_backward())
 
     def _within(self, seconds: float | None, body: Callable[..., object], args: Sequence[Any]) -> None:
-        rounds = self._comm._rounds
+        rounds = self._comm._control
         usual, rounds.timeout = rounds.timeout, seconds or rounds.timeout
         try:
             body(self._comm, *args)
@@ -232,14 +232,14 @@ class Group(Identity):
         if comm.rank not in ranks:
             return None
         given = None if timeout == dist.default_pg_timeout else seconds_of(timeout)
-        child = subgroup(comm, [int(rank) for rank in ranks], given or comm._presence.timeout)
+        child = subgroup(comm, [int(rank) for rank in ranks], given or comm._endpoint.timeout)
         return Group(child, PrefixStore(f"{name}/", self._store), True, name, group_desc or "undefined")
 
     split_group = new_group
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.sync()
-        self._comm._presence.timeout = self._comm._rounds.timeout = seconds_of(timeout)
+        self._comm._endpoint.timeout = self._comm._control.timeout = seconds_of(timeout)
 
     def shutdown(self) -> None:
         self._messages.close()
@@ -249,5 +249,5 @@ class Group(Identity):
             self._comm.sync()
 
     def abort(self) -> None:
-        self._comm._presence.fail(DistributedError("the process group was aborted"))
+        self._comm._endpoint.fail(DistributedError("the process group was aborted"))
         self.shutdown()

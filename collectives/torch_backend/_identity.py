@@ -40,7 +40,7 @@ class Identity(dist.ProcessGroup):
 
     @property
     def options(self) -> SimpleNamespace:
-        seconds = self._comm._presence.timeout
+        seconds = self._comm._endpoint.timeout
         return SimpleNamespace(_timeout=timedelta(seconds=seconds) if seconds else dist.default_pg_timeout)
 
     def get_group_store(self) -> Store:

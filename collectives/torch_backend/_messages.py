@@ -33,7 +33,7 @@ class Messages:
         self._lock = threading.RLock()
 
     def _checked(self, call: str, tensors: list[torch.Tensor], peer: int | None, tag: int) -> torch.Tensor:
-        self._comm._presence.check(call)
+        self._comm._endpoint.check(call)
         try:
             if len(tensors) != 1:
                 raise UsageError(f"expected one tensor, not {len(tensors)}")
@@ -72,11 +72,11 @@ class Messages:
 
     def poll(self, receive: "Receive") -> bool:
         """Whether it has ended. Each message that fits it goes to the oldest receive that it fits."""
-        presence = self._comm._presence
+        endpoint = self._comm._endpoint
         with self._lock:
             while not receive.ended:
-                with presence.station.lock:
-                    message = presence.mailbox.find(receive.source, receive.tag)
+                with endpoint.progress.lock:
+                    message = endpoint.matcher.find(receive.source, receive.tag)
                 if message is None:
                     return False
                 source, tag = message.envelope.source, message.envelope.tag
@@ -92,14 +92,14 @@ class Messages:
 
     def hopeless(self, receive: "Receive") -> bool:
         """Whether nothing more can arrive for it. A rank that only polls serves its peers here."""
-        presence = self._comm._presence
-        presence.station.progress()
+        endpoint = self._comm._endpoint
+        endpoint.progress.poll()
         senders = self._senders_to(receive)
-        gone = bool(senders) and all(rank in presence.goodbyes for rank in senders)
-        return gone or presence.closed or presence.failure is not None
+        gone = bool(senders) and all(rank in endpoint.close_notices for rank in senders)
+        return gone or endpoint.closed or endpoint.failure is not None
 
     def _senders_to(self, receive: "Receive") -> list[int]:
-        return [rank for rank in self._comm._presence.peers if receive.source in (None, rank)]
+        return [rank for rank in self._comm._endpoint.peers if receive.source in (None, rank)]
 
     def _end(self, receive: "Receive", error: BaseException | None) -> None:
         with self._lock:
@@ -111,17 +111,17 @@ class Messages:
         """If `seconds` pass, the receive stays posted. The communicator's own deadline is final."""
         if self.poll(receive):
             return
-        presence, source = self._comm._presence, receive.source
+        endpoint, source = self._comm._endpoint, receive.source
         what = f"recv from {'any rank' if source is None else f'rank {source}'} (tag {receive.tag})"
         senders = self._senders_to(receive)
         if not senders:
             problem = "this rank has sent itself no such message, so none can ever come"
             return self._end(receive, UsageError(f"{what}: {problem}"))
         try:
-            Wait(presence, what, seconds or presence.timeout, senders).until(lambda: self.poll(receive))
+            Wait(endpoint, what, seconds or endpoint.timeout, senders).until(lambda: self.poll(receive))
         except BaseException as error:
             if not (seconds and isinstance(error, CollectiveTimeoutError)):
-                presence.fail(error)
+                endpoint.fail(error)
                 self._end(receive, error)
             raise
 
@@ -131,7 +131,7 @@ class Messages:
             sender.shutdown()
         self._threads.clear()
         for receive in self._posted[:]:
-            if self._comm._presence.closed or not self.poll(receive):
+            if self._comm._endpoint.closed or not self.poll(receive):
                 self._end(receive, UsageError("recv: its process group has been destroyed"))
 
 

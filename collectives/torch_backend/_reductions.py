@@ -3,8 +3,8 @@
 Results are written through `.data`: torch's collectives bump no version, and FSDP relies on that.
 """
 
+import functools
 from collections.abc import Sequence
-from functools import reduce as fold
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 import collectives as cc
-from collectives.comm._group.agreement import Terms
+from collectives.comm._group.agreement import Signature
 from collectives.comm._group.communicator import Backend
 
-from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, terms_of
+from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, signature_of
 
 _OURS = {
     ReduceOp.SUM: "sum",
@@ -55,16 +55,16 @@ def _ours(op: Any, dtype: torch.dtype) -> str | None:
     return names.get(_kind(op))
 
 
-def _composed(comm: Backend, call: str, x: Tensor, op: Any, terms: Terms) -> Tensor:
+def _composed(comm: Backend, call: str, x: Tensor, op: Any, signature: Signature) -> Tensor:
     """A new tensor with the result of an op that we lack."""
     kind, inexact = _kind(op), _inexact(x.dtype)
     if kind == ReduceOp.PREMUL_SUM and inexact:
         factor = torch.as_tensor(_factor(op), dtype=torch.float64, device=x.device).detach().reshape(())
     elif inexact or not (kind in _BITWISE or (kind == ReduceOp.AVG and x.dtype is not torch.bool)):
         refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
-    agree(comm, call, terms_of(x) | {"the op": kind.name.lower()} | terms)
+    agree(comm, call, signature_of(x) | {"the op": kind.name.lower()} | signature)
     if kind in _BITWISE:
-        result: Tensor = fold(_BITWISE[kind], cc.all_gather(comm, x[None]))
+        result: Tensor = functools.reduce(_BITWISE[kind], cc.all_gather(comm, x[None]))
     elif kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
         total = cc.all_reduce(comm, x.to(torch.int64, copy=True))
         result = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
@@ -77,7 +77,7 @@ def _sum_sparse(comm: Backend, x: Tensor, op: Any) -> None:
     """DDP needs this for embeddings with sparse gradients."""
     if _kind(op) != ReduceOp.SUM:
         refuse(comm, "all_reduce", f"sparse tensors take only SUM, not {_kind(op).name}. Use to_dense()")
-    agree(comm, "all_reduce", {"the layout": f"sparse in {x.sparse_dim()} dimensions"} | terms_of(x))
+    agree(comm, "all_reduce", {"the layout": f"sparse in {x.sparse_dim()} dimensions"} | signature_of(x))
     with torch.no_grad():
         mine = x.coalesce()
         indices, values = cc.all_gather(comm, mine.indices().T), cc.all_gather(comm, mine.values())

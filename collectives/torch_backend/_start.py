@@ -12,7 +12,7 @@ import torch.distributed as dist
 from collectives._operations.runner import refuse
 from collectives.comm._base.errors import BackendUnavailableError, UsageError
 from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.progress import STATION
+from collectives.comm._runtime.progress import PROGRESS
 
 _CALL = "torch_backend.init"
 _OLDEST_TORCH = (2, 8)  # as in setup.cfg
@@ -83,7 +83,7 @@ def _set_variables(comm: Backend) -> None:
         "LOCAL_WORLD_SIZE": str(comm.local_size),
     }
     told = os.environ.get("WORLD_SIZE", "")
-    if STATION.job_size <= 1 and told.isdecimal() and int(told) > 1:
+    if PROGRESS.job_size <= 1 and told.isdecimal() and int(told) > 1:
         warnings.warn(
             f"collectives: WORLD_SIZE is {told}, but this process has not joined that job, and is rank 0 of "
             f"1 in torch.distributed. Start the job with `mpirun -n {told} python ...`",

@@ -10,7 +10,7 @@ from collectives.comm._backends.nccl.startup import Report
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import BackendUnavailableError, DistributedError, UsageError, name_ranks
 from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import Job, named
+from collectives.comm._group.work_queue import WorkItem, named
 from collectives.comm._system.inventory import default_device, require
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def seat_alone(comm: Backend, device: object) -> Backend:
         startup.make_current(chosen)
         for each in (comm, comm.host):
             each.device = str(chosen)
-            each._members = [member._replace(device=str(chosen)) for member in each._members]
+            each._rank_infos = [info._replace(device=str(chosen)) for info in each._rank_infos]
     return comm
 
 
@@ -52,11 +52,11 @@ def start(
     names: Sequence[str], device: object, topology: "TopologySource", timeout: float | None, bind: bool
 ) -> Outcome:
     """Collective: the first of "nccl" and "mpi" in `names` that every rank can run."""
-    chosen, refusal = None, None
+    chosen, local_error = None, None
     try:
         chosen = _checked(device)
     except (UsageError, BackendUnavailableError) as error:  # the other ranks must hear of it
-        refusal = error
+        local_error = error
     comm = MPICommunicator.__new__(MPICommunicator)
     try:
         comm._start(None, topology, timeout, str(chosen or CPU))
@@ -67,7 +67,7 @@ def start(
 
     with comm._starting():
         report = startup.examine(chosen) if names[0] == "nccl" else Report(False)
-        reports = _vote(comm, {"the back end": ", ".join(names), "bind": bind}, report, refusal)
+        reports = _vote(comm, {"the back end": ", ".join(names), "bind": bind}, report, local_error)
         outcome = _try_nccl(comm, reports, topology, timeout) if names[0] == "nccl" else Outcome(None, {})
     if outcome.comm or "mpi" not in names:
         comm.close()
@@ -76,16 +76,20 @@ def start(
     return outcome._replace(comm=comm)
 
 
-def _vote(comm: Backend, terms: dict[str, Any], report: Report, refusal: Exception | None) -> list[Report]:
-    def prepare() -> Job:
-        if isinstance(refusal, UsageError):
-            raise refusal
-        note = pickle.dumps((report, str(refusal or "")))
-        return Job(terms, lambda notes: [pickle.loads(note) for note in notes], note)
+def _vote(
+    comm: Backend, signature: dict[str, Any], report: Report, local_error: Exception | None
+) -> list[Report]:
+    def prepare() -> WorkItem:
+        if isinstance(local_error, UsageError):
+            raise local_error
+        piggyback = pickle.dumps((report, str(local_error or "")))
+        return WorkItem(
+            signature, lambda piggybacks: [pickle.loads(piggyback) for piggyback in piggybacks], piggyback
+        )
 
-    votes = comm._calls.run("init", prepare)
-    comm._rounds.calls_made = 0
-    comm._calls.ledger.forget("init")
+    votes = comm._queue.run("init", prepare)
+    comm._control.calls_made = 0
+    comm._queue.counters.forget("init")
     if lacking := [rank for rank, (_, text) in enumerate(votes) if text]:
         raise BackendUnavailableError(f"init: on {name_ranks(lacking)}: {votes[lacking[0]][1]}")
     return [report for report, _ in votes]
@@ -94,13 +98,13 @@ def _vote(comm: Backend, terms: dict[str, Any], report: Report, refusal: Excepti
 def _try_nccl(
     comm: Backend, reports: list[Report], topology: "TopologySource", timeout: float | None
 ) -> Outcome:
-    obstacle = startup.judge(reports, comm._members)
-    if not obstacle:
+    reason = startup.judge(reports, comm._rank_infos)
+    if not reason:
         from collectives.comm._backends.nccl.communicator import NCCLCommunicator
 
         try:
             device = reports[comm.rank].device
             return Outcome(NCCLCommunicator(device=device, topology=topology, timeout=timeout), {})
         except BackendUnavailableError as error:
-            obstacle = str(error)
-    return Outcome(None, {"nccl": obstacle}, any(report.has_gpu for report in reports))
+            reason = str(error)
+    return Outcome(None, {"nccl": reason}, any(report.has_gpu for report in reports))

@@ -4,9 +4,9 @@ import threading
 from typing import TYPE_CHECKING
 
 from collectives.comm._group.communicator import DEFAULT_TIMEOUT, Backend, initial_timeout
-from collectives.comm._runtime.progress import Station
-from collectives.comm._system.rank_info import Member
-from collectives.comm._transport.threads import Bell, Hub, ThreadWire
+from collectives.comm._runtime.progress import ProgressEngine
+from collectives.comm._system.rank_info import RankInfo
+from collectives.comm._transport.threads import Hub, ThreadTransport, Wakeup
 
 if TYPE_CHECKING:
     from collectives.comm._group.communicator import TopologySource
@@ -16,20 +16,20 @@ class ThreadRank:
     """One rank of a job made of threads. It opens any number of independent communicators."""
 
     def __init__(self, hub: Hub, rank: int, timeout: float | None) -> None:
-        self.station = Station(len(hub.bells))
+        self.progress = ProgressEngine(len(hub.wakeups))
         self.timeout = timeout  # for communicators that do not choose one
-        self.bell = hub.bells[rank]
-        self._wire = ThreadWire(hub, rank)
+        self.wakeup = hub.wakeups[rank]
+        self._transport = ThreadTransport(hub, rank)
 
     @classmethod
     def job(cls, size: int, timeout: float | None = DEFAULT_TIMEOUT) -> "list[ThreadRank]":
-        hub = Hub([Bell() for _ in range(size)])
+        hub = Hub([Wakeup() for _ in range(size)])
         return [cls(hub, rank, timeout) for rank in range(size)]
 
-    def new_wire(self) -> ThreadWire:
-        wire = self._wire.split(range(self._wire.size))
-        assert wire
-        return wire
+    def new_transport(self) -> ThreadTransport:
+        transport = self._transport.split(range(self._transport.size))
+        assert transport
+        return transport
 
 
 class _Current(threading.local):
@@ -42,16 +42,16 @@ current = _Current()
 
 class ThreadCommunicator(Backend):
     backend = "threads"
-    _wire_path = "threads"
+    _transport_path = "threads"
 
     def __init__(
         self, rank: ThreadRank, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
         if timeout is DEFAULT_TIMEOUT:
             timeout = rank.timeout
-        wire = rank.new_wire()
-        members = [Member(number, "localhost") for number in range(wire.size)]
-        self._open(wire, rank.station, members, initial_timeout(timeout))
+        transport = rank.new_transport()
+        rank_infos = [RankInfo(number, "localhost") for number in range(transport.size)]
+        self._open(transport, rank.progress, rank_infos, initial_timeout(timeout))
         self._settle(topology, timeout)
 
 

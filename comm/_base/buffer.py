@@ -7,7 +7,7 @@ import numpy as np
 
 from .dtypes import UINT8, DType, ReduceOp
 from .pool import POOL, Bytes
-from .reduce import fold
+from .reduce import reduce_into
 
 
 class Buffer:
@@ -53,7 +53,7 @@ class Buffer:
 
     def fold(self, inputs: Sequence["Buffer"], op: ReduceOp, divisor: int = 1) -> None:
         """Become (inputs[0] op inputs[1] op ...) / divisor. This buffer may be one of the inputs."""
-        fold(self.owner, [buffer.owner for buffer in inputs], self.dtype, op, divisor)
+        reduce_into(self.owner, [buffer.owner for buffer in inputs], self.dtype, op, divisor)
 
     def overlaps(self, other: "Buffer") -> bool:
         return bool(np.may_share_memory(self.owner, other.owner))

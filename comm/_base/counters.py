@@ -38,7 +38,7 @@ class Listener(NamedTuple):
 _family_lock = threading.RLock()
 
 
-class Ledger:
+class Counters:
     def __init__(self) -> None:
         self.calls: defaultdict[str, int] = defaultdict(int)
         self.bytes: defaultdict[str, int] = defaultdict(int)
@@ -48,8 +48,8 @@ class Ledger:
         self.recorder: Callable[[Entry], None] | None = None  # set while anyone listens
         self.entry: Entry | None = None  # of the collective that is running, if there is a recorder
         self._listeners: dict[Listener, tuple[str, ...]] = {}
-        self._parent: Ledger | None = None  # keeps the chain whole when a communicator in it is dropped
-        self._children: WeakSet[Ledger] = WeakSet()
+        self._parent: Counters | None = None  # keeps the chain whole when a communicator in it is dropped
+        self._children: WeakSet[Counters] = WeakSet()
         self._step = ""
         self._awaits_host = True
 
@@ -70,7 +70,7 @@ class Ledger:
             if predicted_seconds is not None:
                 entry.predicted_seconds = (entry.predicted_seconds or 0) + predicted_seconds
 
-    def descend_from(self, parent: "Ledger") -> None:
+    def descend_from(self, parent: "Counters") -> None:
         """Join the parent's family. A communicator makes its `host` first; later children are splits."""
         with _family_lock:
             self._step = "host" if parent._awaits_host else f"split {parent.calls['split'] + 1}"
@@ -109,7 +109,7 @@ def _report(listeners: dict[Listener, tuple[str, ...]], entry: Entry) -> None:
 
 
 class _Running(threading.local):
-    operation: tuple[Ledger, Entry | None] | None = None
+    operation: tuple[Counters, Entry | None] | None = None
     staged: object = None  # the last operation that was counted as staged
 
 
@@ -120,9 +120,9 @@ running = _Running()
 def note_copy(kind: CopyKind, nbytes: int, start: float) -> None:
     """Charge a copy that began at `start` to the running operation."""
     if operation := running.operation:
-        ledger, entry = operation
+        counters, entry = operation
         if kind != "strided" and running.staged is not operation:
             running.staged = operation
-            ledger.paths["staged"] += 1
+            counters.paths["staged"] += 1
         if entry and not entry.reported:
             entry.copies.append((kind, nbytes, start, perf_counter()))

@@ -1,4 +1,4 @@
-"""The errors of communication, and the way their messages spell a set of ranks."""
+"""The errors of communication, and the way their messages name a set of ranks."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -42,7 +42,7 @@ class LaunchError(DistributedError):
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Spell ranks as "rank 3", "ranks 1, 2" or "ranks 0-2, 5"."""
+    """Format ranks as "rank 3", "ranks 1, 2" or "ranks 0-2, 5"."""
     ordered = sorted(ranks)
     words: list[str] = []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):

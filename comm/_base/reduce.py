@@ -18,18 +18,18 @@ _UFUNCS: dict[ReduceOp, np.ufunc] = {
 _PIECE = 1 << 16  # elements; bounds NumPy's temporaries
 
 
-def fold(out: NDArray[Any], inputs: list[Any], dtype: DType, op: ReduceOp, divisor: int = 1) -> None:
+def reduce_into(out: NDArray[Any], inputs: list[Any], dtype: DType, op: ReduceOp, divisor: int = 1) -> None:
     """Set `out` to (inputs[0] op inputs[1] op ...) / divisor, left to right, rounding narrow floats once.
 
     `out` is flat and dense, and may be one of the inputs. Each input is an array like it, or its bytes.
     """
     if HAVE_CORE and len(inputs) <= core.MOST_INPUTS:
-        core.fold(out, inputs, dtype.id, OP_CODES[op], divisor)
+        core.reduce(out, inputs, dtype.id, OP_CODES[op], divisor)
     else:
-        fold_with_numpy(out, inputs, dtype, op, divisor)
+        reduce_with_numpy(out, inputs, dtype, op, divisor)
 
 
-def fold_with_numpy(out: NDArray[Any], inputs: list[Any], dtype: DType, op: ReduceOp, divisor: int) -> None:
+def reduce_with_numpy(out: NDArray[Any], inputs: list[Any], dtype: DType, op: ReduceOp, divisor: int) -> None:
     arrays = [np.frombuffer(item, dtype.numpy) for item in inputs]
     wide = np.float32 if dtype.narrow else dtype.numpy
     with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ from collectives.comm._base.counters import note_copy
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._base.pool import Bytes
 
-from .streams import Lane, selected
+from .streams import DeviceStream, selected
 
 _UFUNCS = {
     ReduceOp.SUM: "add",
@@ -28,10 +28,18 @@ _PARTS = {"complex64": FLOAT32, "complex128": DTYPES["float64"]}
 class GpuBuffer(Buffer):
     """`owner` is whatever keeps the memory alive. CuPy has no float8 kernels, so those only move."""
 
-    __slots__ = ("lane", "pointer")
+    __slots__ = ("device_stream", "pointer")
 
-    def __init__(self, owner: Any, pointer: int, count: int, dtype: DType, lane: Lane) -> None:
-        self.owner, self.pointer, self.count, self.dtype, self.lane = owner, pointer, count, dtype, lane
+    def __init__(
+        self, owner: Any, pointer: int, count: int, dtype: DType, device_stream: DeviceStream
+    ) -> None:
+        self.owner, self.pointer, self.count, self.dtype, self.device_stream = (
+            owner,
+            pointer,
+            count,
+            dtype,
+            device_stream,
+        )
 
     @property
     def address(self) -> int:
@@ -39,31 +47,33 @@ class GpuBuffer(Buffer):
 
     @property
     def device(self) -> str:  # type: ignore[override]
-        return self.lane.device
+        return self.device_stream.device
 
     @property
     def stream(self) -> int:  # type: ignore[override]
-        return self.lane.handle
+        return self.device_stream.handle
 
     def memory(self) -> Bytes:
         raise TypeError(f"the memory of {self.device} cannot be read from the host")
 
     def slice(self, start: int, stop: int) -> "GpuBuffer":
         pointer = self.pointer + start * self.dtype.itemsize
-        return GpuBuffer(self.owner, pointer, min(stop, self.count) - start, self.dtype, self.lane)
+        return GpuBuffer(self.owner, pointer, min(stop, self.count) - start, self.dtype, self.device_stream)
 
     def scratch(self, count: int, dtype: DType | None = None) -> "GpuBuffer":
-        return gpu_scratch(count, dtype or self.dtype, self.lane)
+        return gpu_scratch(count, dtype or self.dtype, self.device_stream)
 
     def as_real(self) -> "GpuBuffer":
         """The same memory, with each complex number as two floats."""
         if self.dtype.kind != "complex":
             return self
-        return GpuBuffer(self.owner, self.pointer, 2 * self.count, _PARTS[self.dtype.name], self.lane)
+        return GpuBuffer(
+            self.owner, self.pointer, 2 * self.count, _PARTS[self.dtype.name], self.device_stream
+        )
 
     def array(self, dtype: Any = None) -> Any:
         """The same memory as a flat CuPy array."""
-        memory = cupy.cuda.UnownedMemory(self.pointer, self.nbytes, self.owner, self.lane.index)
+        memory = cupy.cuda.UnownedMemory(self.pointer, self.nbytes, self.owner, self.device_stream.index)
         return cupy.ndarray(self.count, dtype or self.dtype.numpy, cupy.cuda.MemoryPointer(memory, 0))
 
     def assign(self, source: Buffer) -> None:
@@ -73,14 +83,14 @@ class GpuBuffer(Buffer):
         if not isinstance(source, GpuBuffer):
             start = perf_counter()
             with self.working([], source.owner):
-                _copy(self.pointer, source.address, self.nbytes, self.lane)
+                _copy(self.pointer, source.address, self.nbytes, self.device_stream)
             note_copy("to_device", self.nbytes, start)
         elif source.dtype is not self.dtype:
             with self.working([source]):
                 cupy.copyto(self.array(), source.array(), casting="unsafe")
         elif source.pointer != self.pointer:
             with self.working([source]):
-                _copy(self.pointer, source.pointer, self.nbytes, self.lane)
+                _copy(self.pointer, source.pointer, self.nbytes, self.device_stream)
 
     def fold(self, inputs: Sequence[Buffer], op: ReduceOp, divisor: int = 1) -> None:
         if not self.count:
@@ -107,25 +117,25 @@ class GpuBuffer(Buffer):
 
     def to_host(self) -> Buffer:
         """A copy in pinned memory."""
-        start, host = perf_counter(), pinned_buffer(self.count, self.dtype, self.lane)
+        start, host = perf_counter(), pinned_buffer(self.count, self.dtype, self.device_stream)
         if self.count:
             with self.working([], host.owner):  # kept, in case the wait is interrupted
-                _copy(host.address, self.pointer, self.nbytes, self.lane)
-            self.lane.wait()
+                _copy(host.address, self.pointer, self.nbytes, self.device_stream)
+            self.device_stream.wait()
         note_copy("to_host", self.nbytes, start)
         return host
 
     @contextmanager
     def working(self, others: "Sequence[GpuBuffer]", *memory: object) -> Iterator[None]:
         """The block's work goes on this buffer's stream, in order with the others' streams."""
-        lane = self.lane
+        device_stream = self.device_stream
         for other in others:
-            lane.follow(other.lane)
-        with lane.current():
+            device_stream.follow(other.device_stream)
+        with device_stream.current():
             yield
-        lane.keep(self, others, memory)
+        device_stream.keep(self, others, memory)
         for other in others:
-            other.lane.follow(lane)
+            other.device_stream.follow(device_stream)
 
 
 def on_gpu(buffer: Buffer) -> GpuBuffer:
@@ -133,14 +143,14 @@ def on_gpu(buffer: Buffer) -> GpuBuffer:
     return buffer
 
 
-def gpu_scratch(count: int, dtype: DType, lane: Lane) -> GpuBuffer:
-    with lane.current():
+def gpu_scratch(count: int, dtype: DType, device_stream: DeviceStream) -> GpuBuffer:
+    with device_stream.current():
         memory = cupy.cuda.alloc(count * dtype.itemsize)
-    return GpuBuffer(memory, memory.ptr, count, dtype, lane)
+    return GpuBuffer(memory, memory.ptr, count, dtype, device_stream)
 
 
-def pinned_buffer(count: int, dtype: DType, lane: Lane) -> Buffer:
-    with selected(lane.index):
+def pinned_buffer(count: int, dtype: DType, device_stream: DeviceStream) -> Buffer:
+    with selected(device_stream.index):
         return pinned_scratch(count, dtype, _allocate_pinned)
 
 
@@ -150,5 +160,7 @@ def _allocate_pinned(nbytes: int) -> Bytes:
     return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
 
 
-def _copy(target: int, source: int, nbytes: int, lane: Lane) -> None:
-    cupy.cuda.runtime.memcpyAsync(target, source, nbytes, cupy.cuda.runtime.memcpyDefault, lane.handle)
+def _copy(target: int, source: int, nbytes: int, device_stream: DeviceStream) -> None:
+    cupy.cuda.runtime.memcpyAsync(
+        target, source, nbytes, cupy.cuda.runtime.memcpyDefault, device_stream.handle
+    )

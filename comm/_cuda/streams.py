@@ -10,8 +10,8 @@ from typing import Any
 
 import cupy
 
-from collectives.comm._runtime.progress import STATION
-from collectives.comm._runtime.waiting import ARRIVAL, nap_after
+from collectives.comm._runtime.progress import PROGRESS
+from collectives.comm._runtime.waiting import ARRIVAL, sleep_after
 
 _PER_THREAD = 2  # cudaStreamPerThread
 _RELEASE_EVERY = 2e-3
@@ -33,7 +33,7 @@ def selected(index: int) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-class Lane:
+class DeviceStream:
     """A stream, and the GPU that it belongs to. The default stream does not say which that is."""
 
     __slots__ = ("device", "handle", "index", "stream")
@@ -56,7 +56,7 @@ class Lane:
         with selected(self.index):
             return self.stream.record(new_event())
 
-    def follow(self, other: "Lane") -> None:
+    def follow(self, other: "DeviceStream") -> None:
         """Work enqueued here from now on comes after what `other` holds now. The host does not wait."""
         if other.handle != self.handle or other.index != self.index:
             event = other.mark()
@@ -77,15 +77,15 @@ def new_event() -> Any:
     return cupy.cuda.Event(disable_timing=True)
 
 
-_latest: list[Lane | None] = [None]
+_latest: list[DeviceStream | None] = [None]
 
 
-def cupy_lane(index: int) -> Lane:
+def cupy_stream(index: int) -> DeviceStream:
     """CuPy's current stream on that GPU."""
-    stream, lane = cupy.cuda.get_current_stream(index), _latest[0]
-    if lane is None or lane.stream is not stream or lane.index != index:
-        lane = _latest[0] = Lane(index, stream)
-    return lane
+    stream, device_stream = cupy.cuda.get_current_stream(index), _latest[0]
+    if device_stream is None or device_stream.stream is not stream or device_stream.index != index:
+        device_stream = _latest[0] = DeviceStream(index, stream)
+    return device_stream
 
 
 class _Foreign:
@@ -99,11 +99,11 @@ class _Foreign:
 
 
 @lru_cache(maxsize=256)
-def foreign_lane(index: int, handle: int) -> Lane:
+def foreign_stream(index: int, handle: int) -> DeviceStream:
     """A stream that another library owns, and keeps for good."""
     with selected(index):
         stream = cupy.cuda.Stream.from_external(_Foreign(handle)) if handle else cupy.cuda.Stream.null
-    return Lane(index, stream)
+    return DeviceStream(index, stream)
 
 
 def wait_until(done: Callable[[], object]) -> None:
@@ -111,8 +111,8 @@ def wait_until(done: Callable[[], object]) -> None:
     start = time.monotonic()
     while not done():
         waited = time.monotonic() - start
-        STATION.progress()
-        time.sleep(nap_after(waited) if waited > ARRIVAL else 0)
+        PROGRESS.poll()
+        time.sleep(sleep_after(waited) if waited > ARRIVAL else 0)
 
 
 @cache

@@ -23,8 +23,8 @@ class Span(NamedTuple):
     stop: int
 
 
-class Fold(NamedTuple):
-    """Elements [start, stop) become the fold of `inputs`: offsets in scratch, or None for our own."""
+class Reduction(NamedTuple):
+    """Elements [start, stop) become the reduction of `inputs`: offsets in scratch, or None for our own."""
 
     start: int
     stop: int
@@ -33,9 +33,9 @@ class Fold(NamedTuple):
 
 class Stage(NamedTuple):
     sends: list[Span]
-    stores: list[tuple[Span, bool]]  # True: the span is in scratch, to be folded
-    folds: list[Fold]
-    needs_folds: bool  # it touches what the previous stage folds, so the two cannot overlap
+    stores: list[tuple[Span, bool]]  # True: the span is in scratch, to be reduced
+    reductions: list[Reduction]
+    needs_reductions: bool  # it touches what the previous stage reduces, so the two cannot overlap
 
 
 class Program:
@@ -68,22 +68,24 @@ class Program:
                 start, stop = used, used + stop - start
                 used = stop
             stores.append((Span(peer, start, stop), reduce))
-        folds = [
-            Fold(start, stop, [offset for _, offset in sorted(inputs, key=lambda pair: pair[0])])
+        reductions = [
+            Reduction(start, stop, [offset for _, offset in sorted(inputs, key=lambda pair: pair[0])])
             for (start, stop), inputs in offsets.items()
         ]
         touched = sends + [span for span, in_scratch in stores if not in_scratch]
-        previous = self._stages[-1].folds if self._stages else []
-        needs_folds = any(s.start < fold.stop and fold.start < s.stop for s in touched for fold in previous)
-        self._stages.append(Stage(sends, stores, folds, needs_folds))
+        previous = self._stages[-1].reductions if self._stages else []
+        needs_reductions = any(
+            s.start < each.stop and each.start < s.stop for s in touched for each in previous
+        )
+        self._stages.append(Stage(sends, stores, reductions, needs_reductions))
         self._scratch = max(self._scratch, used)
 
     def run(self, work: Buffer, transfer: Transfer, op: ReduceOp = ReduceOp.SUM, divisor: int = 1) -> None:
-        """A stage's folds run while the next stage's transfers are in flight, wherever they may."""
+        """A stage's reductions run while the next stage's transfers are in flight, wherever they may."""
         scratches = [work.scratch(self._scratch) if self._scratch else work for _ in self._stages[:2]]
         pending: Meanwhile = None
-        for number, (sends, stores, folds, needs_folds) in enumerate(self._stages):
-            if pending and needs_folds:
+        for number, (sends, stores, reductions, needs_reductions) in enumerate(self._stages):
+            if pending and needs_reductions:
                 pending()
                 pending = None
             scratch = scratches[number % 2]
@@ -95,12 +97,14 @@ class Program:
                 ],
                 pending,
             )
-            pending = partial(_fold_all, folds, work, scratch, op, divisor) if folds else None
+            pending = partial(_reduce_all, reductions, work, scratch, op, divisor) if reductions else None
         if pending:
             pending()
 
 
-def _fold_all(folds: list[Fold], work: Buffer, scratch: Buffer, op: ReduceOp, divisor: int) -> None:
-    for start, stop, offsets in folds:
+def _reduce_all(
+    reductions: list[Reduction], work: Buffer, scratch: Buffer, op: ReduceOp, divisor: int
+) -> None:
+    for start, stop, offsets in reductions:
         own = work.slice(start, stop)
         own.fold([own if at is None else scratch.slice(at, at + own.count) for at in offsets], op, divisor)

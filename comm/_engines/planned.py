@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from collectives import topology as planning
 from collectives.comm._base.buffer import Buffer, even_counts
-from collectives.comm._base.counters import Ledger
+from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, DType, ReduceOp
 
 from .executor import Program, Transfer
@@ -24,11 +24,11 @@ class PlannedEngine:
         algorithm: str | None,
         rank: int,
         transfer: Transfer,
-        ledger: Ledger,
+        counters: Counters,
         path: str,
     ) -> None:
         self._topology, self._algorithm, self._rank = topology, algorithm, rank
-        self._transfer, self._ledger, self._path = transfer, ledger, path
+        self._transfer, self._counters, self._path = transfer, counters, path
         self._segment_bytes = int(os.environ.get("COLLECTIVES_SEGMENT_BYTES", 0)) or None
         self._prepare = lru_cache(maxsize=256)(self._choose)
 
@@ -47,8 +47,8 @@ class PlannedEngine:
         self._program("all_gather", counts, target.dtype)[0].run(target, self._transfer)
 
     def _reduce(self, call: str, source: Buffer, target: Buffer, counts: Sequence[int], op: ReduceOp) -> None:
-        rounds = source.dtype.narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
-        program, plan, dtype = self._program(call, counts, source.dtype, rounds=rounds)
+        control = source.dtype.narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
+        program, plan, dtype = self._program(call, counts, source.dtype, control=control)
         size = self._topology.size
         divides_in_fold = op is ReduceOp.MEAN and plan.single_fold
 
@@ -59,20 +59,20 @@ class PlannedEngine:
         reduce_as(dtype, source, target, ReduceOp.SUM if divides_in_fold else op, size, reduce)
 
     def _program(
-        self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, rounds: bool = False
+        self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, control: bool = False
     ) -> "tuple[Program, Plan, DType]":
-        chosen = self._prepare(call, tuple(counts), dtype, root, rounds)
-        self._ledger.took(self._path, chosen[1].algorithm, chosen[1].seconds)
+        chosen = self._prepare(call, tuple(counts), dtype, root, control)
+        self._counters.took(self._path, chosen[1].algorithm, chosen[1].seconds)
         return chosen
 
     def _choose(
-        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, rounds: bool
+        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, control: bool
     ) -> "tuple[Program, Plan, DType]":
-        """A narrow float may round only once, so it travels as float32 unless a plan folds it in one go."""
+        """A narrow float may round only once, so it travels as float32 unless a plan reduces it in one go."""
         count, topology, segment_bytes = sum(counts), self._topology, self._segment_bytes
         best = partial(planning.plan, topology, call, root=root, segment_bytes=segment_bytes)
         plan = best(count * dtype.itemsize, self._algorithm)
-        if rounds and not plan.single_fold:
+        if control and not plan.single_fold:
             wide = best(count * FLOAT32.itemsize, self._algorithm)
             narrow = planning.candidates(topology, call, plan.nbytes, segment_bytes=segment_bytes)
             direct = [p for p in narrow if p.single_fold and self._algorithm in (None, p.algorithm)]

@@ -13,17 +13,17 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.counters import Ledger
+from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import OP_CODES, ReduceOp
 from collectives.comm._base.errors import MismatchError, name_ranks
 from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
-from collectives.comm._runtime.control_plane import Rounds
+from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._system.rank_info import cache_bytes
 
 if TYPE_CHECKING:
     from collectives.comm._core import Mapping, Segment
 
-Share = Callable[[bytes], list[bytes]]
+AllGather = Callable[[bytes], list[bytes]]
 
 SWITCHED_OFF = "COLLECTIVES_SHARED_MEMORY is 0"
 _ALL_REDUCE, _BROADCAST, _REDUCE_SCATTER, _ALL_GATHER = range(4)
@@ -34,7 +34,7 @@ class SharingError(Exception):
     """Some rank cannot share memory. Every rank raises it, with the same text."""
 
 
-def map_blocks(share: Share, my_bytes: int, owners: Sequence[int]) -> "list[Mapping]":
+def map_blocks(all_gather: AllGather, my_bytes: int, owners: Sequence[int]) -> "list[Mapping]":
     """Collective: make a zeroed block of `my_bytes` (if not 0), and map the blocks of `owners`."""
     with ExitStack() as stack:
         offer: tuple[str, int, int] | str | None = None
@@ -46,14 +46,14 @@ def map_blocks(share: Share, my_bytes: int, owners: Sequence[int]) -> "list[Mapp
                 offer = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, my_bytes
         except OSError as error:
             offer = str(error)
-        offers = [marshal.loads(blob) for blob in share(marshal.dumps(offer))]
+        offers = [marshal.loads(blob) for blob in all_gather(marshal.dumps(offer))]
         _raise_any([offer if isinstance(offer, str) else "" for offer in offers])
         mappings, problem = [], ""
         try:
             mappings = [_open(*offers[owner]) for owner in owners]
         except OSError as error:
             problem = str(error)
-        _raise_any([blob.decode() for blob in share(problem.encode())])
+        _raise_any([blob.decode() for blob in all_gather(problem.encode())])
     return mappings
 
 
@@ -70,39 +70,46 @@ def _raise_any(problems: list[str]) -> None:
         raise SharingError(f"on {name_ranks(r for r, text in enumerate(problems) if text == first)}, {first}")
 
 
-def _obstacle() -> str:
+def _reason_against() -> str:
     if os.environ.get("COLLECTIVES_SHARED_MEMORY") == "0":
         return SWITCHED_OFF
     return "" if HAVE_CORE else "the C core is not built (install a C compiler, then reinstall the package)"
 
 
-def join_segments(rounds: Rounds, rank: int, hosts: list[list[int]], crowded: bool) -> "Segment | None":
+def join_segments(
+    control: ControlPlane, rank: int, hosts: list[list[int]], oversubscribed: bool
+) -> "Segment | None":
     """Collective: give each host that has several ranks a segment, or raise SharingError."""
     group = next(ranks for ranks in hosts if rank in ranks)
     private, shared = cache_bytes(2, 1 << 20), cache_bytes(3, 32 << 20)
     # Two slots of ours and two of a peer's fit in the private cache. Ranks that take turns on a core
     # cannot keep it anyway, and gain more from fewer rounds.
-    fitting = min(private // (2 if crowded else 4), 1 << 19)
+    fitting = min(private // (2 if oversubscribed else 4), 1 << 19)
     slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or fitting
-    views = [marshal.loads(blob) for blob in rounds.share(marshal.dumps((_obstacle(), slot_bytes, crowded)))]
+    views = [
+        marshal.loads(blob)
+        for blob in control.all_gather(marshal.dumps((_reason_against(), slot_bytes, oversubscribed)))
+    ]
     _raise_any([view[0] for view in views])
     slot_bytes = max(min(views[peer][1] for peer in group), _CELL_BYTES * len(group))
-    crowded = any(views[peer][2] for peer in group)
+    oversubscribed = any(views[peer][2] for peer in group)
 
     owns = len(group) > 1 and rank == group[0]
     nbytes = core.segment_bytes(len(group), slot_bytes) if owns else 0
-    mappings = map_blocks(rounds.share, nbytes, group[:1] if len(group) > 1 else [])
+    mappings = map_blocks(control.all_gather, nbytes, group[:1] if len(group) > 1 else [])
     # Adding all slots saves a round, but has every rank read everything. When ranks outnumber cores,
     # a round costs a context switch for each.
-    one_round_bytes = slot_bytes // (8 if crowded else 16) // len(group)
+    one_round_bytes = slot_bytes // (8 if oversubscribed else 16) // len(group)
     uncached_bytes = max(shared // len(group), 16 * slot_bytes)
     # A spin is about 25 ns. Waits that include a network round trip are not worth spinning for.
-    spins = 16 if len(hosts) > 1 else 250 if crowded else 4000
+    spins = 16 if len(hosts) > 1 else 250 if oversubscribed else 4000
     segment = None
     if mappings:
         sizes = slot_bytes, one_round_bytes, uncached_bytes
-        segment = core.Segment(mappings[0], group.index(rank), len(group), *sizes, spins, crowded, rounds)
-    rounds.regroup(hosts, segment)
+        segment = core.Segment(
+            mappings[0], group.index(rank), len(group), *sizes, spins, oversubscribed, control
+        )
+    control.regroup(hosts, segment)
     return segment
 
 
@@ -115,8 +122,8 @@ def warn_of_fallback(error: SharingError) -> None:
 class SegmentEngine:
     """The all-to-all algorithm, for ranks that are all in one segment."""
 
-    def __init__(self, segment: "Segment", ledger: Ledger) -> None:
-        self._segment, self._ledger = segment, ledger
+    def __init__(self, segment: "Segment", counters: Counters) -> None:
+        self._segment, self._counters = segment, counters
 
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
         self._run(_ALL_REDUCE, source, target, op)
@@ -139,7 +146,7 @@ class SegmentEngine:
         root: int = 0,
         counts: Sequence[int] = (),
     ) -> None:
-        self._ledger.took("shared_memory", "all_to_all")
+        self._counters.took("shared_memory", "all_to_all")
         dtype = source.dtype
         cuts = [cut * dtype.itemsize for cut in accumulate(counts, initial=0)] if counts else None
         if not self._segment.run(call, source.owner, target.owner, dtype.id, OP_CODES[op], root, cuts):

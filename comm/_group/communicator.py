@@ -1,4 +1,4 @@
-"""Everything that the built-in communicators have in common. A back end adds a wire to it."""
+"""Everything that the built-in communicators have in common. A back end adds a transport to it."""
 
 import marshal
 import os
@@ -20,16 +20,16 @@ from collectives.comm._base.pool import Bytes
 from collectives.comm._engines.interface import Engine
 from collectives.comm._engines.planned import PlannedEngine
 from collectives.comm._runtime import messages
-from collectives.comm._runtime.control_plane import Rounds
-from collectives.comm._runtime.endpoint import Presence, could_not_start
-from collectives.comm._runtime.progress import Station
-from collectives.comm._system.rank_info import Member, by_host
-from collectives.comm._transport.interface import Wire
+from collectives.comm._runtime.control_plane import ControlPlane
+from collectives.comm._runtime.endpoint import Endpoint, could_not_start
+from collectives.comm._runtime.progress import ProgressEngine
+from collectives.comm._system.rank_info import RankInfo, by_host
+from collectives.comm._transport.interface import Transport
 from collectives.comm.protocol import Accept, Envelope, Meanwhile, Timeout, Transfers
 from collectives.topology._quoting import quote
 
 from .misuse import buffers_only
-from .work_queue import Calls, Job
+from .work_queue import WorkItem, WorkQueue
 
 if TYPE_CHECKING:
     from collectives.comm._core import Segment
@@ -38,35 +38,41 @@ if TYPE_CHECKING:
     TopologySource = Topology | str | os.PathLike[str] | None
 
 DEFAULT_TIMEOUT = 1800.0
-_CARRIED_BYTES = 1 << 15  # in all ranks' notes together
+_INLINE_BYTES = 1 << 15  # in all ranks' piggybacks together
 
 
 class Backend:
     """A `Communicator`, with the attributes that users read."""
 
     backend: str
-    _wire_path: str
-    _shortcut: "Segment | Callable[[bytes, bytes], object] | None" = None  # the C entry points look here
+    _transport_path: str
+    _fast_path: "Segment | Callable[[bytes, bytes], object] | None" = None  # the C core looks here
     _threads_allowed = True
 
-    def _open(self, wire: Wire, station: Station, members: Sequence[Member], timeout: float | None) -> None:
-        self.rank, self.size = wire.rank, wire.size
-        self._members = members
-        self._hosts = by_host(members)
+    def _open(
+        self,
+        transport: Transport,
+        progress: ProgressEngine,
+        rank_infos: Sequence[RankInfo],
+        timeout: float | None,
+    ) -> None:
+        self.rank, self.size = transport.rank, transport.size
+        self._rank_infos = rank_infos
+        self._hosts = by_host(rank_infos)
         self._neighbours = next(ranks for ranks in self._hosts if self.rank in ranks)
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
-        self.device = members[self.rank].device
+        self.device = rank_infos[self.rank].device
         self._engines: dict[str | None, Engine] = {}
         self._topology: Topology | None = None  # one that the user gave
         self._host: Any = None
-        self._presence = Presence(wire, station, [member.id for member in members], timeout)
+        self._endpoint = Endpoint(transport, progress, [info.id for info in rank_infos], timeout)
         with self._starting():
-            self._rounds = Rounds(self._presence)
-            self._calls = Calls(self._rounds, self._threads_allowed)
-        self._calls.carry_bytes = _CARRIED_BYTES // self.size
-        self._calls.carry_path = self._calls.message_path = self._wire_path
-        station.communicators.add(self)
-        weakref.finalize(self, station.orphans.append, self._presence).atexit = False
+            self._control = ControlPlane(self._endpoint)
+            self._queue = WorkQueue(self._control, self._threads_allowed)
+        self._queue.inline_bytes = _INLINE_BYTES // self.size
+        self._queue.inline_path = self._queue.message_path = self._transport_path
+        progress.communicators.add(self)
+        weakref.finalize(self, progress.orphans.append, self._endpoint).atexit = False
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -75,7 +81,7 @@ class Backend:
             yield
         except BaseException as error:
             for comm in (self, self.host):
-                comm._presence.close(could_not_start(error))
+                comm._endpoint.close(could_not_start(error))
             raise
 
     def _connect(self, parent: Self | None) -> None:
@@ -84,42 +90,42 @@ class Backend:
     def _settle(self, topology: "TopologySource", timeout: object) -> None:
         """The end of a constructor: agree on its arguments, and connect."""
 
-        def prepare() -> Job:
+        def prepare() -> WorkItem:
             checked_timeout(timeout)
             if given := _load(topology, self.size):
                 self._use_topology(given)
             digest = self._topology.fingerprint[:12] if self._topology else "detected"
-            return Job({"the topology": digest}, lambda notes: None)
+            return WorkItem({"the topology": digest}, lambda piggybacks: None)
 
         with self._starting():
-            self._calls.run("init", prepare)
+            self._queue.run("init", prepare)
             self._connect(None)
         self._open_host()
-        self._rounds.calls_made = 0
-        self._calls.ledger.calls.clear()
-        self._calls.ledger.bytes.clear()
+        self._control.calls_made = 0
+        self._queue.counters.calls.clear()
+        self._queue.counters.bytes.clear()
 
     def _use_topology(self, topology: "Topology") -> None:
         self._topology = topology
-        self._rounds.fit_pieces(topology)
+        self._control.fit_pieces(topology)
 
     def _open_host(self) -> None:
         with self._starting():
-            self._rounds.share(b"")  # making a wire cannot be interrupted, so learn that no rank has failed
+            self._control.all_gather(b"")  # a split cannot be interrupted, so learn that no rank has failed
             self._host = self._spawn(self._neighbours)
 
     def _spawn(self, ranks: Sequence[int]) -> Self | None:
         """Collective: the communicator of `ranks`, or None for no ranks."""
-        wire = self._rounds.step(self._presence.wire.split, ranks)
-        return None if wire is None else self._adopt(wire, ranks, self._presence.timeout)
+        transport = self._control.step(self._endpoint.transport.split, ranks)
+        return None if transport is None else self._adopt(transport, ranks, self._endpoint.timeout)
 
-    def _adopt(self, wire: Wire, ranks: Sequence[int], timeout: float | None) -> Self:
-        """Collective among `ranks`: their communicator, on a wire of their own."""
+    def _adopt(self, transport: Transport, ranks: Sequence[int], timeout: float | None) -> Self:
+        """Collective among `ranks`: their communicator, on a transport of their own."""
         child = type(self).__new__(type(self))
         child._threads_allowed = self._threads_allowed
-        child._open(wire, self._presence.station, [self._members[rank] for rank in ranks], timeout)
+        child._open(transport, self._endpoint.progress, [self._rank_infos[rank] for rank in ranks], timeout)
         with child._starting():
-            child._calls.ledger.descend_from(self._calls.ledger)
+            child._queue.counters.descend_from(self._queue.counters)
             if self._topology:
                 with suppress(UsageError):  # they are linked only through other ranks; the network will route
                     child._use_topology(self._topology.subset(ranks))
@@ -141,7 +147,7 @@ class Backend:
         return self._detect_topology()
 
     def _detect_topology(self) -> "Topology":
-        return planning.Topology.from_places(planning.Place(m.host, m.numa) for m in self._members)
+        return planning.Topology.from_places(planning.Place(m.host, m.numa) for m in self._rank_infos)
 
     def _engine(self, algorithm: str | None, buffer: Buffer) -> Engine:
         if algorithm not in self._engines:
@@ -154,8 +160,10 @@ class Backend:
         # On one host the default is the direct exchange, which combines in rank order.
         direct = algorithm is None and len(self._hosts) == 1
         topology = planning.Topology.cluster(1, self.size) if direct else self.topology
-        path = self._calls.carry_path if direct else self._wire_path
-        return PlannedEngine(topology, algorithm, self.rank, self._rounds.transfer, self._calls.ledger, path)
+        path = self._queue.inline_path if direct else self._transport_path
+        return PlannedEngine(
+            topology, algorithm, self.rank, self._control.transfer, self._queue.counters, path
+        )
 
     def _shared_bytes(self, nbytes: int) -> Bytes | None:
         """Collective: zeroed memory that all ranks can reduce in place, if the back end has any."""
@@ -163,11 +171,11 @@ class Backend:
 
     @buffers_only
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp, algorithm: str | None = None) -> None:
-        self._rounds.step(self._engine(algorithm, source).all_reduce, source, target, op)
+        self._control.step(self._engine(algorithm, source).all_reduce, source, target, op)
 
     @buffers_only
     def broadcast(self, buffer: Buffer, root: int, algorithm: str | None = None) -> None:
-        self._rounds.step(self._engine(algorithm, buffer).broadcast, buffer, root)
+        self._control.step(self._engine(algorithm, buffer).broadcast, buffer, root)
 
     @buffers_only
     def reduce_scatter(
@@ -178,58 +186,58 @@ class Backend:
         op: ReduceOp,
         algorithm: str | None = None,
     ) -> None:
-        self._rounds.step(self._engine(algorithm, source).reduce_scatter, source, target, counts, op)
+        self._control.step(self._engine(algorithm, source).reduce_scatter, source, target, counts, op)
 
     @buffers_only
     def all_gather(
         self, source: Buffer, target: Buffer, counts: Sequence[int], algorithm: str | None = None
     ) -> None:
-        self._rounds.step(self._engine(algorithm, source).all_gather, source, target, counts)
+        self._control.step(self._engine(algorithm, source).all_gather, source, target, counts)
 
     @buffers_only
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:
-        self._calls.ledger.took(self._wire_path, "all_to_all")
-        self._rounds.step(self._rounds.transfer, sends, recvs)
+        self._queue.counters.took(self._transport_path, "all_to_all")
+        self._control.step(self._control.transfer, sends, recvs)
 
     @buffers_only
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
-        messages.send(self._presence, header, data, dest, tag, meanwhile)
+        messages.send(self._endpoint, header, data, dest, tag, meanwhile)
 
     @buffers_only
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: Timeout = ...) -> Envelope:
-        presence = self._presence
-        return messages.recv(presence, source, tag, accept, presence.timeout if timeout is ... else timeout)
+        endpoint = self._endpoint
+        return messages.recv(endpoint, source, tag, accept, endpoint.timeout if timeout is ... else timeout)
 
     def barrier(self, timeout: Timeout = ...) -> None:
-        rounds, usual = self._rounds, self._rounds.timeout
-        rounds.timeout = usual if timeout is ... else timeout
+        control, usual = self._control, self._control.timeout
+        control.timeout = usual if timeout is ... else timeout
         try:
-            rounds.share(b"")
+            control.all_gather(b"")
         finally:
-            rounds.timeout = usual
+            control.timeout = usual
 
     def sync(self) -> None:
         """Wait for this rank's background collectives."""
-        self._calls.drain()
+        self._queue.drain()
 
     def split(self, color: int | None, key: int = 0) -> Self | None:
         """Collective: a communicator for each color, ordered by key and then by rank. None opts out."""
 
-        def prepare() -> Job:
+        def prepare() -> WorkItem:
             is_flag = isinstance(color, bool | np.bool_)
             mine = None if color is None else checked_int("color", int(color) if is_flag else color)
 
-            def run(notes: list[bytes]) -> Self | None:
-                choices = [(*marshal.loads(note), rank) for rank, note in enumerate(notes)]
+            def run(piggybacks: list[bytes]) -> Self | None:
+                choices = [(*marshal.loads(piggyback), rank) for rank, piggyback in enumerate(piggybacks)]
                 chosen = sorted(choice for choice in choices if mine is not None and choice[0] == mine)
                 child = self._spawn([rank for _, _, rank in chosen])
                 if child:
                     child._open_host()
                 return child
 
-            return Job({}, run, marshal.dumps((mine, checked_int("key", key))))
+            return WorkItem({}, run, marshal.dumps((mine, checked_int("key", key))))
 
-        child: Self | None = self._calls.run("split", prepare)
+        child: Self | None = self._queue.run("split", prepare)
         return child
 
     def stats(self, *, gather: bool = False) -> dict[str, Any]:
@@ -243,22 +251,22 @@ class Backend:
 
     def close(self) -> None:
         """Finish background work and leave. It waits for no peer, and MPI stays as it is."""
-        if not self._presence.in_child:
-            self._calls.drain()
+        if not self._endpoint.in_child:
+            self._queue.drain()
             self._leave("has closed the communicator")
 
     def _leave(self, reason: str) -> None:
-        self._calls.stop()
-        self._presence.close(reason)
+        self._queue.stop()
+        self._endpoint.close(reason)
         self._engines.clear()
         if self._host:
-            self._host._calls.drain()
+            self._host._queue.drain()
             self._host._leave(reason)
 
     def _drop_background_calls(self, error: BaseException) -> None:
         """End the calls that are still queued, which may wait for ever, by failing the communicator."""
-        if not self._calls.idle:
-            self._presence.fail(error)
+        if not self._queue.idle:
+            self._endpoint.fail(error)
 
     def __enter__(self) -> Self:
         return self
@@ -268,7 +276,7 @@ class Backend:
     ) -> None:
         if error is None:
             self.close()
-        elif not self._presence.in_child:
+        elif not self._endpoint.in_child:
             for comm in (self, self.host):
                 comm._drop_background_calls(error)
             self._leave(f"has closed the communicator after {type(error).__name__}: {error}")
@@ -280,7 +288,7 @@ class Backend:
         )
 
     def __repr__(self) -> str:
-        state = " (failed)" if self._presence.failure else " (closed)" if self._presence.closed else ""
+        state = " (failed)" if self._endpoint.failure else " (closed)" if self._endpoint.closed else ""
         return f"<{type(self).__name__}: rank {self.rank} of {self.size} on {self.device}{state}>"
 
 

@@ -13,7 +13,7 @@ from collectives.comm._base.extension import CORE_CALLS
 from collectives.comm._base.pool import POOL
 from collectives.comm._system.rank_info import usable_cores
 
-from .work_queue import Job
+from .work_queue import WorkItem
 
 if TYPE_CHECKING:
     from collectives.comm._system.inventory import DeviceInfo
@@ -25,15 +25,17 @@ def stats(comm: "Backend", gather: object) -> dict[str, Any]:
     if gather is False:
         return _counters(comm)
 
-    def prepare() -> Job:
+    def prepare() -> WorkItem:
         if gather is not True:
             raise UsageError(f"gather must be True or False, not {gather!r}")
-        comm._calls.drain()
-        note = pickle.dumps(_usage(comm) | _counters(comm))
-        return Job({}, lambda notes: [pickle.loads(note) for note in notes], note)
+        comm._queue.drain()
+        piggyback = pickle.dumps(_usage(comm) | _counters(comm))
+        return WorkItem(
+            {}, lambda piggybacks: [pickle.loads(piggyback) for piggyback in piggybacks], piggyback
+        )
 
-    ranks = comm._calls.run("stats", prepare)
-    comm._calls.ledger.forget("stats")
+    ranks = comm._queue.run("stats", prepare)
+    comm._queue.counters.forget("stats")
     return _counters(comm) | {"ranks": ranks}
 
 
@@ -47,19 +49,19 @@ def own_gpu(device: str) -> "DeviceInfo | None":
 
 
 def _counters(comm: "Backend") -> dict[str, Any]:
-    ledger, segment = comm._calls.ledger, comm._presence.segment
-    calls, nbytes, paths = Counter(ledger.calls), Counter(ledger.bytes), Counter(ledger.paths)
-    for call, (count, total) in zip(CORE_CALLS, segment.tally() if segment else (), strict=False):
+    counters, segment = comm._queue.counters, comm._endpoint.segment
+    calls, nbytes, paths = Counter(counters.calls), Counter(counters.bytes), Counter(counters.paths)
+    for call, (count, total) in zip(CORE_CALLS, segment.counters() if segment else (), strict=False):
         calls[call] += count
         nbytes[call] += total
         paths["shared_memory"] += count
     return {
         "calls": calls.total(),
         "bytes": nbytes.total(),
-        "failures": ledger.failures.total(),
+        "failures": counters.failures.total(),
         "paths": {path: paths[path] for path in PATHS},
         "operations": {call: {"calls": calls[call], "bytes": nbytes[call]} for call in sorted(+calls)},
-        "errors": dict(ledger.failures),
+        "errors": dict(counters.failures),
         "pool": POOL.stats(),
     }
 
@@ -67,14 +69,14 @@ def _counters(comm: "Backend") -> dict[str, Any]:
 def _usage(comm: "Backend") -> dict[str, Any]:
     import psutil
 
-    ledger, host, gpu = comm._calls.ledger, psutil.virtual_memory(), own_gpu(comm.device)
+    counters, host, gpu = comm._queue.counters, psutil.virtual_memory(), own_gpu(comm.device)
     resident = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    then, cpu_then = ledger.last_sample
-    now, cpu_now = ledger.last_sample = time.perf_counter(), time.process_time()
+    then, cpu_then = counters.last_sample
+    now, cpu_now = counters.last_sample = time.perf_counter(), time.process_time()
     return {
         "rank": comm.rank,
-        "host": comm._members[comm.rank].host,
+        "host": comm._rank_infos[comm.rank].host,
         "device": comm.device,
         "cores": sorted(usable_cores()),
         "memory": {

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from collectives.comm._base.buffer import host_scratch
 from collectives.comm._base.dtypes import UINT8
 from collectives.comm._base.errors import MismatchError, name_ranks
-from collectives.comm._runtime.endpoint import Presence
-from collectives.comm._transport.interface import SUBGROUP, Wire
+from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._transport.interface import SUBGROUP_TAG, Transport
 
 from .communicator import Backend
 
@@ -18,14 +18,14 @@ def subgroup(parent: Backend, ranks: Sequence[int], timeout: float | None) -> Ba
     """The communicator of `ranks`, in that order. They all call this, and the other ranks need not."""
     parent.sync()
     _meet(parent, list(ranks))
-    child = parent._adopt(_wire_among(parent._presence, ranks), ranks, timeout)
+    child = parent._adopt(_transport_among(parent._endpoint, ranks), ranks, timeout)
     child._open_host()
     return child
 
 
 def _meet(parent: Backend, ranks: list[int]) -> None:
-    """Making a wire cannot be interrupted, so first learn that all members are here with the same list."""
-    parent._presence.check("new_group")
+    """Making a transport cannot be interrupted, so first learn that all members are here and agree."""
+    parent._endpoint.check("new_group")
     nothing, peers = host_scratch(0, UINT8), [rank for rank in ranks if rank != parent.rank]
     for peer in peers:
         parent.send(marshal.dumps(ranks), nothing, peer, _TAG)
@@ -44,19 +44,19 @@ def _meet(parent: Backend, ranks: list[int]) -> None:
         )
 
 
-def _wire_among(presence: Presence, ranks: Sequence[int]) -> Wire:
-    if len(ranks) == presence.wire.size:
-        wire = presence.wire.split(ranks)
-        assert wire
-        return wire
+def _transport_among(endpoint: Endpoint, ranks: Sequence[int]) -> Transport:
+    if len(ranks) == endpoint.transport.size:
+        transport = endpoint.transport.split(ranks)
+        assert transport
+        return transport
     from mpi4py import MPI
 
-    from collectives.comm._transport.mpi import MPIWire
+    from collectives.comm._transport.mpi import MPITransport
 
-    assert isinstance(presence.wire, MPIWire)
-    everyone = presence.wire.comm.Get_group()
+    assert isinstance(endpoint.transport, MPITransport)
+    everyone = endpoint.transport.comm.Get_group()
     group = everyone.Incl(ranks)
-    comm = presence.wire.comm.Create_group(group, SUBGROUP)
+    comm = endpoint.transport.comm.Create_group(group, SUBGROUP_TAG)
     group.Free()
     everyone.Free()
-    return MPIWire(MPI.Intracomm(comm))
+    return MPITransport(MPI.Intracomm(comm))

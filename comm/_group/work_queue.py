@@ -6,11 +6,20 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from collectives.comm._base.counters import Entry, Ledger, running
+from collectives.comm._base.counters import Counters, Entry, running
 from collectives.comm._base.errors import MismatchError, UsageError
 from collectives.comm.protocol import Timeout
 
-from .agreement import RECORD_BYTES, REFUSAL, RELAYED, Statement, Terms, call_site, judge, record_of
+from .agreement import (
+    FAST_PATH,
+    FINGERPRINT_BYTES,
+    LOCAL_ERROR,
+    CallInfo,
+    Signature,
+    call_site,
+    describe_mismatch,
+    fingerprint_of,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,24 +29,30 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Job:
+class WorkItem:
     """A collective whose arguments this rank has checked.
 
-    `note` reaches every rank with the record. Once all agree on `terms`, `run` gets everyone's notes.
-    It may raise UsageError or MismatchError only on a verdict that every rank reaches from them.
+    `piggyback` reaches every rank with the fingerprint. Once all agree on `signature`, `run` gets every
+    rank's piggyback. It may raise UsageError or MismatchError only on a verdict that all reach from those.
     """
 
-    __slots__ = ("nbytes", "note", "run", "terms", "timeout")
+    __slots__ = ("nbytes", "piggyback", "run", "signature", "timeout")
 
     def __init__(
         self,
-        terms: Terms,
+        signature: Signature,
         run: Callable[[list[bytes]], Any],
-        note: bytes = b"",
+        piggyback: bytes = b"",
         nbytes: int = 0,
         timeout: Timeout = ...,
     ) -> None:
-        self.terms, self.run, self.note, self.nbytes, self.timeout = terms, run, note, nbytes, timeout
+        self.signature, self.run, self.piggyback, self.nbytes, self.timeout = (
+            signature,
+            run,
+            piggyback,
+            nbytes,
+            timeout,
+        )
 
 
 class Handle(Generic[T]):
@@ -54,7 +69,7 @@ class Handle(Generic[T]):
         return self._future.done()
 
 
-class Meeting(Protocol):
+class Control(Protocol):
     """Where the agreement round takes place."""
 
     call: str | None
@@ -62,22 +77,22 @@ class Meeting(Protocol):
     timeout: float | None
 
     def check(self, call: str) -> None: ...
-    def share(self, blob: bytes) -> list[bytes]: ...
+    def all_gather(self, blob: bytes) -> list[bytes]: ...
     def describe(self) -> str: ...
     def fail(self, error: BaseException) -> None: ...
 
 
-class Calls:
-    def __init__(self, meeting: Meeting, threads_allowed: bool = True) -> None:
-        self.ledger = Ledger()
-        self.shortcut: Segment | None = None  # must be held off while Python has the turn
+class WorkQueue:
+    def __init__(self, control: Control, threads_allowed: bool = True) -> None:
+        self.counters = Counters()
+        self.fast_path: Segment | None = None  # must be held off while Python holds the lock
         self.device: str | None = None  # whose buffers the back end takes besides the host's
-        self.carry_bytes = 0  # a tensor up to this size travels in the note
-        self.carry_path = self.message_path = "custom"  # what `stats` calls the two roads
+        self.inline_bytes = 0  # a tensor up to this size travels in the piggyback
+        self.inline_path = self.message_path = "custom"  # what `stats` calls the two paths
         self.backward_calls = 0  # of differentiable collectives, which mix the ranks' gradients
-        self._meeting = meeting
+        self._control = control
         self._threads_allowed = threads_allowed
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._worker: ThreadPoolExecutor | None = None
         self._queued: set[Future[Any]] = set()
 
@@ -85,27 +100,27 @@ class Calls:
     def idle(self) -> bool:
         return not self._queued
 
-    def run(self, call: str, prepare: Callable[..., Job], *args: Any) -> Any:
-        """Check the arguments with `prepare(*args)`, agree with the other ranks, and run the job."""
-        self._meeting.check(call)
+    def run(self, call: str, prepare: Callable[..., WorkItem], *args: Any) -> Any:
+        """Check the arguments with `prepare(*args)`, agree with the other ranks, and run the work item."""
+        self._control.check(call)
         try:
-            job: Job | Exception = prepare(*args)
+            item: WorkItem | Exception = prepare(*args)
         except Exception as error:
-            job = named(call, error)
+            item = named(call, error)
         if self._queued:
             self.drain()
-        return self._execute(call, job, None)
+        return self._execute(call, item, None)
 
-    def start(self, call: str, prepare: Callable[..., Job], *args: Any) -> Handle[Any]:
+    def start(self, call: str, prepare: Callable[..., WorkItem], *args: Any) -> Handle[Any]:
         """The same in the background. A usage error is raised here, and still reaches the other ranks."""
-        self._meeting.check(call)
+        self._control.check(call)
         try:
-            job = prepare(*args)
+            item = prepare(*args)
         except Exception as error:
-            refusal = named(call, error)
-            self.submit(self._execute, call, refusal, call_site())
-            raise refusal from None
-        return Handle(self.submit(self._execute, call, job, call_site()))
+            local_error = named(call, error)
+            self.submit(self._execute, call, local_error, call_site())
+            raise local_error from None
+        return Handle(self.submit(self._execute, call, item, call_site()))
 
     def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
         """Queue work behind this communicator's earlier collectives. It may itself make collective calls."""
@@ -137,107 +152,107 @@ class Calls:
             self._worker = None
 
     def hold(self, change: int) -> None:
-        """Keep the C entry points from running ahead of Python, or let them again."""
-        if self.shortcut:
-            self.shortcut.holds += change
+        """Keep the fast path from running ahead of Python, or let it again."""
+        if self.fast_path:
+            self.fast_path.holds += change
 
-    def relay(self, record: bytes, data: bytes) -> list[bytes] | None:
-        """The agreement round of a small all_reduce that a C entry point has checked. None sends the
-        call to Python, and on every rank once anything has been shared."""
-        meeting, ledger, head = self._meeting, self.ledger, RELAYED + record
-        if self._queued or ledger.recorder or len(data) > self.carry_bytes:
+    def agree_on_fast_path(self, fingerprint: bytes, data: bytes) -> list[bytes] | None:
+        """The agreement round of a small all_reduce that the fast path has checked. None sends the
+        call to Python, and on every rank once anything has been gathered."""
+        control, counters, head = self._control, self.counters, FAST_PATH + fingerprint
+        if self._queued or counters.recorder or len(data) > self.inline_bytes:
             return None
-        with self._turn:
-            if meeting.call:
+        with self._lock:
+            if control.call:
                 return None
-            meeting.call = "all_reduce"
+            control.call = "all_reduce"
             try:
-                blobs = meeting.share(head + data)
+                blobs = control.all_gather(head + data)
             except BaseException as error:
-                ledger.failures[type(error).__name__] += 1
+                counters.failures[type(error).__name__] += 1
                 raise
             finally:
-                meeting.call = None
+                control.call = None
             for blob in blobs:
                 if not blob.startswith(head):
                     return None
-            meeting.calls_made += 1
-            ledger.count("all_reduce", len(data))
-            ledger.paths[self.carry_path] += 1
+            control.calls_made += 1
+            counters.count("all_reduce", len(data))
+            counters.paths[self.inline_path] += 1
             return blobs
 
-    def _execute(self, call: str, job: Job | Exception, site: str | None) -> Any:
-        meeting, ledger, shortcut = self._meeting, self.ledger, self.shortcut
-        with self._turn:
-            if meeting.call or (shortcut and shortcut.running == threading.get_ident()):
+    def _execute(self, call: str, item: WorkItem | Exception, site: str | None) -> Any:
+        control, counters, fast_path = self._control, self.counters, self.fast_path
+        with self._lock:
+            if control.call or (fast_path and fast_path.running == threading.get_ident()):
                 raise UsageError(f"{call}: called while this thread is inside another collective")
-            timeout = meeting.timeout
-            entry = ledger.entry = Entry(call) if ledger.recorder else None
-            running.operation = ledger, entry
-            if shortcut:
-                shortcut.holds += 1
+            timeout = control.timeout
+            entry = counters.entry = Entry(call) if counters.recorder else None
+            running.operation = counters, entry
+            if fast_path:
+                fast_path.holds += 1
             try:
-                while shortcut and shortcut.running:  # another thread is inside an entry point
+                while fast_path and fast_path.running:  # another thread is on the fast path
                     time.sleep(1e-4)
-                meeting.call = call
-                if isinstance(job, Exception):
-                    self._share_record(REFUSAL)
-                    self._share_statements(Statement(call, {}, site or call_site(), str(job)))
-                    raise job
-                if job.timeout is not ...:
-                    meeting.timeout = job.timeout
-                notes = self._agree(call, job, site)
+                control.call = call
+                if isinstance(item, Exception):
+                    self._gather_fingerprints(LOCAL_ERROR)
+                    self._gather_call_infos(CallInfo(call, {}, site or call_site(), str(item)))
+                    raise item
+                if item.timeout is not ...:
+                    control.timeout = item.timeout
+                piggybacks = self._agree(call, item, site)
                 if entry:
                     entry.met = time.perf_counter()
-                run = job.run
-                del job.run  # it may refer to the job, and that cycle would keep the user's tensors alive
-                result = run(notes)
+                run = item.run
+                del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
+                result = run(piggybacks)
                 if entry:
-                    entry.nbytes = job.nbytes
-                ledger.count(call, job.nbytes)
+                    entry.nbytes = item.nbytes
+                counters.count(call, item.nbytes)
                 return result
             except BaseException as error:
-                ledger.failures[type(error).__name__] += 1
+                counters.failures[type(error).__name__] += 1
                 if entry:
                     entry.failed = True
-                if error is not job and not isinstance(error, (UsageError, MismatchError)):
-                    meeting.fail(error)
+                if error is not item and not isinstance(error, (UsageError, MismatchError)):
+                    control.fail(error)
                 raise
             finally:
-                meeting.call, meeting.timeout = None, timeout
-                meeting.calls_made += 1
-                if shortcut:
-                    shortcut.holds -= 1
-                if entry and (recorder := ledger.recorder):
-                    entry.end, ledger.entry = time.perf_counter(), None
+                control.call, control.timeout = None, timeout
+                control.calls_made += 1
+                if fast_path:
+                    fast_path.holds -= 1
+                if entry and (recorder := counters.recorder):
+                    entry.end, counters.entry = time.perf_counter(), None
                     recorder(entry)
 
-    def _agree(self, call: str, job: Job, site: str | None) -> list[bytes]:
-        record = record_of(call, job.terms)
-        blobs = self._share_record(record + job.note)
-        notes = [blob[RECORD_BYTES:] for blob in blobs if blob.startswith(record)]
-        if len(notes) < len(blobs):
-            statements = self._share_statements(Statement(call, job.terms, site or call_site()))
-            raise judge(self._meeting.describe(), statements)
-        return notes
+    def _agree(self, call: str, item: WorkItem, site: str | None) -> list[bytes]:
+        fingerprint = fingerprint_of(call, item.signature)
+        blobs = self._gather_fingerprints(fingerprint + item.piggyback)
+        piggybacks = [blob[FINGERPRINT_BYTES:] for blob in blobs if blob.startswith(fingerprint)]
+        if len(piggybacks) < len(blobs):
+            infos = self._gather_call_infos(CallInfo(call, item.signature, site or call_site()))
+            raise describe_mismatch(self._control.describe(), infos)
+        return piggybacks
 
-    def _share_record(self, mine: bytes) -> list[bytes]:
-        """A rank that came by `relay` sees that we did not, and comes again this way."""
-        blobs = self._meeting.share(mine)
+    def _gather_fingerprints(self, mine: bytes) -> list[bytes]:
+        """A rank that came by the fast path sees that we did not, and comes again this way."""
+        blobs = self._control.all_gather(mine)
         for blob in blobs:
-            if blob.startswith(RELAYED):
-                return self._meeting.share(mine)
+            if blob.startswith(FAST_PATH):
+                return self._control.all_gather(mine)
         return blobs
 
-    def _share_statements(self, mine: Statement) -> list[Statement]:
-        return [pickle.loads(blob) for blob in self._meeting.share(pickle.dumps(mine))]
+    def _gather_call_infos(self, mine: CallInfo) -> list[CallInfo]:
+        return [pickle.loads(blob) for blob in self._control.all_gather(pickle.dumps(mine))]
 
 
 _thread = threading.local()
 
 
-def _mark_worker(calls: int) -> None:
-    _thread.works_for = calls
+def _mark_worker(queue: int) -> None:
+    _thread.works_for = queue
 
 
 def named(call: str, error: Exception) -> Exception:

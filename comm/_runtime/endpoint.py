@@ -1,6 +1,6 @@
-"""Who is still there: goodbyes, roll calls, and the life of one communicator's end.
+"""One rank's end of a communicator: its state, and what it knows of its peers.
 
-Every rank counts the collective steps it has completed. A goodbye carries that count, so a waiting rank
+Every rank counts the collective steps it has completed. A close notice holds that count, so a waiting rank
 can tell a peer that left after doing its part from one that never will.
 """
 
@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, UsageError
-from collectives.comm._transport.interface import Request, Wire
+from collectives.comm._transport.interface import Request, Transport
 
-from .matching import Mailbox
-from .progress import Station
+from .matching import Matcher
+from .progress import ProgressEngine
 
 if TYPE_CHECKING:
     from collectives.comm._core import Segment
@@ -22,7 +22,7 @@ IN_CHILD = (
     "Pass the rank and size to the child as plain numbers"
 )
 NOT_STARTED = "could not start"
-_LONGEST_REASON = 1000  # characters; a notice must fit in one letter
+_LONGEST_REASON = 1000  # characters; a control message must fit in one packet
 
 _forks = 0
 
@@ -40,62 +40,78 @@ def could_not_start(error: BaseException) -> str:
     return f"{NOT_STARTED}: {type(error).__name__}: {error}".removesuffix(": ")
 
 
-class Goodbye(NamedTuple):
+class CloseNotice(NamedTuple):
     steps: int
     reason: str  # completes "rank 1 ..."
     failed: bool = False
-    final: bool = True  # nothing follows it; on a failed line or a lifeline, the final one comes at exit
+    final: bool = True  # nothing follows it. After a failure, or on the control connection, that is at exit
     exiting: bool = False
     missing: Sequence[int] = ()  # the ranks that a collective timed out on
 
 
-class RollCall(NamedTuple):
+class StatusProbe(NamedTuple):
     number: int
 
 
-class Answer(NamedTuple):
+class StatusReply(NamedTuple):
     number: int
     steps: int
     in_collective: bool
     activity: str
 
 
-class Presence:
-    def __init__(self, wire: Wire, station: Station, ids: Sequence[int], timeout: float | None) -> None:
-        self.wire, self.station, self.timeout = wire, station, timeout
+class Endpoint:
+    """It is open, failed or closed, and never opens again.
+
+    - Open: `check` passes.
+    - Failed (`failure` is set): the peers have been told why, and `check` raises it. It may still be closed.
+    - Closed: the peers have been told, and messages are dropped. The progress engine keeps polling it until
+      every peer's final notice has come, and it then frees its transport.
+
+    The progress engine's lock guards the changes of state, the peer table and the matcher. `check` takes no
+    lock, since a state never goes back. The first endpoint of all the job's ranks is the control connection:
+    it outlasts `close`, to tell of the ranks' exits.
+    """
+
+    def __init__(
+        self, transport: Transport, progress: ProgressEngine, ids: Sequence[int], timeout: float | None
+    ) -> None:
+        self.transport, self.progress, self.timeout = transport, progress, timeout
         self.ids = ids  # each rank's number in the whole job
-        self.peers = [rank for rank in range(wire.size) if rank != wire.rank]
+        self.peers = [rank for rank in range(transport.size) if rank != transport.rank]
         self.segment: Segment | None = None
-        self.goodbyes: dict[int, Goodbye] = {}  # each peer's first
-        self.answers: dict[int, Answer] = {}
+        self.close_notices: dict[int, CloseNotice] = {}  # each peer's first
+        self.replies: dict[int, StatusReply] = {}
         self.failure: DistributedError | None = None
-        self.suspects: set[int] = set()  # the ranks that missed a deadline
+        self.timed_out_ranks: set[int] = set()  # the ranks that missed a deadline
         self.outlived = False  # since the failure, all its ranks have met on another communicator
         self.closed = False
         self.in_collective = False
         self.steps_in_python = 0
         self.still_open = set(self.peers)
         self._forks = _forks
-        self._roll_calls = 0
+        self._probes_sent = 0
         self._said_final = False
-        self._failures_seen: dict[Presence, int] = {}  # other lines that failed, with our steps back then
-        with station.lock:
-            self.is_lifeline = len(ids) == station.job_size > 1 and not station.has_lifeline
-            station.has_lifeline |= self.is_lifeline
-            for line in self._other_lines():
-                if line.failure:
-                    self._note_failure(line)
-            self.mailbox = Mailbox(wire, station, self._hear)
-            station.progress()  # frees what earlier communicators have finished with
-            station.lines.append(self)
+        self._failures_seen: dict[Endpoint, int] = {}  # others that failed, with our steps back then
+        with progress.lock:
+            self.is_control_connection = (
+                len(ids) == progress.job_size > 1 and not progress.has_control_connection
+            )
+            progress.has_control_connection |= self.is_control_connection
+            for endpoint in self._other_endpoints():
+                if endpoint.failure:
+                    self._note_failure(endpoint)
+            self.matcher = Matcher(transport, progress, self._hear)
+            progress.poll()  # frees what earlier communicators have finished with
+            progress.endpoints.append(self)
 
     @property
-    def shortcuts_taken(self) -> int:
-        return sum(calls for calls, _ in self.segment.tally()) if self.segment else 0
+    def fast_path_calls(self) -> int:
+        return sum(calls for calls, _ in self.segment.counters()) if self.segment else 0
 
     @property
     def steps(self) -> int:
-        return self.steps_in_python + self.shortcuts_taken
+        return self.steps_in_python + self.fast_path_calls
 
     @property
     def in_child(self) -> bool:
@@ -113,20 +129,20 @@ class Presence:
         if self.closed:
             raise UsageError(f"{call}: the communicator is closed")
 
-    def call_roll(self, ranks: Sequence[int], closed_too: bool = False) -> None:
-        """Ask ranks where they are. Those that are waiting, on any communicator, answer. On a lifeline,
-        so do those that have closed it."""
-        with self.station.lock:
-            self._roll_calls += 1
-            self.answers.clear()
+    def probe_status(self, ranks: Sequence[int], closed_too: bool = False) -> None:
+        """Ask ranks where they are. Those that are waiting, on any communicator, reply. On the
+        control connection, so do those that have closed it."""
+        with self.progress.lock:
+            self._probes_sent += 1
+            self.replies.clear()
             for rank in ranks:
-                listens = rank in self.still_open if closed_too else rank not in self.goodbyes
+                listens = rank in self.still_open if closed_too else rank not in self.close_notices
                 if listens and not self._said_final:
-                    self.mailbox.notify(rank, RollCall(self._roll_calls))
+                    self.matcher.send_control(rank, StatusProbe(self._probes_sent))
 
     def fail(self, error: BaseException) -> None:
         """Give up on the communicator, and tell the peers why."""
-        with self.station.lock:
+        with self.progress.lock:
             if self.failure is not None or self.closed:
                 return
             text = f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -139,71 +155,77 @@ class Presence:
                 self.failure = DistributedError(f"A call was interrupted by {text}")
             if self.segment:
                 self.segment.holds += 1
-            for line in self._other_lines():
-                line._note_failure(self)
-            missing = sorted(self.suspects)[:_LONGEST_REASON] if timed_out and self.in_collective else ()
+            for endpoint in self._other_endpoints():
+                endpoint._note_failure(self)
+            missing = (
+                sorted(self.timed_out_ranks)[:_LONGEST_REASON] if timed_out and self.in_collective else ()
+            )
             self._tell(
-                Goodbye(self.steps, f"gave up after {text}", failed=True, final=False, missing=missing)
+                CloseNotice(self.steps, f"gave up after {text}", failed=True, final=False, missing=missing)
             )
 
     def abandon(self, recvs: Sequence[Request], sends: Sequence[Request], memory: object) -> None:
         """Stop waiting for requests. MPI may still use their memory, so it is kept."""
-        with self.station.lock:
+        with self.progress.lock:
             for request in recvs:
                 if not request.Test():
                     request.Cancel()
             for request in (*recvs, *sends):
-                self.mailbox.see_through(request, memory)
+                self.matcher.detach(request, memory)
 
     def close(self, reason: str, exiting: bool = False) -> None:
-        with self.station.lock:
+        with self.progress.lock:
             if not self._said_final and (exiting or not (self.failure or self.closed)):
-                self._said_final = exiting or not self.is_lifeline
-                self._tell(Goodbye(self.steps, reason, final=self._said_final, exiting=exiting))
+                self._said_final = exiting or not self.is_control_connection
+                self._tell(CloseNotice(self.steps, reason, final=self._said_final, exiting=exiting))
             while self._failures_seen:
-                line, steps_then = self._failures_seen.popitem()
-                line.outlived |= self.steps > steps_then and not self.failure
+                endpoint, steps_then = self._failures_seen.popitem()
+                endpoint.outlived |= self.steps > steps_then and not self.failure
             self.closed = True
             if self.segment:
                 self.segment.close()
-            if self in self.station.lines:
-                self.progress()
+            if self in self.progress.endpoints:
+                self.poll()
 
-    def progress(self) -> bool:
-        self.mailbox.collect()
-        settled = self.mailbox.settled()
+    def poll(self) -> bool:
+        self.matcher.collect()
+        settled = self.matcher.settled()
         if not self.closed:
-            return self.mailbox.park()
-        self.mailbox.drop_messages()
-        # MPI reuses the ids of freed communicators, so nothing may be left on the wire.
+            return self.matcher.buffer_unexpected()
+        self.matcher.drop_messages()
+        # MPI reuses the ids of freed communicators, so nothing may be left in the transport.
         if self._said_final and not self.still_open:
-            self.wire.discard()
+            self.transport.discard()
             if settled:
-                self.wire.free()
-                self.station.lines.remove(self)
+                self.transport.free()
+                self.progress.endpoints.remove(self)
         return False
 
-    def _other_lines(self) -> "list[Presence]":
-        return [line for line in self.station.lines if isinstance(line, Presence) and line is not self]
+    def _other_endpoints(self) -> "list[Endpoint]":
+        return [
+            endpoint
+            for endpoint in self.progress.endpoints
+            if isinstance(endpoint, Endpoint) and endpoint is not self
+        ]
 
-    def _note_failure(self, line: "Presence") -> None:
-        if not self.closed and set(line.ids) <= set(self.ids):
-            self._failures_seen[line] = self.steps
+    def _note_failure(self, endpoint: "Endpoint") -> None:
+        if not self.closed and set(endpoint.ids) <= set(self.ids):
+            self._failures_seen[endpoint] = self.steps
 
-    def _tell(self, goodbye: Goodbye) -> None:
+    def _tell(self, notice: CloseNotice) -> None:
         for rank in self.peers:
-            self.mailbox.notify(rank, goodbye._replace(reason=goodbye.reason[:_LONGEST_REASON]))
+            self.matcher.send_control(rank, notice._replace(reason=notice.reason[:_LONGEST_REASON]))
 
-    def _hear(self, source: int, notice: Goodbye | RollCall | Answer) -> None:
-        if isinstance(notice, Goodbye):
-            self.goodbyes.setdefault(source, notice)
-            if notice.final:
+    def _hear(self, source: int, message: CloseNotice | StatusProbe | StatusReply) -> None:
+        if isinstance(message, CloseNotice):
+            self.close_notices.setdefault(source, message)
+            if message.final:
                 self.still_open.discard(source)
-            if notice.exiting:
-                self.station.exited.add(self.ids[source])
-        elif isinstance(notice, Answer):
-            if notice.number == self._roll_calls:
-                self.answers[source] = notice
+            if message.exiting:
+                self.progress.exited.add(self.ids[source])
+        elif isinstance(message, StatusReply):
+            if message.number == self._probes_sent:
+                self.replies[source] = message
         elif not self._said_final:
-            answer = Answer(notice.number, self.steps, self.in_collective, self.station.activity)
-            self.mailbox.notify(source, answer)
+            reply = StatusReply(message.number, self.steps, self.in_collective, self.progress.activity)
+            self.matcher.send_control(source, reply)

@@ -1,7 +1,8 @@
-"""Incoming and outgoing mail: messages, matched by source and tag, and notices between the ranks.
+"""Matches messages by source and tag, and carries the ranks' control messages.
 
-A letter is a fixed envelope, a header and, if it is short, the data. Longer data follows as a body on
-a channel of its own. All letters share one channel, so a rank's goodbye comes after its messages.
+A packet is a fixed envelope, a header and, if it is short, the data. Longer data follows as a rendezvous
+payload, under a transport tag of its own. All packets have one tag, so a rank's close notice arrives after
+its messages.
 """
 
 import pickle
@@ -17,116 +18,123 @@ import numpy as np
 from collectives.comm._base.arguments import LAST_TAG
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.pool import POOL, Bytes
-from collectives.comm._transport.interface import BODIES, MAIL, Request, Wire, post_pieces
+from collectives.comm._transport.interface import PACKET_TAG, PAYLOAD_TAGS, Request, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
-from .progress import Station
+from .progress import ProgressEngine
 
-_FRONT = struct.Struct("<iiIIQ")  # source, tag, header length, body channel or 0, data length
-_NOTICE, _WITHDRAWAL = -1, -2  # in place of a tag
-INLINE_BYTES = 3 << 10  # with its header, a letter is then short enough for any MPI to send at once
-_LETTER_BYTES = 1 << 16
+_FRONT = struct.Struct("<iiIIQ")  # source, tag, header length, payload tag or 0, data length
+_CONTROL, _CANCELLATION = -1, -2  # in place of a tag
+INLINE_BYTES = 3 << 10  # with its header, a packet is then short enough for any MPI to send at once
+_PACKET_BYTES = 1 << 16
 _BACKLOG_SECONDS, _BACKLOG_PROBES = 0.05, 32
 
 #: A waiting rank takes in another message while it holds less than this.
-PARKING_LIMIT = 1 << 30
+BUFFER_LIMIT = 1 << 30
 
 
 class Message:
-    """One that has been announced. `data` is None until its body is asked for."""
+    """One that has been announced. `data` is None until its payload is asked for."""
 
-    __slots__ = ("arriving", "channel", "data", "envelope", "noticed")
+    __slots__ = ("arriving", "data", "envelope", "noticed", "payload_tag")
 
-    def __init__(self, envelope: Envelope, channel: int, data: Bytes | bytes | None) -> None:
-        self.envelope, self.channel, self.data = envelope, channel, data
+    def __init__(self, envelope: Envelope, payload_tag: int, data: Bytes | bytes | None) -> None:
+        self.envelope, self.payload_tag, self.data = envelope, payload_tag, data
         self.arriving: list[Request] = []
         self.noticed = False
 
 
-class Mailbox:
-    """Call everything with the station's lock held. Nothing here waits."""
+class Matcher:
+    """One endpoint's messages that have arrived and have not been received, oldest first.
 
-    def __init__(self, wire: Wire, station: Station, on_notice: Callable[[int, Any], None]) -> None:
-        self._wire, self._station, self._on_notice = wire, station, on_notice
-        self._channels = cycle(BODIES)
+    A message is announced (its packet is here), arriving (its payload is being buffered) or whole. It leaves
+    when it is claimed, cancelled or dropped. Call everything with the progress engine's lock held; nothing
+    here waits.
+    """
+
+    def __init__(
+        self, transport: Transport, progress: ProgressEngine, on_control: Callable[[int, Any], None]
+    ) -> None:
+        self._transport, self._progress, self._on_control = transport, progress, on_control
+        self._payload_tags = cycle(PAYLOAD_TAGS)
         self._messages: deque[Message] = deque()
-        self._unparked: list[Message] = []
-        self._withdrawn: set[tuple[int, int]] = set()  # (source, channel)
+        self._unbuffered: list[Message] = []
+        self._cancelled: set[tuple[int, int]] = set()  # (source, payload tag)
         self._caught_up = 0.0
-        self._letter = np.empty(_LETTER_BYTES, np.uint8).data
+        self._packet = np.empty(_PACKET_BYTES, np.uint8).data
         self._unfinished: list[tuple[Request, object]] = []
 
     def post(self, header: bytes, data: Buffer, dest: int, tag: int) -> tuple[list[Request], int]:
-        """Start sending; the data is reusable once the requests are done. Also gives the body's channel."""
-        wire, nbytes = self._wire, data.nbytes
-        if dest == wire.rank:
+        """Start sending; the data is reusable once the requests are done. Also gives the payload's tag."""
+        transport, nbytes = self._transport, data.nbytes
+        if dest == transport.rank:
             self._messages.append(Message(Envelope(dest, tag, header, nbytes), 0, data.memory().copy()))
             return [], 0
-        channel = next(self._channels) if nbytes > INLINE_BYTES else 0
-        letter = _FRONT.pack(wire.rank, tag, len(header), channel, nbytes) + header
-        if not channel:
-            return [wire.isend(letter + data.owner.tobytes(), dest, MAIL)], 0
+        payload_tag = next(self._payload_tags) if nbytes > INLINE_BYTES else 0
+        packet = _FRONT.pack(transport.rank, tag, len(header), payload_tag, nbytes) + header
+        if not payload_tag:
+            return [transport.isend(packet + data.owner.tobytes(), dest, PACKET_TAG)], 0
         return [
-            wire.isend(letter, dest, MAIL),
-            *post_pieces(wire.isend, data.memory(), dest, channel),
-        ], channel
+            transport.isend(packet, dest, PACKET_TAG),
+            *post_pieces(transport.isend, data.memory(), dest, payload_tag),
+        ], payload_tag
 
-    def withdraw(self, dest: int, channel: int) -> None:
-        """Take back a message whose body is still on offer: its owner may now write to that memory."""
-        letter = _FRONT.pack(self._wire.rank, _WITHDRAWAL, 0, channel, 0)
-        self.see_through(self._wire.isend(letter, dest, MAIL), letter)
+    def cancel(self, dest: int, payload_tag: int) -> None:
+        """Take back a message whose payload is still on offer: its owner may now write to that memory."""
+        packet = _FRONT.pack(self._transport.rank, _CANCELLATION, 0, payload_tag, 0)
+        self.detach(self._transport.isend(packet, dest, PACKET_TAG), packet)
 
-    def notify(self, dest: int, notice: object) -> None:
-        text = pickle.dumps(notice)
-        letter = _FRONT.pack(self._wire.rank, _NOTICE, len(text), 0, 0) + text
-        self.see_through(self._wire.isend(letter, dest, MAIL), letter)
+    def send_control(self, dest: int, message: object) -> None:
+        text = pickle.dumps(message)
+        packet = _FRONT.pack(self._transport.rank, _CONTROL, len(text), 0, 0) + text
+        self.detach(self._transport.isend(packet, dest, PACKET_TAG), packet)
 
-    def see_through(self, request: Request, memory: object) -> None:
+    def detach(self, request: Request, memory: object) -> None:
         """Keep the memory of a request that nobody will wait for, until it ends."""
         self._unfinished.append((request, memory))
 
     def collect(self, wanted: tuple[int | None, int | None] | None = None) -> Message | None:
-        """Take in the letters that have arrived, stopping at a whole message of the wanted source and tag."""
-        letter = self._letter
-        while self._wire.next_letter(letter):
-            source, tag, header_bytes, channel, nbytes = _FRONT.unpack_from(letter)
+        """Take in the packets that have arrived, stopping at a whole message of the wanted source and tag."""
+        packet = self._packet
+        while self._transport.poll(packet):
+            source, tag, header_bytes, payload_tag, nbytes = _FRONT.unpack_from(packet)
             end = _FRONT.size + header_bytes
-            header = letter[_FRONT.size : end].tobytes()
-            data = None if channel else letter[end : end + nbytes].tobytes()
+            header = packet[_FRONT.size : end].tobytes()
+            data = None if payload_tag else packet[end : end + nbytes].tobytes()
             if tag < 0:
-                if tag == _NOTICE:
-                    self._on_notice(source, pickle.loads(header))
+                if tag == _CONTROL:
+                    self._on_control(source, pickle.loads(header))
                 else:
-                    self._forget(source, channel)
+                    self._forget(source, payload_tag)
                 continue
-            message = Message(Envelope(source, tag, header, nbytes), channel, data)
+            message = Message(Envelope(source, tag, header, nbytes), payload_tag, data)
             self._messages.append(message)
-            if channel:
-                self._unparked.append(message)
+            if payload_tag:
+                self._unbuffered.append(message)
             elif wanted == (source, tag):
                 return message
         return None
 
-    def _forget(self, source: int, channel: int) -> None:
-        self._withdrawn.add((source, channel))
-        sent = [m for m in self._messages if (m.envelope.source, m.channel) == (source, channel)]
+    def _forget(self, source: int, payload_tag: int) -> None:
+        self._cancelled.add((source, payload_tag))
+        sent = [m for m in self._messages if (m.envelope.source, m.payload_tag) == (source, payload_tag)]
         for message in sent[-1:]:
             self._release(message)
             self._messages.remove(message)
-            if message in self._unparked:
-                self._unparked.remove(message)
+            if message in self._unbuffered:
+                self._unbuffered.remove(message)
 
-    def was_withdrawn(self, message: Message) -> bool:
-        """Whether a body that has arrived may have been overwritten on the way. MPI works through
+    def was_cancelled(self, message: Message) -> bool:
+        """Whether a payload that has arrived may have been overwritten on the way. MPI works through
         a backlog one packet a probe, so a rank that has been away must look many times."""
         if (now := monotonic()) - self._caught_up > _BACKLOG_SECONDS:
             self._caught_up = now
             for _ in range(_BACKLOG_PROBES):
                 self.collect()
-        return (message.envelope.source, message.channel) in self._withdrawn
+        return (message.envelope.source, message.payload_tag) in self._cancelled
 
     def find(self, source: int | None, tag: int | None) -> Message | None:
-        if not self._messages:  # the usual wait: the next letter is the one
+        if not self._messages:  # the usual wait: the next packet is the one
             if (message := self.collect((source, tag))) and len(self._messages) == 1:
                 return message
         else:
@@ -138,31 +146,35 @@ class Mailbox:
         return None
 
     def claim(self, message: Message, into: Buffer) -> list[Request]:
-        """Take the message out of the box. Once the requests are done, its data is in `message.data`
+        """Take the message out of the queue. Once the requests are done, its data is in `message.data`
         if that is set, and otherwise in `into`."""
         self._messages.remove(message)
-        if not message.channel:
+        if not message.payload_tag:
             return []
-        if message in self._unparked:
-            self._unparked.remove(message)
+        if message in self._unbuffered:
+            self._unbuffered.remove(message)
         if message.data is None:
-            return post_pieces(self._wire.irecv, into.memory(), message.envelope.source, message.channel)
-        self._station.parked_bytes -= message.envelope.nbytes
+            return post_pieces(
+                self._transport.irecv, into.memory(), message.envelope.source, message.payload_tag
+            )
+        self._progress.buffered_bytes -= message.envelope.nbytes
         return message.arriving
 
-    def park(self) -> bool:
-        """Take in bodies that nobody has asked for, to free their senders. True while one is arriving."""
-        for message in self._unparked:
-            if message.data is None and message.noticed and self._station.parked_bytes < PARKING_LIMIT:
+    def buffer_unexpected(self) -> bool:
+        """Take in payloads that nobody has asked for, to free their senders. True while one is arriving."""
+        for message in self._unbuffered:
+            if message.data is None and message.noticed and self._progress.buffered_bytes < BUFFER_LIMIT:
                 source, _, _, nbytes = message.envelope
                 message.data = space = POOL.scratch(nbytes)
-                message.arriving = post_pieces(self._wire.irecv, space, source, message.channel)
-                self._station.parked_bytes += nbytes
+                message.arriving = post_pieces(self._transport.irecv, space, source, message.payload_tag)
+                self._progress.buffered_bytes += nbytes
             message.noticed = True  # a `recv` that is waiting for it gets one turn first
             while message.arriving and message.arriving[0].Test():
                 del message.arriving[0]
-        self._unparked = [message for message in self._unparked if message.data is None or message.arriving]
-        return any(message.arriving for message in self._unparked)
+        self._unbuffered = [
+            message for message in self._unbuffered if message.data is None or message.arriving
+        ]
+        return any(message.arriving for message in self._unbuffered)
 
     def pending(self) -> list[Envelope]:
         return [message.envelope for message in self._messages]
@@ -171,13 +183,13 @@ class Mailbox:
         for message in self._messages:
             self._release(message)
         self._messages.clear()
-        self._unparked.clear()
+        self._unbuffered.clear()
 
     def _release(self, message: Message) -> None:
-        if message.channel and message.data is not None:
-            self._station.parked_bytes -= message.envelope.nbytes
+        if message.payload_tag and message.data is not None:
+            self._progress.buffered_bytes -= message.envelope.nbytes
             for request in message.arriving:
-                self.see_through(request, message.data)
+                self.detach(request, message.data)
 
     def settled(self) -> bool:
         """Whether all the requests that nobody waits for have ended."""

@@ -1,4 +1,4 @@
-"""Blocking point-to-point calls over the mailbox."""
+"""Blocking point-to-point calls over the matcher."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,79 +7,79 @@ from collectives.comm._base.errors import UsageError
 from collectives.comm._transport.interface import Request
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
-from .endpoint import Presence
+from .endpoint import Endpoint
 from .matching import Message
 from .waiting import TRANSFER, Wait, spin
 
 
-def send(presence: Presence, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
-    presence.check("send")
-    with presence.station.lock:
-        presence.mailbox.collect()
-        gone = dest in presence.goodbyes
-        requests, channel = ([], 0) if gone else presence.mailbox.post(header, data, dest, tag)
+def send(endpoint: Endpoint, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
+    endpoint.check("send")
+    with endpoint.progress.lock:
+        endpoint.matcher.collect()
+        gone = dest in endpoint.close_notices
+        requests, payload_tag = ([], 0) if gone else endpoint.matcher.post(header, data, dest, tag)
     if gone:
-        _raise_loss(presence, f"send to rank {dest} (tag {tag})", dest)
+        _raise_loss(endpoint, f"send to rank {dest} (tag {tag})", dest)
     try:
         if meanwhile:
             meanwhile()
     except BaseException:
-        if presence.failure:
-            _give_up_sending(presence, requests, data, dest, channel)
+        if endpoint.failure:
+            _give_up_sending(endpoint, requests, data, dest, payload_tag)
             requests = []
         raise
     finally:
-        if not spin(requests, presence.wire):
+        if not spin(requests, endpoint.transport):
             try:
                 what = f"send to rank {dest} (tag {tag})"
-                Wait(presence, what, presence.timeout, [dest], TRANSFER).for_requests(requests)
+                Wait(endpoint, what, endpoint.timeout, [dest], TRANSFER).for_requests(requests)
             except BaseException as error:
-                _give_up_sending(presence, requests, data, dest, channel)
-                presence.fail(error)
+                _give_up_sending(endpoint, requests, data, dest, payload_tag)
+                endpoint.fail(error)
                 raise
 
 
 def _give_up_sending(
-    presence: Presence, requests: list[Request], data: Buffer, dest: int, channel: int
+    endpoint: Endpoint, requests: list[Request], data: Buffer, dest: int, payload_tag: int
 ) -> None:
-    with presence.station.lock:
+    with endpoint.progress.lock:
         if not all(request.Test() for request in requests):
-            presence.abandon([], requests, data)
-            if channel and not presence.closed:
-                presence.mailbox.withdraw(dest, channel)
+            endpoint.abandon([], requests, data)
+            if payload_tag and not endpoint.closed:
+                endpoint.matcher.cancel(dest, payload_tag)
 
 
-def _raise_loss(presence: Presence, what: str, peer: int) -> None:
-    _wait_for_message(presence, what, None, [peer], lambda: None)
+def _raise_loss(endpoint: Endpoint, what: str, peer: int) -> None:
+    _wait_for_message(endpoint, what, None, [peer], lambda: None)
 
 
 def recv(
-    presence: Presence, source: int | None, tag: int | None, accept: Accept, timeout: float | None
+    endpoint: Endpoint, source: int | None, tag: int | None, accept: Accept, timeout: float | None
 ) -> Envelope:
-    presence.check("recv")
-    mailbox, lock, polls = presence.mailbox, presence.station.lock, presence.wire.spins
+    endpoint.check("recv")
+    matcher, lock, polls = endpoint.matcher, endpoint.progress.lock, endpoint.transport.spins
     while True:
         with lock:
-            if message := mailbox.find(source, tag):
+            if message := matcher.find(source, tag):
                 into = accept(message.envelope)
                 if into is None:
                     return message.envelope
-                requests = mailbox.claim(message, into)
+                requests = matcher.claim(message, into)
                 break
         if polls:
             polls -= 1
-            presence.wire.pause(0)
+            endpoint.transport.pause(0)
         else:
-            _await_arrival(presence, source, tag, timeout)
+            _await_arrival(endpoint, source, tag, timeout)
 
-    if not spin(requests, presence.wire):
-        _finish_receiving(presence, message, requests, into if message.data is None else message.data)
-    if message.channel:
+    if not spin(requests, endpoint.transport):
+        _finish_receiving(endpoint, message, requests, into if message.data is None else message.data)
+    if message.payload_tag:
         with lock:
-            spoiled = mailbox.was_withdrawn(message)
+            spoiled = matcher.was_cancelled(message)
         if spoiled:
             sender, its_tag, _, _ = message.envelope
-            _raise_loss(presence, _describe_recv(sender, its_tag), sender)
+            _raise_loss(endpoint, _describe_recv(sender, its_tag), sender)
     if message.data is not None:
         into.memory().data[:] = message.data  # type: ignore[assignment]
     return message.envelope
@@ -90,39 +90,39 @@ def _describe_recv(source: int | None, tag: int | None) -> str:
     return f"recv from {sender} ({'any tag' if tag is None else f'tag {tag}'})"
 
 
-def _await_arrival(presence: Presence, source: int | None, tag: int | None, timeout: float | None) -> None:
+def _await_arrival(endpoint: Endpoint, source: int | None, tag: int | None, timeout: float | None) -> None:
     what = _describe_recv(source, tag)
-    senders = [rank for rank in presence.peers if source in (None, rank)]
+    senders = [rank for rank in endpoint.peers if source in (None, rank)]
     if not senders:
         raise UsageError(f"{what}: this rank has sent itself no such message, so none can ever come")
 
     def arrived() -> Message | None:
-        with presence.station.lock:
-            return presence.mailbox.find(source, tag)
+        with endpoint.progress.lock:
+            return endpoint.matcher.find(source, tag)
 
-    _wait_for_message(presence, what, timeout, senders, arrived)
+    _wait_for_message(endpoint, what, timeout, senders, arrived)
 
 
 def _wait_for_message(
-    presence: Presence, what: str, timeout: float | None, peers: Sequence[int], done: Callable[[], object]
+    endpoint: Endpoint, what: str, timeout: float | None, peers: Sequence[int], done: Callable[[], object]
 ) -> None:
     try:
-        Wait(presence, what, timeout, peers).until(done)
+        Wait(endpoint, what, timeout, peers).until(done)
     except BaseException as error:
-        with presence.station.lock:
-            tags = sorted({message.tag for message in presence.mailbox.pending() if message.source in peers})
+        with endpoint.progress.lock:
+            tags = sorted({message.tag for message in endpoint.matcher.pending() if message.source in peers})
         if tags:
             error.add_note(f"Messages not yet received from there have tags {tags[:16]}.")
-        presence.fail(error)
+        endpoint.fail(error)
         raise
 
 
-def _finish_receiving(presence: Presence, message: Message, requests: list[Request], memory: object) -> None:
+def _finish_receiving(endpoint: Endpoint, message: Message, requests: list[Request], memory: object) -> None:
     sender = message.envelope.source
     what = _describe_recv(sender, message.envelope.tag)
     try:
-        Wait(presence, what, presence.timeout, [sender], TRANSFER, sent=True).for_requests(requests)
+        Wait(endpoint, what, endpoint.timeout, [sender], TRANSFER, sent=True).for_requests(requests)
     except BaseException as error:
-        presence.abandon(requests, [], memory)
-        presence.fail(error)
+        endpoint.abandon(requests, [], memory)
+        endpoint.fail(error)
         raise

@@ -8,40 +8,45 @@ if TYPE_CHECKING:
     from collectives.comm._group.communicator import Backend
 
 
-class Line(Protocol):
+class Polled(Protocol):
     """One communicator's end, which stays here after `close` until its peers have closed too."""
 
-    def progress(self) -> bool: ...
+    def poll(self) -> bool: ...
     def close(self, reason: str, exiting: bool = False) -> None: ...
 
 
-class Station:
+class ProgressEngine:
+    """Polls a rank's endpoints. It has no thread: whoever waits calls `poll`.
+
+    Its one reentrant lock guards every endpoint, and is never held across a wait for another rank.
+    """
+
     def __init__(self, job_size: int = 0) -> None:
         self.job_size = job_size
-        self.has_lifeline = False  # a line to all the job's ranks, which outlasts `close` to tell of exits
-        self.lock = threading.RLock()  # guards every line's state
-        self.lines: list[Line] = []
+        self.has_control_connection = False
+        self.lock = threading.RLock()
+        self.endpoints: list[Polled] = []
         self.communicators: WeakSet[Backend] = WeakSet()
-        self.orphans: list[Line] = []  # their communicators were garbage collected, at any moment
+        self.orphans: list[Polled] = []  # their communicators were garbage collected, at any moment
         self.exited: set[int] = set()  # the job-wide ids of the ranks that said they are exiting
-        self.activity = "a collective"  # the latest long wait, for roll calls
-        self.parked_bytes = 0
+        self.activity = "a collective"  # the latest long wait, for status replies
+        self.buffered_bytes = 0
 
-    def progress(self) -> bool:
-        """Take in mail on every line. True while a transfer needs us to keep calling."""
+    def poll(self) -> bool:
+        """Take in packets on every endpoint. True while a transfer needs us to keep calling."""
         with self.lock:
             while self.orphans:
                 self.orphans.pop().close("dropped the communicator")
             busy = False
-            for line in self.lines[:]:
-                busy |= line.progress()
+            for endpoint in self.endpoints[:]:
+                busy |= endpoint.poll()
             return busy
 
     def leave(self, reason: str) -> None:
         with self.lock:
-            for line in self.lines[:]:
-                line.close(reason, exiting=True)
+            for endpoint in self.endpoints[:]:
+                endpoint.close(reason, exiting=True)
 
 
 #: That of the rank that is this process. Each rank of `testing.run` has one of its own.
-STATION = Station()
+PROGRESS = ProgressEngine()

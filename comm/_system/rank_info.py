@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Member(NamedTuple):
+class RankInfo(NamedTuple):
     id: int  # its rank in the whole job
     host: str
     numa: int | None = None
@@ -41,20 +41,20 @@ def cache_bytes(level: int, default: int) -> int:
     return default
 
 
-def by_host(members: Sequence[Member]) -> list[list[int]]:
+def by_host(rank_infos: Sequence[RankInfo]) -> list[list[int]]:
     """The ranks of each host, in the order of their first ranks."""
     hosts: dict[str, list[int]] = {}
-    for rank, member in enumerate(members):
-        hosts.setdefault(member.host, []).append(rank)
+    for rank, info in enumerate(rank_infos):
+        hosts.setdefault(info.host, []).append(rank)
     return list(hosts.values())
 
 
-def cores_per_rank(members: Sequence[Member], me: Member) -> float:
+def cores_per_rank(rank_infos: Sequence[RankInfo], me: RankInfo) -> float:
     """This rank's fair share of the cores that it may run on. Below 1, ranks outnumber cores."""
-    neighbours = [member.cores for member in members if member.host == me.host]
+    neighbours = [info.cores for info in rank_infos if info.host == me.host]
     return sum(1 / sum(core in cores for cores in neighbours) for core in me.cores)
 
 
-def is_crowded(share: float) -> bool:
+def is_oversubscribed(share: float) -> bool:
     """Whether a share of the cores is less than one, allowing for rounding in its sum."""
     return share < 0.999

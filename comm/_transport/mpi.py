@@ -1,4 +1,4 @@
-"""A wire over one MPI communicator, which it owns."""
+"""A transport over one MPI communicator, which it owns."""
 
 import os
 import time
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
-from .interface import MAIL, Post
+from .interface import PACKET_TAG, Post
 
 _IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
-_IDLE_NAP = 5e-4
+_IDLE_SLEEP = 5e-4
 
 
-class MPIWire:
+class MPITransport:
     spins = 64  # enough for a round trip on a local network
     #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
     #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
@@ -26,9 +26,9 @@ class MPIWire:
         self.isend: Post = comm.Isend
         self.irecv: Post = comm.Irecv
 
-    def next_letter(self, memory: memoryview) -> bool:
+    def poll(self, memory: memoryview) -> bool:
         # Not a standing Irecv: MPICH 5.0 loses messages when shared memory and UCX race to match one.
-        message = self.comm.Improbe(MPI.ANY_SOURCE, MAIL)
+        message = self.comm.Improbe(MPI.ANY_SOURCE, PACKET_TAG)
         if message is None:
             return False
         message.Recv(memory)
@@ -39,16 +39,16 @@ class MPIWire:
             time.sleep(seconds)
         elif self.shares_core:
             if time.perf_counter() - self._resumed < _IDLE_POLL:
-                time.sleep(_IDLE_NAP)
+                time.sleep(_IDLE_SLEEP)
             self._resumed = time.perf_counter()
         else:
             os.sched_yield()
 
-    def split(self, members: Sequence[int]) -> "MPIWire | None":
+    def split(self, members: Sequence[int]) -> "MPITransport | None":
         if not members:
             self.comm.Split(MPI.UNDEFINED)
             return None
-        return MPIWire(MPI.Intracomm(self.comm.Split(members[0], members.index(self.rank))))
+        return MPITransport(MPI.Intracomm(self.comm.Split(members[0], members.index(self.rank))))
 
     def discard(self) -> None:
         status = MPI.Status()

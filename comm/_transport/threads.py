@@ -1,11 +1,11 @@
-"""A wire between the threads of one process."""
+"""A transport between the threads of one process."""
 
 import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .interface import MAIL, Post
+from .interface import PACKET_TAG, Post
 
 _ANYONE = -1
 
@@ -21,15 +21,15 @@ class _Request:
         self.memory = None
 
 
-class Bell(threading.Event):
-    rings = 0
+class Wakeup(threading.Event):
+    count = 0
 
 
 class Hub:
-    """What the ends of one wire share. Each rank's bell rings when something reaches it."""
+    """What the ends of one transport share. A rank's wakeup is set when something reaches it."""
 
-    def __init__(self, bells: Sequence[Bell]) -> None:
-        self.bells = bells
+    def __init__(self, wakeups: Sequence[Wakeup]) -> None:
+        self.wakeups = wakeups
         self.lock = threading.Lock()
         self.unread: dict[tuple[int, int, int], deque[bytes]] = {}
         self.waiting: dict[tuple[int, int, int], deque[_Request]] = {}
@@ -38,7 +38,7 @@ class Hub:
     def child(self, key: Hashable, ranks: Sequence[int], rank: int) -> "Hub":
         """The hub that all of `ranks` get when they ask with one key."""
         with self.lock:
-            hub, absent = self._children.setdefault(key, (Hub([self.bells[r] for r in ranks]), set(ranks)))
+            hub, absent = self._children.setdefault(key, (Hub([self.wakeups[r] for r in ranks]), set(ranks)))
             absent.remove(rank)
             if not absent:
                 del self._children[key]
@@ -54,17 +54,17 @@ def _pop(queues: dict[Any, deque[Any]], key: Hashable) -> Any:
     return queue.popleft()
 
 
-class ThreadWire:
+class ThreadTransport:
     spins = 0  # nothing can arrive while we hold the GIL
 
     def __init__(self, hub: Hub, rank: int) -> None:
-        self._hub, self.rank, self.size = hub, rank, len(hub.bells)
+        self._hub, self.rank, self.size = hub, rank, len(hub.wakeups)
         self._splits = 0
         self.isend: Post = self._send
         self.irecv: Post = self._receive
 
-    def _send(self, memory: Any, peer: int, channel: int) -> _Request:
-        hub, key = self._hub, (_ANYONE if channel == MAIL else self.rank, peer, channel)
+    def _send(self, memory: Any, peer: int, tag: int) -> _Request:
+        hub, key = self._hub, (_ANYONE if tag == PACKET_TAG else self.rank, peer, tag)
         with hub.lock:
             while request := _pop(hub.waiting, key):
                 if (target := request.memory) is not None:  # else it was cancelled
@@ -73,13 +73,13 @@ class ThreadWire:
                     break
             else:
                 hub.unread.setdefault(key, deque()).append(bytes(memory))
-        bell = hub.bells[peer]
-        bell.rings += 1
-        bell.set()
+        wakeup = hub.wakeups[peer]
+        wakeup.count += 1
+        wakeup.set()
         return _Request(None)
 
-    def _receive(self, memory: Any, peer: int, channel: int) -> _Request:
-        hub, key, view = self._hub, (peer, self.rank, channel), memoryview(memory)
+    def _receive(self, memory: Any, peer: int, tag: int) -> _Request:
+        hub, key, view = self._hub, (peer, self.rank, tag), memoryview(memory)
         with hub.lock:
             data = _pop(hub.unread, key)
             if data is None:
@@ -88,27 +88,27 @@ class ThreadWire:
         view[: len(data)] = data
         return _Request(None)
 
-    def next_letter(self, memory: memoryview) -> bool:
+    def poll(self, memory: memoryview) -> bool:
         with self._hub.lock:
-            data = _pop(self._hub.unread, (_ANYONE, self.rank, MAIL))
+            data = _pop(self._hub.unread, (_ANYONE, self.rank, PACKET_TAG))
         if data is not None:
             memory[: len(data)] = data
         return data is not None
 
     def pause(self, seconds: float) -> None:
-        bell = self._hub.bells[self.rank]
-        bell.wait(max(seconds, 1e-3))
-        bell.clear()
+        wakeup = self._hub.wakeups[self.rank]
+        wakeup.wait(max(seconds, 1e-3))
+        wakeup.clear()
 
-    def split(self, members: Sequence[int]) -> "ThreadWire | None":
+    def split(self, members: Sequence[int]) -> "ThreadTransport | None":
         self._splits += 1
         if not members:
             return None
         hub = self._hub.child((self._splits, *members), members, self.rank)
-        return ThreadWire(hub, members.index(self.rank))
+        return ThreadTransport(hub, members.index(self.rank))
 
     def discard(self) -> None:
         """Unread messages go with the hub."""
 
     def free(self) -> None:
-        """The hub goes with its last wire."""
+        """The hub goes with its last transport."""

@@ -7,7 +7,7 @@ from support.values import DTYPES, NARROW, ops_for, reduced
 from collectives import ReduceOp
 from collectives.comm import _core as core
 from collectives.comm._base.dtypes import dtype_named
-from collectives.comm._base.reduce import fold, fold_with_numpy
+from collectives.comm._base.reduce import reduce_into, reduce_with_numpy
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512"], autouse=True)
@@ -32,8 +32,8 @@ def bits(array):
 def check(inputs, op):
     dtype, divisor = dtype_named(inputs[0].dtype.name), len(inputs) if op == "mean" else 1
     ours, numpys = inputs[0].copy(), np.empty_like(inputs[0])
-    fold(ours, [ours, *inputs[1:]], dtype, ReduceOp(op), divisor)
-    fold_with_numpy(numpys, inputs, dtype, ReduceOp(op), divisor)
+    reduce_into(ours, [ours, *inputs[1:]], dtype, ReduceOp(op), divisor)
+    reduce_with_numpy(numpys, inputs, dtype, ReduceOp(op), divisor)
     with np.errstate(invalid="ignore"):
         want = bits(reduced(inputs, op))
     np.testing.assert_array_equal(bits(ours), want)
@@ -66,5 +66,5 @@ def test_every_narrow_value(dtype):
 
 def test_a_fold_stays_inside_its_output():
     memory = np.arange(300, dtype=np.int16)
-    fold(memory[3:200], [np.ones(197, np.int16)] * 2, dtype_named("int16"), ReduceOp.SUM)
+    reduce_into(memory[3:200], [np.ones(197, np.int16)] * 2, dtype_named("int16"), ReduceOp.SUM)
     assert memory.tolist() == [0, 1, 2] + [2] * 197 + list(range(200, 300))

@@ -66,12 +66,12 @@ def test_a_rank_without_descriptors_is_named(ran):
 
 
 STAGES = {
-    "comm._group.communicator.Rounds": ("init", "split"),
+    "comm._group.communicator.ControlPlane": ("init", "split"),
     "comm._backends.mpi.communicator.cores_per_rank": ("init",),
     "comm._engines.shared_memory.cache_bytes": ("init", "split"),
     "comm._core.Mapping": ("init", "split"),
     "comm._core.Segment": ("init", "split"),
-    "comm._base.counters.Ledger.descend_from": ("init", "split"),
+    "comm._base.counters.Counters.descend_from": ("init", "split"),
     "comm._backends.nccl.startup.examine": ("init",),
     "_init.cap_compute_threads": ("init",),
     "_binding._seat": ("bind",),

@@ -65,7 +65,7 @@ def test_a_healthy_run(run):
             pass
         for each in family:
             cc.all_reduce(each, x)
-        shortcuts = [each._presence.shortcuts_taken for each in family]
+        shortcuts = [each._endpoint.fast_path_calls for each in family]
         report(advice=profile.advice(), totals=profile.totals(), shortcuts=shortcuts, stats=late.stats())
         """,
     )[1]
@@ -123,9 +123,9 @@ def test_oversubscribed_cores(run):
         env={"OPENBLAS_NUM_THREADS": "2", "CORE": str(min(os.sched_getaffinity(0)))},
         first=f"import os; os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[:2]})",
     )[0]
-    [threaded], [crowded] = (about("oversubscribed", advice) for advice in found.values())
+    [threaded], [oversubscribed] = (about("oversubscribed", advice) for advice in found.values())
     assert "2 ranks run 4 compute threads on 2 cores. Set OMP_NUM_THREADS to 1" in threaded
-    assert "2 ranks take turns on 1 of them" in crowded
+    assert "2 ranks take turns on 1 of them" in oversubscribed
 
 
 @two_hosts
@@ -140,8 +140,8 @@ def test_two_hosts_with_different_clocks(run, tmp_path):
                 cc.barrier(comm)
         profile.save("trace.json")
 
-        transfer = comm._rounds.transfer
-        comm._rounds.transfer = lambda *args: (time.sleep(0.02), transfer(*args))
+        transfer = comm._control.transfer
+        comm._control.transfer = lambda *args: (time.sleep(0.02), transfer(*args))
         with cc.profile(comm) as slow:
             for _ in range(2):
                 cc.all_reduce(comm, np.ones(1 << 17))
@@ -179,7 +179,7 @@ def test_binding(run, ranks, cores, shares):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         comm = cc.init(bind=True)
         threads = {cpu for tid in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(tid))}
-        known = [[sorted(member.cores) for member in each._members] for each in (comm, comm.host)]
+        known = [[sorted(member.cores) for member in each._rank_infos] for each in (comm, comm.host)]
         report(threads=sorted(threads), known=known, share=comm._core_share, calls=comm.stats()["calls"])
         """,
         first=f"import os; os.sched_setaffinity(0, {allowed})",

@@ -8,15 +8,15 @@ pytest.importorskip("torch")
 JOB = """
     import torch
     import collectives as cc
-    from collectives.comm._runtime.control_plane import Rounds
+    from collectives.comm._runtime.control_plane import ControlPlane
 
-    sent, transfer = [], Rounds.transfer
+    sent, transfer = [], ControlPlane.transfer
 
     def counting(self, sends, *rest):
         sent.extend(buffer.nbytes for _, buffer in sends)
         transfer(self, sends, *rest)
 
-    Rounds.transfer = counting
+    ControlPlane.transfer = counting
     world = cc.init(timeout=60)
     assert world.local_size == 2
 

@@ -18,9 +18,9 @@ from collectives.comm._engines.shared_memory import (
     warn_of_fallback,
 )
 from collectives.comm._group.communicator import DEFAULT_TIMEOUT, Backend, initial_timeout
-from collectives.comm._runtime.progress import STATION
+from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._system.launchers import warn_if_not_alone
-from collectives.comm._system.rank_info import cores_per_rank, is_crowded
+from collectives.comm._system.rank_info import cores_per_rank, is_oversubscribed
 
 from .connect import duplicate, introduce
 from .process import start_mpi
@@ -35,7 +35,7 @@ class MPICommunicator(Backend):
     """The ranks of an mpi4py communicator, by default the world. It works on a duplicate."""
 
     backend = "mpi"
-    _wire_path = "mpi"
+    _transport_path = "mpi"
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class MPICommunicator(Backend):
     def _start(
         self, mpi_comm: "MPI.Intracomm | None", topology: "TopologySource", timeout: float | None, device: str
     ) -> None:
-        if current.rank and current.rank.station.job_size > 1:
+        if current.rank and current.rank.progress.job_size > 1:
             raise UsageError(
                 f"{type(self).__name__}: the ranks of testing.run are threads, which MPI cannot tell apart. "
                 "Use the communicator that testing.run passes in, or collectives.init()"
@@ -57,7 +57,7 @@ class MPICommunicator(Backend):
         world = start_mpi(initial_timeout(timeout))
         from mpi4py import MPI
 
-        from collectives.comm._transport.mpi import MPIWire
+        from collectives.comm._transport.mpi import MPITransport
 
         if mpi_comm is None:
             mpi_comm = world
@@ -67,47 +67,49 @@ class MPICommunicator(Backend):
             warn_if_not_alone()
         comm = duplicate(mpi_comm, initial_timeout(timeout))
         self._threads_allowed = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        self._open(MPIWire(comm), STATION, introduce(comm, device), initial_timeout(timeout))
+        self._open(MPITransport(comm), PROGRESS, introduce(comm, device), initial_timeout(timeout))
         self._settle(topology, timeout)
 
     def _connect(self, parent: Self | None) -> None:
         self._core_share: float = (
-            parent._core_share if parent else cores_per_rank(self._members, self._members[self.rank])
+            parent._core_share if parent else cores_per_rank(self._rank_infos, self._rank_infos[self.rank])
         )
         self._sharing_error: SharingError | None = parent._sharing_error if parent else None
         segment = None
         if len(self._hosts) < self.size and not self._sharing_error:
             try:
-                segment = join_segments(self._rounds, self.rank, self._hosts, is_crowded(self._core_share))
+                segment = join_segments(
+                    self._control, self.rank, self._hosts, is_oversubscribed(self._core_share)
+                )
             except SharingError as error:
                 self._sharing_error = error.with_traceback(None)
                 if self.rank == 0:
                     warn_of_fallback(error)
         self._segment = segment if len(self._hosts) == 1 else None
         if self._segment:
-            self._calls.shortcut, self._calls.carry_path = self._segment, "shared_memory"
+            self._queue.fast_path, self._queue.inline_path = self._segment, "shared_memory"
         elif len(self._hosts) == 1 < self.size:
-            self._calls.carry_path = "fallback"
+            self._queue.inline_path = "fallback"
         if os.environ.get("COLLECTIVES_FAST_PATH") != "0" and HAVE_CORE and self.size <= core.MOST_INPUTS:
-            self._shortcut = self._segment or self._calls.relay
+            self._fast_path = self._segment or self._queue.agree_on_fast_path
 
     def _make_engine(self, algorithm: str | None) -> Engine:
         if algorithm == "native":
-            from collectives.comm._transport.mpi import MPIWire
+            from collectives.comm._transport.mpi import MPITransport
 
             from .engine import NativeEngine
 
-            assert isinstance(self._presence.wire, MPIWire)
-            return NativeEngine(self._presence.wire.comm, self._calls.ledger)
+            assert isinstance(self._endpoint.transport, MPITransport)
+            return NativeEngine(self._endpoint.transport.comm, self._queue.counters)
         if self._segment and algorithm in (None, "all_to_all"):
-            return SegmentEngine(self._segment, self._calls.ledger)
+            return SegmentEngine(self._segment, self._queue.counters)
         return super()._make_engine(algorithm)
 
     def _shared_bytes(self, nbytes: int) -> Bytes | None:
         if not self._segment or not nbytes:
             return None
         try:
-            mappings = map_blocks(self._rounds.share, nbytes, range(self.size))
+            mappings = map_blocks(self._control.all_gather, nbytes, range(self.size))
         except SharingError as error:
             if self.rank == 0:
                 warn_of_fallback(error)

@@ -11,16 +11,16 @@ from types import TracebackType
 from typing import NoReturn
 
 from collectives.comm._base.errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
-from collectives.comm._runtime.endpoint import Presence
-from collectives.comm._runtime.progress import Station
-from collectives.comm._runtime.waiting import nap_after
+from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._runtime.progress import ProgressEngine
+from collectives.comm._runtime.waiting import sleep_after
 
 #: What one rank's fault causes on the others, from the most telling to the least.
 ECHOES = (MismatchError, CollectiveTimeoutError, PeerLostError)
 
 _OUTPUT_DELAY = 0.2  # seconds for the launcher to forward a rank's last words before the job ends
-_SUSPECT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
-_BYSTANDER_GRACE = 60  # and the least that it gives the others, which may be saving their work
+_TIMED_OUT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
+_HEALTHY_GRACE = 60  # and the least that it gives the others, which may be saving their work
 
 
 class _AfterAtexit:
@@ -38,10 +38,10 @@ class _AfterAtexit:
 class Ending:
     """Hooks into every way out of the process. `finalize` is None if that is left to mpi4py or the user."""
 
-    def __init__(self, station: Station, finalize: Callable[[], None] | None) -> None:
+    def __init__(self, progress: ProgressEngine, finalize: Callable[[], None] | None) -> None:
         from mpi4py import MPI
 
-        self._station, self._finalize, self._mpi = station, finalize, MPI
+        self._progress, self._finalize, self._mpi = progress, finalize, MPI
         self._pid, self._rank, self._size = os.getpid(), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self._previous_hook = sys.excepthook
         self._child_status: object = None
@@ -105,31 +105,35 @@ class Ending:
             os._exit(status)  # MPICH's abort can return, before the launcher has acted on it
 
     def _leave(self) -> None:
-        """Say goodbye, and wait for everyone else's: without limit, unless a communicator has failed."""
-        station = self._station
+        """Send close notices, and wait for the others': without limit, unless a communicator has failed."""
+        progress = self._progress
         if os.getpid() != self._pid:
             return
         _flush()  # another rank may end the job while this one waits
-        lines = [line for line in station.lines if isinstance(line, Presence)]
+        endpoints = [each for each in progress.endpoints if isinstance(each, Endpoint)]
         start = time.monotonic()
         try:
-            station.leave("has exited")
-            failed = [line for line in lines if line.failure and not line.outlived]
-            suspects = {line.ids[peer] for line in failed for peer in line.suspects}
-            patience = max([_BYSTANDER_GRACE, *(line.timeout or 0 for line in failed)])
-            while station.lines:
+            progress.leave("has exited")
+            failed = [each for each in endpoints if each.failure and not each.outlived]
+            timed_out_ranks = {each.ids[peer] for each in failed for peer in each.timed_out_ranks}
+            limit = max([_HEALTHY_GRACE, *(each.timeout or 0 for each in failed)])
+            while progress.endpoints:
                 waited = time.monotonic() - start
-                with station.lock:
-                    awaited = {line.ids[peer] for line in lines for peer in line.still_open}
-                if failed and waited > (_SUSPECT_GRACE if awaited and awaited <= suspects else patience):
+                with progress.lock:
+                    awaited = {each.ids[peer] for each in endpoints for peer in each.still_open}
+                if failed and waited > (
+                    _TIMED_OUT_GRACE if awaited and awaited <= timed_out_ranks else limit
+                ):
                     still = f", and {name_ranks(awaited)} did not exit" if awaited else ""
                     self._abort(f"ending the job, as a communicator failed{still}. {failed[0].failure}")
-                time.sleep(5 * nap_after(waited, len(station.lines)))
-                station.progress()
+                time.sleep(5 * sleep_after(waited, len(progress.endpoints)))
+                progress.poll()
         except BaseException as error:  # from a signal handler, say; the others must not wait for us
             self._end_job(error, _report(error))
-        if suspects - station.exited:  # they closed the communicator, but may never reach MPI_Finalize
-            signal.alarm(2 * _SUSPECT_GRACE)
+        if (
+            timed_out_ranks - progress.exited
+        ):  # they closed the communicator, but may never reach MPI_Finalize
+            signal.alarm(2 * _TIMED_OUT_GRACE)
 
     def _watch_abort_status(self) -> None:
         """Under `python -m mpi4py`, a non-zero exit status ends the job, so the rank must wait for nobody.
@@ -142,7 +146,7 @@ class Ending:
             self._abort_status = status
             usual(status)
             if status and not self._mpi.Is_finalized():
-                for comm in list(self._station.communicators):
+                for comm in list(self._progress.communicators):
                     comm._drop_background_calls(SystemExit(status))
 
         self._mpi._set_abort_status = set_abort_status

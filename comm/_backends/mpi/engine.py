@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.counters import Ledger
+from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, ReduceOp
 from collectives.comm._engines.interface import reduce_as, share_of
 
@@ -26,8 +26,8 @@ def _numbers(buffer: Buffer) -> Any:
 
 
 class NativeEngine:
-    def __init__(self, comm: MPI.Intracomm, ledger: Ledger) -> None:
-        self._comm, self._ledger = comm, ledger
+    def __init__(self, comm: MPI.Intracomm, counters: Counters) -> None:
+        self._comm, self._counters = comm, counters
 
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
         def reduce(work: Buffer, op: ReduceOp) -> Buffer:
@@ -35,7 +35,7 @@ class NativeEngine:
                 self._comm.Allreduce(MPI.IN_PLACE, _numbers(piece), _OPS[op])
             return work
 
-        self._ledger.took("mpi", "native")
+        self._counters.took("mpi", "native")
         reduce_as(
             FLOAT32 if source.dtype.narrow else source.dtype, source, target, op, self._comm.size, reduce
         )
@@ -54,15 +54,15 @@ class NativeEngine:
                     comm.Reduce(MPI.IN_PLACE if mine else piece, piece if mine else None, _OPS[op], root)
             return share_of(work, counts, comm.rank)
 
-        self._ledger.took("mpi", "native")
+        self._counters.took("mpi", "native")
         reduce_as(FLOAT32 if source.dtype.narrow else source.dtype, source, target, op, comm.size, reduce)
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
-        self._ledger.took("mpi", "native")
+        self._counters.took("mpi", "native")
         self._broadcast(buffer, root)
 
     def all_gather(self, source: Buffer, target: Buffer, counts: Sequence[int]) -> None:
-        self._ledger.took("mpi", "native")
+        self._counters.took("mpi", "native")
         share_of(target, counts, self._comm.rank).assign(source)
         if target.nbytes <= _MOST:
             self._comm.Allgatherv(

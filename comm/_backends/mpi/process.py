@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from collectives.comm._base.errors import BackendUnavailableError, LaunchError, UsageError
 from collectives.comm._group.communicator import DEFAULT_TIMEOUT
 from collectives.comm._runtime.endpoint import IN_CHILD
-from collectives.comm._runtime.progress import STATION
+from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._system import launchers
 
 from .ending import Ending
@@ -104,6 +104,6 @@ def _guard_process(finalizes: bool) -> int:
 
     from .init import finalize_last
 
-    STATION.job_size = MPI.COMM_WORLD.size
-    Ending(STATION, finalize_last if finalizes else None)
+    PROGRESS.job_size = MPI.COMM_WORLD.size
+    Ending(PROGRESS, finalize_last if finalizes else None)
     return os.getpid()

@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 
     from collectives.comm._group.communicator import TopologySource
 
-    from .watchdog import Channel
+    from .watchdog import Watchdog
 
 
 class NCCLCommunicator(MPICommunicator):
     """The ranks of an mpi4py communicator, each on a GPU of its own: by default, its local rank's."""
 
     backend = "nccl"
-    _channel: "Channel | None" = None
+    _watchdog: "Watchdog | None" = None
 
     def __init__(
         self,
@@ -53,45 +53,45 @@ class NCCLCommunicator(MPICommunicator):
         super()._connect(parent)
         self._links: dict[tuple[int, int], str] = parent._links if parent else self._survey()
 
-        from .messages import Courier
+        from .messages import GpuMessages
 
-        calls = self._calls
+        calls = self._queue
         calls.device = self.device
-        calls.submit = partial(order.submit_in_order, self._rounds, calls.submit)  # type: ignore[method-assign]
-        self._courier = Courier(self._presence, calls.ledger)
+        calls.submit = partial(order.submit_in_order, self._control, calls.submit)  # type: ignore[method-assign]
+        self._gpu_messages = GpuMessages(self._endpoint, calls.counters)
         self._gpu_engines: dict[str | None, Engine] = {}
 
     def _survey(self) -> dict[tuple[int, int], str]:
         """Collective: check every rank's GPU, and learn the links between them, by the ranks' ids."""
         reports = self._share(self._report)
-        if obstacle := startup.judge(reports, self._members):
-            raise BackendUnavailableError(obstacle)
+        if reason := startup.judge(reports, self._rank_infos):
+            raise BackendUnavailableError(reason)
         links = {}
         if self.local_rank == 0:
-            ids = [self._members[rank].id for rank in self._neighbours]
+            ids = [self._rank_infos[rank].id for rank in self._neighbours]
             with suppress(BackendUnavailableError, UsageError):  # without NVML, links count as PCIe
                 rows = nvml.links([reports[rank].pci_id for rank in self._neighbours])
                 links = {(a, b): rows[i][j].label for i, a in enumerate(ids) for j, b in enumerate(ids)}
         return {pair: label for found in self._share(links) for pair, label in found.items()}
 
     def _share(self, value: object) -> list[Any]:
-        return [pickle.loads(blob) for blob in self._rounds.share(pickle.dumps(value))]
+        return [pickle.loads(blob) for blob in self._control.all_gather(pickle.dumps(value))]
 
     def _open_host(self) -> None:
         """Starting NCCL takes time and GPU memory, so `host` does it only when it first needs it."""
         self._start_nccl()
         super()._open_host()
 
-    def _start_nccl(self) -> "Channel":
+    def _start_nccl(self) -> "Watchdog":
         """Collective. It cannot be interrupted, so it comes only after an agreement round."""
-        if self._channel:
-            return self._channel
+        if self._watchdog:
+            return self._watchdog
         import cupy
         from cupy.cuda import nccl
 
         from collectives.comm._cuda.streams import selected
 
-        from .watchdog import NCCL_ERRORS, Channel, describe_status
+        from .watchdog import NCCL_ERRORS, Watchdog, describe_status
 
         def together(action: Any) -> tuple[Any, list[Any]]:
             result, problem = None, ""
@@ -112,19 +112,19 @@ class NCCLCommunicator(MPICommunicator):
                 return nccl.NcclCommunicator(self.size, unique_id, self.rank)
 
         index = Device(self.device).index or 0
-        order.await_turn(self._rounds)
+        order.await_turn(self._control)
         unique_id = together(lambda: None if self.rank else nccl.get_unique_id())[1][0]
-        channel = Channel(together(join)[0], index, self._rounds, self._threads_allowed)
-        self._channel = self._courier.channel = channel
-        return channel
+        watchdog = Watchdog(together(join)[0], index, self._control, self._threads_allowed)
+        self._watchdog = self._gpu_messages.watchdog = watchdog
+        return watchdog
 
     def _detect_topology(self) -> "planning.Topology":
         labels = {}
         for ranks in self._hosts:
-            first, ids = self._members[ranks[0]], [self._members[rank].id for rank in ranks]
+            first, ids = self._rank_infos[ranks[0]], [self._rank_infos[rank].id for rank in ranks]
             if (first.id, first.id) in self._links:
                 labels[first.host] = [[self._links[a, b] for b in ids] for a in ids]
-        places = [planning.Place(member.host, member.numa, member.device) for member in self._members]
+        places = [planning.Place(info.host, info.numa, info.device) for info in self._rank_infos]
         return planning.Topology.from_places(places, gpu_links=labels)
 
     def _engine(self, algorithm: str | None, buffer: Buffer) -> Engine:
@@ -137,41 +137,45 @@ class NCCLCommunicator(MPICommunicator):
     def _make_gpu_engine(self, algorithm: str | None) -> Engine:
         from .engine import NCCLEngine, transfer
 
-        channel, ledger = self._start_nccl(), self._calls.ledger
+        watchdog, counters = self._start_nccl(), self._queue.counters
         plan = None if algorithm == "native" else algorithm
-        planned = PlannedEngine(self.topology, plan, self.rank, partial(transfer, channel), ledger, "nccl")
-        return NCCLEngine(channel, self.rank, self.size, algorithm, ledger, planned, self._make_engine(plan))
+        planned = PlannedEngine(self.topology, plan, self.rank, partial(transfer, watchdog), counters, "nccl")
+        return NCCLEngine(
+            watchdog, self.rank, self.size, algorithm, counters, planned, self._make_engine(plan)
+        )
 
     @buffers_only
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:
         from .engine import transfer
 
         on_gpu = any(buffer.device != "cpu" for _, buffer in (*sends, *recvs))
-        if self._channel is None and any(self._share(on_gpu)):  # a rank with nothing to move cannot tell
+        if self._watchdog is None and any(self._share(on_gpu)):  # a rank with nothing to move cannot tell
             self._start_nccl()
         if not on_gpu:
             return super().exchange(sends, recvs)
-        self._calls.ledger.took("nccl", "all_to_all")
-        self._rounds.step(transfer, self._start_nccl(), sends, recvs)
+        self._queue.counters.took("nccl", "all_to_all")
+        self._control.step(transfer, self._start_nccl(), sends, recvs)
 
     @buffers_only
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
-        self._courier.send(header, data, dest, tag, meanwhile)
+        self._gpu_messages.send(header, data, dest, tag, meanwhile)
 
     @buffers_only
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: Timeout = ...) -> Envelope:
-        return self._courier.recv(source, tag, accept, self._presence.timeout if timeout is ... else timeout)
+        return self._gpu_messages.recv(
+            source, tag, accept, self._endpoint.timeout if timeout is ... else timeout
+        )
 
     def sync(self) -> None:
         """Wait for this rank's background collectives and its NCCL work, and raise if any was aborted."""
         super().sync()
-        if self._channel:
-            self._channel.wait("sync")
+        if self._watchdog:
+            self._watchdog.wait("sync")
 
     def close(self) -> None:
         """Finish background work and NCCL work, and leave. It raises if some of that was aborted."""
         try:
-            if not self._presence.in_child:
+            if not self._endpoint.in_child:
                 self.sync()
                 self.host.sync()
         finally:

@@ -5,13 +5,13 @@ from functools import cache
 from typing import Any
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.counters import Ledger
+from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
 from collectives.comm._engines.interface import Engine, reduce_as, share_of
 from collectives.comm.protocol import Meanwhile, Transfers
 
-from .watchdog import Call, Channel
+from .watchdog import Call, Watchdog
 
 # From nccl.h.
 BYTES = 1
@@ -36,17 +36,17 @@ def _method(dtype: DType, op: ReduceOp, algorithm: str | None) -> DType | str:
     return DTYPES["int32"] if dtype.name.endswith("int16") else dtype
 
 
-def transfer(channel: Channel, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
+def transfer(watchdog: Watchdog, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
     """One group, so that all the transfers move together. Empty ones are skipped at both ends."""
     buffers: list[Any] = []
     calls: list[Call] = []
-    for method, transfers in ((channel.nccl.recv, recvs), (channel.nccl.send, sends)):
+    for method, transfers in ((watchdog.nccl.recv, recvs), (watchdog.nccl.send, sends)):
         for peer, buffer in transfers:
             if buffer.count:
                 buffers.append(buffer)
                 calls.append((method, (buffer.address, buffer.nbytes, BYTES, peer)))
     if calls:
-        channel.run(buffers, calls)
+        watchdog.run(buffers, calls)
     if meanwhile:
         meanwhile()
 
@@ -56,16 +56,16 @@ class NCCLEngine:
 
     def __init__(
         self,
-        channel: Channel,
+        watchdog: Watchdog,
         rank: int,
         size: int,
         algorithm: str | None,
-        ledger: Ledger,
+        counters: Counters,
         planned: Engine,
         host: Engine,
     ) -> None:
-        self._channel, self._nccl, self._rank, self._size = channel, channel.nccl, rank, size
-        self._algorithm, self._ledger = algorithm, ledger
+        self._watchdog, self._nccl, self._rank, self._size = watchdog, watchdog.nccl, rank, size
+        self._algorithm, self._counters = algorithm, counters
         self._native = algorithm in (None, "native")
         self._planned, self._host = planned, host
 
@@ -83,13 +83,13 @@ class NCCLEngine:
             target.assign(staged)
 
     def _all_reduce(self, source: Any, target: Any, op: ReduceOp) -> Buffer:
-        self._ledger.took("nccl", "native")
+        self._counters.took("nccl", "native")
         if source.dtype.kind == "complex":
             source, target = source.as_real(), target.as_real()
         if source.count:
             arguments = source.pointer, target.pointer, source.count, _TYPES[source.dtype], _OPS.get(op, 0)
             buffers = (target,) if source is target else (target, source)
-            self._channel.run(buffers, ((self._nccl.allReduce, arguments),))
+            self._watchdog.run(buffers, ((self._nccl.allReduce, arguments),))
         return self._divided(target) if op is ReduceOp.MEAN else target
 
     def reduce_scatter(self, source: Any, target: Any, counts: Sequence[int], op: ReduceOp) -> None:
@@ -104,12 +104,12 @@ class NCCLEngine:
         elif method is _PLANNED:
             self._planned.reduce_scatter(source, target, counts, op)
         else:
-            result = pinned_buffer(target.count, target.dtype, target.lane)
+            result = pinned_buffer(target.count, target.dtype, target.device_stream)
             self._host.reduce_scatter(source.to_host(), result, counts, op)
             target.assign(result)
 
     def _reduce_scatter(self, source: Any, target: Any, counts: Sequence[int], op: ReduceOp) -> Buffer:
-        self._ledger.took("nccl", "native")
+        self._counters.took("nccl", "native")
         result: GpuBuffer = target.as_real()
         how = _TYPES[result.dtype], _OPS.get(op, 0)
         calls: list[Call] = []
@@ -120,7 +120,7 @@ class NCCLEngine:
                 into = result.pointer if root == self._rank else part.pointer  # only the root's is written
                 calls.append((self._nccl.reduce, (part.pointer, into, part.as_real().count, *how, root)))
         if source.count:
-            self._channel.run((target, source), calls)
+            self._watchdog.run((target, source), calls)
         return self._divided(result) if op is ReduceOp.MEAN else result
 
     def _divided(self, total: GpuBuffer) -> Buffer:
@@ -131,15 +131,15 @@ class NCCLEngine:
     def broadcast(self, buffer: Any, root: int) -> None:
         if not self._native:
             return self._planned.broadcast(buffer, root)
-        self._ledger.took("nccl", "native")
+        self._counters.took("nccl", "native")
         if buffer.count:
             arguments = buffer.pointer, buffer.pointer, buffer.nbytes, BYTES, root
-            self._channel.run((buffer,), ((self._nccl.broadcast, arguments),))
+            self._watchdog.run((buffer,), ((self._nccl.broadcast, arguments),))
 
     def all_gather(self, source: Any, target: Any, counts: Sequence[int]) -> None:
         if not self._native:
             return self._planned.all_gather(source, target, counts)
-        self._ledger.took("nccl", "native")
+        self._counters.took("nccl", "native")
         calls: list[Call] = []
         if len(set(counts)) == 1:
             calls.append((self._nccl.allGather, (source.pointer, target.pointer, source.nbytes, BYTES)))
@@ -148,7 +148,7 @@ class NCCLEngine:
                 mine = source.pointer if root == self._rank else part.pointer  # only the root's is read
                 calls.append((self._nccl.broadcast, (mine, part.pointer, part.nbytes, BYTES, root)))
         if target.count:
-            self._channel.run((target, source), calls)
+            self._watchdog.run((target, source), calls)
 
 
 def _parts(whole: GpuBuffer, counts: Sequence[int]) -> list[tuple[int, GpuBuffer]]:

@@ -15,21 +15,21 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from collectives.comm._base.buffer import Buffer, bytes_buffer
-from collectives.comm._base.counters import Ledger
+from collectives.comm._base.counters import Counters
 from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
 from collectives.comm._cuda.streams import wait_until
 from collectives.comm._runtime import messages
-from collectives.comm._runtime.endpoint import Presence
-from collectives.comm._transport.interface import READY
+from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._transport.interface import READY_TAG
 from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
 from collectives.topology._estimates import ESTIMATES
 
 from . import order
 from .engine import transfer
-from .watchdog import Channel
+from .watchdog import Watchdog
 
 #: How long a sender waits for the answer, besides the time that staging would take.
-PATIENCE = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
+READY_TIMEOUT = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
 _SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its receiver
 
 _OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
@@ -49,43 +49,43 @@ class _Undecided(threading.local):
     offer: _Offer | None = None  # of a `send_recv`, whose halves must go in one NCCL group
 
 
-class Courier:
-    def __init__(self, presence: Presence, ledger: Ledger) -> None:
-        self.channel: Channel | None = None
-        self._presence, self._ledger = presence, ledger
+class GpuMessages:
+    def __init__(self, endpoint: Endpoint, counters: Counters) -> None:
+        self.watchdog: Watchdog | None = None
+        self._endpoint, self._counters = endpoint, counters
         self._serials = count()
         self._undecided = _Undecided()
         self._answers: dict[tuple[int, int], bool] = {}  # for each open offer's receiver and tag
 
     def _can_enqueue(self) -> bool:
         """Background collectives could be enqueued before the message on one rank, and after on another."""
-        return self.channel is not None and order.is_quiet()
+        return self.watchdog is not None and order.is_quiet()
 
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
-        presence = self._presence
-        (self.channel or presence).check("send")
+        endpoint = self._endpoint
+        (self.watchdog or endpoint).check("send")
         if not isinstance(data, GpuBuffer):
-            return messages.send(presence, header, data, dest, tag, meanwhile)
-        if data.nbytes <= _SMALL_BYTES or dest == presence.wire.rank or not self._can_enqueue():
-            return messages.send(presence, header, data.to_host(), dest, tag, meanwhile)
-        deadline = monotonic() + PATIENCE + data.nbytes / ESTIMATES["pcie"].bandwidth
+            return messages.send(endpoint, header, data, dest, tag, meanwhile)
+        if data.nbytes <= _SMALL_BYTES or dest == endpoint.transport.rank or not self._can_enqueue():
+            return messages.send(endpoint, header, data.to_host(), dest, tag, meanwhile)
+        deadline = monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
         offer = _Offer(data, dest, _FIRST_TAG + next(self._serials) % _TAGS, deadline)
         self._answers[dest, offer.tag] = False
         messages.send(
-            presence, _OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None
+            endpoint, _OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None
         )
         self._undecided.offer = offer
         try:
             if meanwhile:
                 meanwhile()
         finally:
-            if presence.failure is None:
+            if endpoint.failure is None:
                 self._decide(self._transfer)
             self._undecided.offer = None
 
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
-        presence = self._presence
-        (self.channel or presence).check("recv")
+        endpoint = self._endpoint
+        (self.watchdog or endpoint).check("recv")
         if (offer := self._undecided.offer) and not self._arrives_first(source, tag, offer):
             received: list[Envelope] = []
 
@@ -123,10 +123,10 @@ class Courier:
                 return landing or _NOTHING
 
             assert into is not None
-            messages.recv(presence, envelope.source, decision, open_second, presence.timeout)
+            messages.recv(endpoint, envelope.source, decision, open_second, endpoint.timeout)
             self._transfer(sends, [] if landing else [(envelope.source, into)])
 
-        messages.recv(presence, source, tag, open_first, timeout)
+        messages.recv(endpoint, source, tag, open_first, timeout)
         if into is None:
             return envelope
         if decision is not None:
@@ -148,44 +148,44 @@ class Courier:
             wait_until(lambda: self._is_answered(offer) or monotonic() > deadline)
             return _NOTHING if self._answers.pop((dest, tag)) else data.to_host()
 
-        body = self._guarded(choose)
-        sends = [(dest, data)] if body is _NOTHING else []
-        messages.send(self._presence, b"", body, dest, tag, lambda: then(sends))
+        payload = self._guarded(choose)
+        sends = [(dest, data)] if payload is _NOTHING else []
+        messages.send(self._endpoint, b"", payload, dest, tag, lambda: then(sends))
 
     def _guarded(self, action: Callable[[], Any]) -> Any:
         """A message that is half delivered cannot be taken back."""
         try:
             return action()
         except BaseException as error:
-            self._presence.fail(error)
+            self._endpoint.fail(error)
             raise
 
     def _transfer(self, sends: Transfers, recvs: Transfers = ()) -> None:
-        if channel := (self.channel if sends or recvs else None):
-            self._ledger.paths["nccl"] += 1
-            self._guarded(lambda: transfer(channel, sends, recvs))
+        if watchdog := (self.watchdog if sends or recvs else None):
+            self._counters.paths["nccl"] += 1
+            self._guarded(lambda: transfer(watchdog, sends, recvs))
 
     def _arrives_first(self, source: int | None, tag: int | None, offer: _Offer) -> bool:
         """Whether the message is here by the time that our own offer must be settled."""
 
         def arrived() -> bool:
-            with self._presence.station.lock:
-                return self._presence.mailbox.find(source, tag) is not None
+            with self._endpoint.progress.lock:
+                return self._endpoint.matcher.find(source, tag) is not None
 
         wait_until(lambda: arrived() or self._is_answered(offer) or monotonic() > offer.deadline)
         return arrived()
 
     def _answer(self, sender: int, tag: int) -> None:
-        presence, word = self._presence, tag.to_bytes(8, "little")
-        with presence.station.lock:
-            presence.mailbox.see_through(presence.wire.isend(word, sender, READY), word)
+        endpoint, word = self._endpoint, tag.to_bytes(8, "little")
+        with endpoint.progress.lock:
+            endpoint.matcher.detach(endpoint.transport.isend(word, sender, READY_TAG), word)
 
     def _is_answered(self, offer: _Offer) -> bool:
-        """Answers that come too late are dropped here, or with the wire."""
-        wire: Any = self._presence.wire
+        """Answers that come too late are dropped here, or with the transport."""
+        transport: Any = self._endpoint.transport
         word = bytearray(8)
-        with self._presence.station.lock:
-            while not self._presence.closed and (answer := wire.comm.Improbe(offer.dest, READY)):
+        with self._endpoint.progress.lock:
+            while not self._endpoint.closed and (answer := transport.comm.Improbe(offer.dest, READY_TAG)):
                 answer.Recv(word)
                 if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
                     self._answers[key] = True
@@ -193,4 +193,4 @@ class Courier:
 
 
 def _landing_for(into: Buffer) -> Buffer:
-    return pinned_buffer(into.count, into.dtype, into.lane) if isinstance(into, GpuBuffer) else into
+    return pinned_buffer(into.count, into.dtype, into.device_stream) if isinstance(into, GpuBuffer) else into

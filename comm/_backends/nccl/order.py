@@ -9,30 +9,30 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-#: The latest unfinished background job of each communicator that has one.
+#: The latest unfinished work item of each communicator that has one.
 background: dict[object, Future[Any]] = {}
 _lock = threading.RLock()
 
 
-class _Job(threading.local):
+class _Item(threading.local):
     earlier: dict[object, Future[Any]] | None = None
 
 
-_job = _Job()
+_item = _Item()
 
 
 def submit_in_order(
     key: object, submit: Callable[..., Future[Any]], function: Callable[..., Any], *args: Any
 ) -> Future[Any]:
-    """`submit(function, *args)`, noting which jobs came before it."""
+    """`submit(function, *args)`, noting which work items came before it."""
     earlier = _earlier()
 
-    def job() -> Any:
-        _job.earlier = earlier
+    def item() -> Any:
+        _item.earlier = earlier
         try:
             return function(*args)
         finally:
-            _job.earlier = None
+            _item.earlier = None
             earlier.clear()
 
     def forget(future: Future[Any]) -> None:
@@ -40,7 +40,7 @@ def submit_in_order(
             if background.get(key) is future:
                 del background[key]
 
-    future = submit(job)
+    future = submit(item)
     with _lock:
         background[key] = future
     future.add_done_callback(forget)
@@ -48,14 +48,14 @@ def submit_in_order(
 
 
 def await_turn(key: object) -> None:
-    """Wait for other communicators' earlier jobs. They have deadlines of their own."""
+    """Wait for other communicators' earlier work items. They have deadlines of their own."""
     wait([future for other, future in _earlier().items() if other is not key])
 
 
 def is_quiet() -> bool:
-    """Whether no background job can enqueue anything."""
+    """Whether no work item can enqueue anything."""
     return all(future.done() for future in background.copy().values())
 
 
 def _earlier() -> dict[object, Future[Any]]:
-    return (background if _job.earlier is None else _job.earlier).copy()
+    return (background if _item.earlier is None else _item.earlier).copy()

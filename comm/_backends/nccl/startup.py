@@ -10,14 +10,14 @@ from typing import NamedTuple
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import BackendUnavailableError, UsageError, name_ranks
 from collectives.comm._system import inventory
-from collectives.comm._system.rank_info import Member
+from collectives.comm._system.rank_info import RankInfo
 
 _INSTALL = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver"
 
 
 class Report(NamedTuple):
     has_gpu: bool
-    obstacle: str = ""
+    reason: str = ""
     device: str = "cpu"
     pci_id: str = ""
     uuid: bytes = b""
@@ -55,14 +55,14 @@ def examine(device: Device | None) -> Report:
     return Report(True, "", str(device), runtime.deviceGetPCIBusId(device.index), uuid)
 
 
-def judge(reports: Sequence[Report], members: Sequence[Member]) -> str:
+def judge(reports: Sequence[Report], rank_infos: Sequence[RankInfo]) -> str:
     """Why NCCL cannot start, or "" if it can."""
-    obstacles: dict[str, list[int]] = {}
+    objections: dict[str, list[int]] = {}
     seats: dict[tuple[str, str, bytes], list[int]] = {}
-    for rank, (report, member) in enumerate(zip(reports, members, strict=True)):
-        obstacles.setdefault(report.obstacle, []).append(rank)
-        seats.setdefault((member.host, report.pci_id, report.uuid), []).append(rank)
-    if reasons := [f"on {name_ranks(ranks)}, {text}" for text, ranks in obstacles.items() if text]:
+    for rank, (report, info) in enumerate(zip(reports, rank_infos, strict=True)):
+        objections.setdefault(report.reason, []).append(rank)
+        seats.setdefault((info.host, report.pci_id, report.uuid), []).append(rank)
+    if reasons := [f"on {name_ranks(ranks)}, {text}" for text, ranks in objections.items() if text]:
         return "; ".join(reasons)
     for (host, pci_id, _), ranks in seats.items():
         if len(ranks) > 1:

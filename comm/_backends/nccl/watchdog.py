@@ -16,8 +16,8 @@ from cupy.cuda import nccl
 
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
 from collectives.comm._cuda.buffer import GpuBuffer
-from collectives.comm._cuda.streams import Lane, current_index, new_event, selected, wait_until
-from collectives.comm._runtime.control_plane import Rounds
+from collectives.comm._cuda.streams import DeviceStream, current_index, new_event, selected, wait_until
+from collectives.comm._runtime.control_plane import ControlPlane
 
 from . import order
 
@@ -29,12 +29,12 @@ NCCL_ERRORS = (nccl.NcclError, KeyError)
 
 _WATCH_EVERY = 0.05
 _GRACE = 1.0  # that sound work gets to end, once the communicator has failed for another reason
-_DESTROY_PATIENCE = 10.0
+_DESTROY_TIMEOUT = 10.0
 _SWEEP_BYTES = 4 << 20  # enqueueing this much lets go of finished work, without waiting for the watcher
 _LEAST_BYTES = _SWEEP_BYTES // 256  # what the smallest call counts as
 
 #: For each GPU, the stream and event of the last NCCL work of any communicator.
-_last: dict[int, tuple[Lane, Any]] = {}
+_last: dict[int, tuple[DeviceStream, Any]] = {}
 
 
 def describe_status(error: Exception) -> str:
@@ -42,13 +42,13 @@ def describe_status(error: Exception) -> str:
     return f"{text}. Set NCCL_DEBUG=WARN for NCCL's own account"
 
 
-class Channel:
-    """It is also a line of the rank's station, so a rank that exits first waits for its GPU work."""
+class Watchdog:
+    """The rank's progress engine polls it like an endpoint, so a rank that exits waits for its GPU work."""
 
-    def __init__(self, comm: Any, index: int, rounds: Rounds, threads_allowed: bool) -> None:
+    def __init__(self, comm: Any, index: int, control: ControlPlane, threads_allowed: bool) -> None:
         self.nccl = comm
-        self._index, self._rounds, self._threads_allowed = index, rounds, threads_allowed
-        self._presence = presence = rounds._presence
+        self._index, self._control, self._threads_allowed = index, control, threads_allowed
+        self._endpoint = endpoint = control._endpoint
         self._lock = threading.Lock()  # NCCL's communicator is not thread-safe
         self._pending: deque[tuple[Any, str | None, object]] = deque()  # event, call, buffers
         self._spare_events: list[Any] = []
@@ -61,8 +61,8 @@ class Channel:
         self._wake = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="collectives-nccl", daemon=True)
         self._watcher.start()
-        with presence.station.lock:
-            presence.station.lines.append(self)
+        with endpoint.progress.lock:
+            endpoint.progress.endpoints.append(self)
 
     def run(self, buffers: Sequence[GpuBuffer], calls: Sequence[Call]) -> None:
         """Enqueue the calls as one group, on the first buffer's stream and in order with the others'."""
@@ -70,14 +70,18 @@ class Channel:
             with selected(self._index):
                 return self.run(buffers, calls)
         if order.background:
-            order.await_turn(self._rounds)
+            order.await_turn(self._control)
         first = buffers[0]
-        lane = first.lane
-        stream, handle = lane.stream, lane.handle
-        others = {b.lane.handle: b.lane for b in buffers if b.lane is not lane} if len(buffers) > 1 else None
+        device_stream = first.device_stream
+        stream, handle = device_stream.stream, device_stream.handle
+        others = (
+            {b.device_stream.handle: b.device_stream for b in buffers if b.device_stream is not device_stream}
+            if len(buffers) > 1
+            else None
+        )
         if others:
             for other in others.values():
-                lane.follow(other)
+                device_stream.follow(other)
         with self._lock:
             if self._error is None:
                 last = _last.get(self._index)
@@ -87,18 +91,18 @@ class Channel:
             if self._error is None:
                 event = self._spare_events.pop() if self._spare_events else new_event()
                 event.record(stream)
-                _last[self._index] = lane, event
+                _last[self._index] = device_stream, event
                 if not self._pending:
                     self._progressed = monotonic()
-                self._pending.append((event, self._rounds.call, buffers))
+                self._pending.append((event, self._control.call, buffers))
                 self._unswept += first.count * first.dtype.itemsize + _LEAST_BYTES
                 if self._unswept > _SWEEP_BYTES:
                     self._sweep()
         if self._error:
-            self.check(self._rounds.call or "message")
+            self.check(self._control.call or "message")
         if others:
             for other in others.values():
-                other.follow(lane)
+                other.follow(device_stream)
 
     def _enqueue(self, calls: Sequence[Call], stream: int) -> None:
         try:
@@ -127,10 +131,10 @@ class Channel:
         """Raise unless the communicator can be used."""
         if error := self._error:
             self._reported = True
-            self._presence.fail(error)
-            if self._presence.failure is None:  # it was closed first
+            self._endpoint.fail(error)
+            if self._endpoint.failure is None:  # it was closed first
                 raise error
-        self._presence.check(call)
+        self._endpoint.check(call)
 
     def wait(self, call: str) -> None:
         """Wait for the work enqueued so far, and raise if some was lost without the user hearing of it."""
@@ -149,7 +153,7 @@ class Channel:
 
     def _watch(self) -> None:
         cupy.cuda.Device(self._index).use()
-        presence = self._presence
+        endpoint = self._endpoint
         while not self._is_over():
             self._wake.wait(_WATCH_EVERY)
             self._wake.clear()
@@ -160,9 +164,9 @@ class Channel:
                     self._abort(fault)
                 stalled = self._pending and monotonic() - self._progressed > _WATCH_EVERY
             if self._threads_allowed and (fault or stalled):
-                presence.station.progress()  # tells the peers, or hears from them
+                endpoint.progress.poll()  # tells the peers, or hears from them
             if fault:
-                text = f"collectives: rank {presence.wire.rank} aborted NCCL. {fault}"
+                text = f"collectives: rank {endpoint.transport.rank} aborted NCCL. {fault}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         self._ending_since = monotonic()
         with self._lock:
@@ -177,16 +181,20 @@ class Channel:
                 self._sweep()
 
     def _is_over(self) -> bool:
-        presence = self._presence
-        if self._error or self._pending or not presence.closed:
+        endpoint = self._endpoint
+        if self._error or self._pending or not endpoint.closed:
             return bool(self._error)
-        return self._someone_failed() or len(presence.goodbyes) == len(presence.peers)
+        return self._someone_failed() or len(endpoint.close_notices) == len(endpoint.peers)
 
     def _someone_failed(self) -> bool:
-        return self._presence.failure is not None or bool(self._quitters())
+        return self._endpoint.failure is not None or bool(self._aborted_ranks())
 
-    def _quitters(self) -> dict[int, str]:
-        return {rank: word.reason for rank, word in self._presence.goodbyes.copy().items() if word.failed}
+    def _aborted_ranks(self) -> dict[int, str]:
+        return {
+            rank: notice.reason
+            for rank, notice in self._endpoint.close_notices.copy().items()
+            if notice.failed
+        }
 
     def _find_fault(self) -> DistributedError | None:
         try:
@@ -197,15 +205,15 @@ class Channel:
         self._sweep()
         if not self._pending:
             return None
-        stalled, timeout = monotonic() - self._progressed, self._presence.timeout
+        stalled, timeout = monotonic() - self._progressed, self._endpoint.timeout
         if timeout is not None and stalled > timeout:
             return CollectiveTimeoutError(
                 f"{self._oldest()}: the GPU did not finish it within {timeout:g} s, though every rank made "
                 "the call. If the work ahead of it on some rank's stream is only slow, raise `timeout`"
             )
-        if stalled > _GRACE and (quitters := self._quitters()):
-            return PeerLostError(f"{self._oldest()}: {name_ranks([min(quitters)])} {quitters[min(quitters)]}")
-        if stalled > _GRACE and self._presence.failure is not None:
+        if stalled > _GRACE and (aborted := self._aborted_ranks()):
+            return PeerLostError(f"{self._oldest()}: {name_ranks([min(aborted)])} {aborted[min(aborted)]}")
+        if stalled > _GRACE and self._endpoint.failure is not None:
             self._reported = True
             return DistributedError(f"{self._oldest()}: it had not ended when the communicator failed")
         return None
@@ -218,24 +226,24 @@ class Channel:
         if self._pending:
             error.args = (f"{error}. The results of unfinished GPU calls are undefined",)
         self._error = self._error or error
-        self._rounds.check = self.check  # type: ignore[method-assign, unused-ignore]
+        self._control.check = self.check  # type: ignore[method-assign, unused-ignore]
         self.nccl.abort()
 
-    # The station's side
+    # The progress engine's side
 
-    def progress(self) -> bool:
-        presence = self._presence
+    def poll(self) -> bool:
+        endpoint = self._endpoint
         if self._error:
-            presence.fail(self._error)
+            endpoint.fail(self._error)
             if self._exiting == threading.get_ident() and not self._reported:
                 raise self._error  # a job whose results are undefined must not end well
-        if presence.closed:
+        if endpoint.closed:
             since = self._ending_since
             if since is None:
                 if self._is_over():
                     self._wake.set()
-            elif self._error or not self._watcher.is_alive() or monotonic() - since > _DESTROY_PATIENCE:
-                presence.station.lines.remove(self)
+            elif self._error or not self._watcher.is_alive() or monotonic() - since > _DESTROY_TIMEOUT:
+                endpoint.progress.endpoints.remove(self)
         return False
 
     def close(self, reason: str, exiting: bool = False) -> None:

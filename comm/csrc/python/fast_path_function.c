@@ -84,8 +84,8 @@ static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     if (!PyArg_ParseTuple(args, "OUiO!O!", &function, &name, &call, &PyType_Type, &backend_type, &PyDict_Type, &ops))
         return NULL;
     if (call < 0 || call >= FAST_PATH_CALLS)
-        return PyErr_Format(PyExc_ValueError, "no shortcut has number %d", call);
-    if (!out_name && !((fast_path_name = PyUnicode_InternFromString("_shortcut")) &&
+        return PyErr_Format(PyExc_ValueError, "no fast path has number %d", call);
+    if (!out_name && !((fast_path_name = PyUnicode_InternFromString("_fast_path")) &&
                        (op_name = PyUnicode_InternFromString("op")) &&
                        (root_name = PyUnicode_InternFromString("root")) &&
                        (out_name = PyUnicode_InternFromString("out"))))
@@ -122,7 +122,7 @@ static PyObject *function_pickle(FastPathFunction *self, PyObject *Py_UNUSED(ign
 
 PyTypeObject FastPathFunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "collectives.comm._core.Entry",
+    .tp_name = "collectives.comm._core.FastPathFunction",
     .tp_basicsize = sizeof(FastPathFunction),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = function_new,

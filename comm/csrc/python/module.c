@@ -19,7 +19,7 @@ static PyObject *core_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t count = PyList_GET_SIZE(list);
     if (count < 1 || count > MOST_INPUTS || !can_reduce(how.dtype, how.op)) {
         PyBuffer_Release(&out);
-        return PyErr_Format(PyExc_ValueError, "cannot fold these inputs");
+        return PyErr_Format(PyExc_ValueError, "cannot reduce these inputs");
     }
     Py_buffer views[count];
     const char *ins[count];
@@ -72,7 +72,7 @@ static PyModuleDef definition = {
     .m_name = "collectives.comm._core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
-        {"fold", core_reduce, METH_VARARGS, NULL},
+        {"reduce", core_reduce, METH_VARARGS, NULL},
         {"kernels", core_kernels, METH_VARARGS, NULL},
         {"memfd_create", core_memfd_create, METH_NOARGS, NULL},
         {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},

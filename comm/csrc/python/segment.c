@@ -244,10 +244,10 @@ PyTypeObject SegmentType = {
     .tp_dealloc = (destructor)segment_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"run", (PyCFunction)segment_run, METH_VARARGS, NULL},
-        {"share", (PyCFunction)segment_all_gather_bytes, METH_O, NULL},
+        {"all_gather", (PyCFunction)segment_all_gather_bytes, METH_O, NULL},
         {"region", (PyCFunction)new_region, METH_O, NULL},
         {"has_posted", (PyCFunction)segment_has_posted, METH_O, NULL},
-        {"tally", (PyCFunction)segment_counters, METH_NOARGS, NULL},
+        {"counters", (PyCFunction)segment_counters, METH_NOARGS, NULL},
         {"close", (PyCFunction)segment_close, METH_NOARGS, NULL},
         {0},
     },

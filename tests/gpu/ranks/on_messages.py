@@ -17,7 +17,7 @@ N = 40_000
 @pytest.fixture
 def patient(monkeypatch):
     """Senders wait for their receivers, however busy the machine is."""
-    monkeypatch.setattr(messages, "PATIENCE", 20)
+    monkeypatch.setattr(messages, "READY_TIMEOUT", 20)
 
 
 def data(seed):

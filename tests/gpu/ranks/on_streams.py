@@ -15,7 +15,7 @@ from support.values import ALGORITHMS, assert_same, counting, reduced
 import collectives as cc
 from collectives._arrays import wrap
 from collectives.comm._cuda.buffer import GpuBuffer
-from collectives.comm._cuda.streams import foreign_lane
+from collectives.comm._cuda.streams import foreign_stream
 
 
 def total(comm, shape, dtype="float64", op="sum"):
@@ -94,7 +94,7 @@ def test_buffers_on_two_libraries_streams_take_turns(comm):
     """As when x is a torch tensor and out a CuPy array."""
     streams, given = lasting_streams(), ready(counting(comm.rank, 9))
     arrays = [ready(np.zeros(9)), ready(np.zeros(9))]
-    lanes = [foreign_lane(given.device.id, stream.ptr) for stream in streams]
+    lanes = [foreign_stream(given.device.id, stream.ptr) for stream in streams]
     dtype = cc.comm._base.dtypes.DTYPES["float64"]
     source, target = (GpuBuffer(a, a.data.ptr, 9, dtype, lane) for a, lane in zip(arrays, lanes, strict=True))
     assert (source.device, source.stream) == (comm.device, streams[0].ptr)
@@ -134,7 +134,7 @@ def test_communicators_enqueue_in_call_order(comm):
     with comm.split(0) as other:
         x, y = ready(counting(comm.rank, 7)), ready(counting(comm.rank, 9))
         jobs = [
-            each._calls.submit(all_reduce_after, delay, each, wrap(array).read(True))
+            each._queue.submit(all_reduce_after, delay, each, wrap(array).read(True))
             for each, array, delay in [(comm, x, comm.rank % 2 / 10), (other, y, (1 - comm.rank % 2) / 10)]
         ]
         for job in jobs:
