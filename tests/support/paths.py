@@ -1,0 +1,81 @@
+"""Which path a call took, and which it should have taken.
+
+A call is *fast* if its C entry point finishes it, and *general* if the Python function behind the entry
+point runs. What to expect follows from how the job was started, and never from what the package says it
+can do, so that a fast path which has switched itself off fails the tests.
+"""
+
+import inspect
+import os
+import sys
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import collectives as cc
+
+_ENTRY_POINTS = (cc.all_reduce, cc.broadcast, cc.reduce_scatter, cc.all_gather, cc.barrier)
+_PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POINTS}
+
+
+class Expected(NamedTuple):
+    shared_memory: bool  # all ranks have it in common
+    fast: bool  # every entry point takes dense tensors, of any size
+    small_all_reduce: bool  # all_reduce takes one small tensor in place, as it does across hosts too
+
+
+def over_mpi(comm):
+    return comm.backend in ("mpi", "nccl")
+
+
+def expected(comm, lib=None):
+    """Collective: one rank that lacks a path keeps all the others off it."""
+    has_core = over_mpi(comm) and sys.platform == "linux" and "support.no_core" not in sys.modules
+    mine = [
+        has_core and os.environ.get(f"COLLECTIVES_{name}") != "0" for name in ("SHARED_MEMORY", "FAST_PATH")
+    ]
+    can_share, switched_on = map(all, zip(*cc.all_gather_object(comm, mine), strict=True))
+    shared_memory = can_share and comm.local_size == comm.size > 1
+    entered = switched_on and (lib is None or _readable_in_c(lib))
+    return Expected(shared_memory, entered and shared_memory, entered)
+
+
+def _readable_in_c(lib):
+    if lib.name != "torch":
+        return lib.name == "numpy"
+    import torch
+
+    return torch.__version__ >= "2.13" or hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+
+@contextmanager
+def first_call(matches):
+    """Gives a list that gets the name of the first Python function of this thread whose frame `matches`."""
+    found, previous = [], sys.getprofile()
+
+    def watch(frame, event, _):
+        if event == "call" and matches(frame):
+            found.append(frame.f_code.co_name)
+            sys.setprofile(previous)
+
+    sys.setprofile(watch)
+    try:
+        yield found
+    finally:
+        sys.setprofile(previous)
+
+
+def general_call():
+    """Other frames of the package prove nothing: a fast call runs some whenever a peer is late."""
+    return first_call(lambda frame: id(frame.f_code) in _PYTHON_FUNCTIONS)
+
+
+@contextmanager
+def takes(fast, case=""):
+    """Asserts that all the block's calls are fast, or else that one is general."""
+    __tracebackhide__ = True
+    with general_call() as general:
+        yield
+    if fast:
+        assert not general, f"{general[0]} took the general path {case}"
+    else:
+        assert general, f"no call took the general path {case}"
