@@ -20,11 +20,12 @@ _keep_dynamo_out()
 # The rest loads on first use, which keeps the import quick and free of torch.
 _HOMES = {
     "._init": ("init",),
-    "._operations.copies": ("all_gather", "barrier", "broadcast"),
+    "._operations.copies": ("barrier", "broadcast"),
     "._operations.exchanges": ("all_to_all", "gather", "scatter"),
     "._operations.messages": ("probe", "recv", "send", "send_recv"),
     "._operations.objects": ("all_gather_object", "broadcast_object"),
-    "._operations.reductions": ("all_reduce", "reduce", "reduce_scatter"),
+    "._operations.reductions": ("all_reduce", "reduce"),
+    "._operations.shards": ("all_gather", "reduce_scatter"),
     "._operations.shared": ("shared_zeros",),
     "._profile.recording": ("profile",),
     "._training.balance": ("balance",),
@@ -49,11 +50,12 @@ if TYPE_CHECKING:
     from . import testing as testing
     from . import torch_backend as torch_backend
     from ._init import init
-    from ._operations.copies import all_gather, barrier, broadcast
+    from ._operations.copies import barrier, broadcast
     from ._operations.exchanges import all_to_all, gather, scatter
     from ._operations.messages import probe, recv, send, send_recv
     from ._operations.objects import all_gather_object, broadcast_object
-    from ._operations.reductions import all_reduce, reduce, reduce_scatter
+    from ._operations.reductions import all_reduce, reduce
+    from ._operations.shards import all_gather, reduce_scatter
     from ._operations.shared import shared_zeros
     from ._profile.recording import profile
     from ._training.balance import balance

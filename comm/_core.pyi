@@ -49,7 +49,15 @@ class Segment:
         /,
     ) -> None: ...
     def run(
-        self, call: int, source: Any, target: Any, dtype: int, op: int, root: int, cuts: list[int] | None, /
+        self,
+        call: int,
+        source: Any,
+        target: Any,
+        dtype: int,
+        op: int,
+        root: int,
+        offsets: list[int] | None,
+        /,
     ) -> bool: ...
     def all_gather(self, blob: bytes, /) -> list[bytes]: ...
     def region(self, mappings: tuple[Mapping, ...], /) -> Any: ...  # a buffer: this rank's mapping

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from . import _json_format, _nvidia_smi
 from ._errors import UsageError
-from ._model import Topology
+from ._links import Links, Place, Tables
 from ._quoting import clip_path, quote
+
+T = TypeVar("T")
+_Build = Callable[[tuple[Place, ...], Sequence[Links], Links, str], T]  # the constructor of `Topology`
 
 MAX_FILE_BYTES = 64 << 20
 _OVER_THE_LIMIT = f"over the limit of {MAX_FILE_BYTES >> 20} MiB"
 
 
-def load(path: str | os.PathLike[str]) -> Topology:
+def load(path: str | os.PathLike[str], build: _Build[T]) -> T:
     name = _name(path)
-    return parse(read(name), name)
+    return parse(read(name), name, build)
 
 
 def read(name: str, stream: BinaryIO | None = None) -> bytes:
@@ -32,20 +36,19 @@ def read(name: str, stream: BinaryIO | None = None) -> bytes:
     return data
 
 
-def parse(data: bytes, name: str) -> Topology:
-    """`name` says where the bytes came from."""
+def parse(data: bytes, name: str, build: _Build[T]) -> T:
+    """`build(*tables, name)`. `name` says where the bytes came from, and heads every error, `build`'s too."""
     try:
         text = data.decode("utf-8-sig")
         if not text or text.isspace():
             raise UsageError("the file is empty.")
-        topology = _json_format.read(text) if _is_json(text) else _nvidia_smi.read(text)
+        tables = _json_format.read(text) if _is_json(text) else _nvidia_smi.read(text)
+        return build(*tables, name)
     except UnicodeDecodeError as error:
         cause = f"byte {error.start} is not UTF-8 text. Save the file as UTF-8."
         raise UsageError(f"{clip_path(name)}: {cause}") from None
     except UsageError as error:
         raise UsageError(f"{clip_path(name)}: {error}") from None
-    topology.source = name
-    return topology
 
 
 def _is_json(text: str) -> bool:
@@ -53,10 +56,10 @@ def _is_json(text: str) -> bool:
     return f'"{_json_format.FORMAT}"' in text or (text.lstrip().startswith("{") and "Affinity" not in text)
 
 
-def save(topology: Topology, path: str | os.PathLike[str]) -> None:
+def save(tables: Tables, path: str | os.PathLike[str]) -> None:
     name = _name(path)
     data = bytearray()
-    for piece in _json_format.write(topology):
+    for piece in _json_format.write(tables):
         data += piece.encode()
         if len(data) > MAX_FILE_BYTES:
             raise UsageError(f"{clip_path(name)} would be {_OVER_THE_LIMIT} that `load` accepts.")

@@ -11,15 +11,15 @@ import numpy as np
 from ._matrices import common_value, rows_of
 
 if TYPE_CHECKING:
+    from ._links import Tables
     from ._matrices import Matrix
-    from ._model import Topology
 
 
-def fingerprint(topology: Topology) -> str:
+def fingerprint(tables: Tables) -> str:
     """Equal for a topology and its saved copy."""
-    state = hashlib.sha256(json.dumps(topology.places).encode())
+    state = hashlib.sha256(json.dumps(tables.places).encode())
     known: dict[int, bytes] = {}
-    for links in (topology._between, *topology._within):
+    for links in (tables.between, *tables.within):
         if id(links) not in known:
             known[id(links)] = b"".join(map(_digest, links))
         state.update(known[id(links)])

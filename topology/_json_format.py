@@ -13,9 +13,8 @@ from . import _json_reader
 from ._errors import UsageError
 from ._estimates import KINDS
 from ._json_reader import FlatList
-from ._links import MAX_RANKS, Links, Place, checked_places, integer, ranks_by_host
+from ._links import MAX_RANKS, Links, Place, Tables, checked_places, integer, ranks_by_host
 from ._matrices import ByPlace, common_value, rows_of
-from ._model import Topology
 from ._quoting import clip, quote
 from ._shapes import network, within_hosts
 
@@ -33,21 +32,21 @@ _CONTEXT = 20  # characters that show where the syntax is bad
 _KIND_CODES = {name: code for code, name in enumerate(KINDS)}
 
 
-def read(text: str) -> Topology:
+def read(text: str) -> Tables:
     start = text.lstrip()[:_CONTEXT]
     if not start.startswith("{"):
         raise UsageError(f"malformed JSON: it must start with {{, not with {quote(start)}.")
     try:
-        return _topology(_json_reader.read(text))
+        return _tables(_json_reader.read(text))
     except json.JSONDecodeError as error:
         there = text[error.pos : error.pos + _CONTEXT]
         where = f"at {quote(there)}" if there else "at its end. Was the file cut short?"
         raise UsageError(f"malformed JSON: {error}, {where}") from None
 
 
-def write(topology: Topology) -> Iterator[str]:
+def write(tables: Tables) -> Iterator[str]:
     """The text in pieces, with a line for each rank and each row of a matrix."""
-    estimated = sum(len(links.kind) ** 2 for links in topology._within if isinstance(links.kind, ByPlace))
+    estimated = sum(len(links.kind) ** 2 for links in tables.within if isinstance(links.kind, ByPlace))
     brief = estimated > _MOST_ESTIMATES_WRITTEN
 
     def entry(links: Links, *keys: str) -> dict[str, object]:
@@ -60,14 +59,14 @@ def write(topology: Topology) -> Iterator[str]:
 
     within = {
         host: entry(links, "bandwidth", "latency", "kind")
-        for host, links in zip(topology.hosts, topology._within, strict=True)
+        for host, links in zip(ranks_by_host(tables.places), tables.within, strict=True)
         if len(links.kind) > 1
     }
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "ranks": (place._asdict() for place in topology.places),
-        "between_hosts": entry(topology._between, "bandwidth", "latency"),
+        "ranks": (place._asdict() for place in tables.places),
+        "between_hosts": entry(tables.between, "bandwidth", "latency"),
         "within_hosts": {host: fields for host, fields in within.items() if fields},
     }
     yield from _layout(document, "")
@@ -99,7 +98,7 @@ def _layout(value: object, indent: str) -> Iterator[str]:
         yield json.dumps(value)
 
 
-def _topology(document: Any) -> Topology:
+def _tables(document: Any) -> Tables:
     """Matrices can be large, so everything else is checked first."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UsageError(f'this JSON is not a topology: its "format" must be "{FORMAT}".')
@@ -127,7 +126,7 @@ def _topology(document: Any) -> Topology:
             what = f"host {clip(host)}: "
             kind = _kinds(entry["kind"], len(ranks), what) if "kind" in entry else within[index].kind
             within[index] = Links.build(len(ranks), *_figures(entry, what), kind, what)
-    return Topology(places, within, network(len(hosts), *_figures(between, "")))
+    return Tables(places, within, network(len(hosts), *_figures(between, "")))
 
 
 def _fields(value: object, what: str, required: Collection[str], optional: Collection[str] = ()) -> Any:

@@ -61,6 +61,14 @@ class Links(NamedTuple):
         return Links(*(submatrix(matrix, members) for matrix in self))
 
 
+class Tables(NamedTuple):
+    """What a `Topology` is made from, and what its file holds. Hosts are in the order of their first rank."""
+
+    places: tuple[Place, ...]
+    within: Sequence[Links]  # among each host's ranks
+    between: Links  # among the hosts
+
+
 def _figures(
     values: ArrayLike, size: int, what: str, least: float, most: float, bandwidth: Floats | None = None
 ) -> Floats:

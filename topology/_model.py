@@ -12,7 +12,7 @@ import numpy as np
 from . import _shapes
 from ._errors import UsageError
 from ._estimates import KINDS
-from ._links import Links, Place, checked_places, integer, ranks_by_host, unreachable
+from ._links import Links, Place, Tables, checked_places, integer, ranks_by_host, unreachable
 from ._matrices import ByPlace, is_constant
 from ._quoting import clip, clip_path, quote
 
@@ -103,13 +103,13 @@ class Topology:
         """Read a file that `save` wrote, or the saved output of `nvidia-smi topo -m`."""
         from ._files import load
 
-        return load(path)
+        return load(path, Topology)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON. A reader sees the old file or the new one, never part of either."""
         from ._files import save
 
-        save(self, path)
+        save(self._tables(), path)
 
     def bandwidth(self, a: int, b: int) -> float:
         """Bytes per second from rank `a` to rank `b`; 0 if there is no link, as from a rank to itself."""
@@ -154,7 +154,7 @@ class Topology:
         """A digest of the places and links."""
         from ._fingerprint import fingerprint
 
-        return fingerprint(self)
+        return fingerprint(self._tables())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Topology) and self.fingerprint == other.fingerprint
@@ -164,6 +164,9 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology: {self.size} rank(s) on {len(self.hosts)} host(s)>"
+
+    def _tables(self) -> Tables:
+        return Tables(self.places, self._within, self._between)
 
     def _link(self, a: int, b: int) -> tuple[Links, tuple[int, int]]:
         (host_a, seat_a), (host_b, seat_b) = (

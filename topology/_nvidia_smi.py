@@ -5,10 +5,10 @@ from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from ._errors import UsageError
-from ._links import Place
-from ._model import Topology
+from ._links import Place, Tables, checked_places
 from ._nvidia_smi_text import CELL, LINK, PEER_STATUS, Line, Table, line_number, tables
 from ._quoting import quote
+from ._shapes import network, within_hosts
 
 MAX_GPUS = 256
 _WRAPPED_WITHIN = 4096  # characters from the start of the titles
@@ -35,20 +35,22 @@ class _BadLine(Exception):
     """Its arguments are the line and the cause."""
 
 
-def read(text: str) -> Topology:
+def read(text: str) -> Tables:
     """Other output, NIC rows and columns, and the legend are skipped."""
     try:
         gpus, links, nodes = _only_host(text)
     except _BadLine as error:
         line, cause = error.args
         raise UsageError(f"line {line_number(text, line)}: {cause}") from None
-    places = [Place("localhost", node, f"cuda:{gpu[3:]}") for gpu, node in zip(gpus, nodes, strict=True)]
-    topology = Topology.from_places(places, gpu_links={"localhost": links})
+    places = checked_places(
+        Place("localhost", node, f"cuda:{gpu[3:]}") for gpu, node in zip(gpus, nodes, strict=True)
+    )
+    within = within_hosts(places, {}, {"localhost": links})
     for a, row in enumerate(links):
         for b, label in enumerate(row[:a]):
             if label != links[b][a]:
                 raise UsageError(f"{gpus[a]} to {gpus[b]} is {label}, but the way back is {links[b][a]}.")
-    return topology
+    return Tables(places, within, network(1, None, None))
 
 
 def _only_host(text: str) -> _Host:

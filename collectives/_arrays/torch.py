@@ -1,7 +1,6 @@
 """torch tensors. Imported when the first one turns up."""
 
 from collections.abc import Hashable
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -12,22 +11,14 @@ from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedte
 from torch.autograd import forward_ad
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import DType, dtype_named, dtype_of
+from collectives.comm._base.dtypes import DType
 from collectives.comm._base.errors import DistributedError, UsageError
 from collectives.comm._base.extension import HAVE_CORE, core
 
+from . import torch_device
 from .host import HostTensor
 from .tensor import TORCH, USE_DIFFERENTIABLE, Tensor
-
-
-@cache
-def dtype_of_torch(dtype: torch.dtype) -> DType:
-    return dtype_named(str(dtype).removeprefix("torch."))
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
+from .torch_common import dtype_of_torch, empty, has_tangent
 
 
 class _Memory:
@@ -61,14 +52,6 @@ class _Memory:
 def as_array(x: torch.Tensor, dtype: DType) -> NDArray[Any]:
     """The memory of a host tensor. It is valid until the tensor is resized."""
     return _Memory(x.untyped_storage()).view(x, dtype)
-
-
-def from_array(array: NDArray[Any]) -> torch.Tensor:
-    dtype = dtype_of(array.dtype)
-    if dtype.narrow and dtype.name != "float16":  # NumPy and torch have no common name for these floats
-        bits = array.view(np.uint8 if dtype.itemsize == 1 else np.int16)
-        return torch.from_numpy(bits).view(torch_dtype(dtype))
-    return torch.from_numpy(array)
 
 
 class TorchHostTensor(HostTensor):
@@ -130,13 +113,6 @@ class LazyHostTensor(TorchHostTensor):
         return super().identity(), self.source.is_conj(), self.source.is_neg()
 
 
-def has_tangent(x: torch.Tensor) -> bool:
-    """Whether it is a dual tensor of forward-mode differentiation."""
-    if forward_ad._current_level < 0:
-        return False
-    return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
-
-
 def is_transformed(x: torch.Tensor) -> bool:
     """Whether it is the stand-in for a tensor that `vmap`, `grad` and their kind hand to a function."""
     return is_functorch_wrapped_tensor(x) or is_legacy_batchedtensor(x)
@@ -163,32 +139,17 @@ def wrap(x: torch.Tensor) -> Tensor:
         )
     if x.is_cpu:
         return LazyHostTensor(x) if x.is_neg() or x.is_conj() else TorchHostTensor(x)
-    tensor: Tensor = _devices().TorchDeviceTensor(x)
-    return tensor
-
-
-@cache
-def _devices() -> Any:
-    from . import torch_device
-
-    return torch_device
+    return torch_device.TorchDeviceTensor(x)
 
 
 def current_stream(device: str) -> Any:
-    return _devices().current_stream(device)
-
-
-def empty(shape: tuple[int, ...], dtype: DType, device: str | torch.device) -> torch.Tensor:
-    """A tensor with memory of its own, even inside a `torch.func` transform."""
-    with torch._C._DisableFuncTorch():
-        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    return torch_device.current_stream(device)
 
 
 def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: Any = None) -> Tensor:
     if device == "cpu":
         return TorchHostTensor(empty(shape, dtype, "cpu"))
-    tensor: Tensor = _devices().allocate(shape, dtype, device, stream)
-    return tensor
+    return torch_device.allocate(shape, dtype, device, stream)
 
 
 if HAVE_CORE and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):

@@ -13,7 +13,7 @@ from collectives.comm._base.errors import UsageError
 from collectives.comm._base.pool import Bytes
 
 from .tensor import TORCH, Tensor, check_distinct_elements
-from .torch import dtype_of_torch, empty, from_array, has_tangent
+from .torch_common import dtype_of_torch, empty, from_array, has_tangent
 
 
 class TorchDeviceTensor(Tensor):

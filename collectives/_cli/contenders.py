@@ -82,7 +82,7 @@ def _place(comm: Backend, library: str, array: Array) -> Any:
         shared[...] = array
         return shared
     if library == "torch":
-        from collectives._arrays.torch import from_array
+        from collectives._arrays.torch_common import from_array
 
         return from_array(array).to(comm.device)
     if library == "cupy":
@@ -96,7 +96,8 @@ def _to_host(result: Any) -> Array | None:
     if result is None or isinstance(result, np.ndarray):
         return result
     if hasattr(result, "cpu"):
-        from collectives._arrays.torch import as_array, dtype_of_torch
+        from collectives._arrays.torch import as_array
+        from collectives._arrays.torch_common import dtype_of_torch
 
         return as_array(result.cpu(), dtype_of_torch(result.dtype))
     array: Array = result.view(np.uint8).get().view(result.dtype)
@@ -148,7 +149,7 @@ def _resolves(name: str) -> bool:
 def _gloo_trial(case: Case, x: Array, out: Array) -> Trial:
     import torch.distributed as dist
 
-    from collectives._arrays.torch import from_array
+    from collectives._arrays.torch_common import from_array
 
     # As bytes, Gloo moves every dtype.
     data, result = (from_array(array if case.op else array.view(np.uint8)) for array in (x, out))

@@ -14,7 +14,7 @@ import psutil
 import collectives as cc
 from collectives.comm._system import launchers
 from collectives.topology import ALGORITHMS, OPERATIONS, Plan, Topology, candidates
-from collectives.topology._explain import title_of, verdict
+from collectives.topology._plan import title_of, verdict
 
 from . import link_tables, pictures, sources, terminal, units
 from .workloads import WORKLOADS

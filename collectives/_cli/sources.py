@@ -49,14 +49,14 @@ def chosen(arguments: Namespace, default: Callable[[], Topology]) -> Topology | 
         return topology if terminal.speaks() else None
     if options:
         raise UsageError(f"give either a file or a made-up cluster, not {arguments.file} and {options[0]}.")
-    return _files.parse(*_read(arguments.file)) if terminal.speaks() else None
+    return _files.parse(*_read(arguments.file), Topology) if terminal.speaks() else None
 
 
 def for_all_ranks(path: str, backend: str) -> Topology:
     """Collective: the topology in rank 0's file."""
     with cc.init(backend) as comm:
         content = outputs.on_first_rank(comm, lambda: _read(path))
-    return _files.parse(*content)
+    return _files.parse(*content, Topology)
 
 
 def _read(path: str) -> tuple[bytes, str]:

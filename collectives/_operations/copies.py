@@ -1,20 +1,15 @@
-"""broadcast, all_gather and barrier: every rank ends up with the same data."""
+"""broadcast and barrier."""
 
-import struct
 from typing import Any
 
-from collectives._arrays import try_wrap, wrap
+from collectives._arrays import try_wrap
 from collectives.comm._base.arguments import checked_algorithm, checked_rank, checked_timeout
-from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator, Timeout
 
 from . import containers
-from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
-from .rows import checked_out, elements, row_signature, rows_of
+from .placement import DEVICE, INLINE, can_inline, everywhere, placement
 from .runner import collective, with_fast_path
-
-_LENGTHS = struct.Struct("<cqq")  # placement, the rows of x, the rows of out or -1
 
 
 @with_fast_path
@@ -53,69 +48,6 @@ def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, algorith
 
     signature = tensor.signature() | {"the root": root, "the algorithm": algorithm}
     return WorkItem(signature, run, piggyback, tensor.nbytes)
-
-
-@with_fast_path
-def all_gather(
-    comm: Communicator,
-    x: Any,
-    *,
-    out: Any = None,
-    return_counts: bool = False,
-    algorithm: str | None = None,
-    async_op: bool = False,
-    differentiable: bool = False,
-) -> Any:
-    """All ranks' tensors joined along axis 0; with `return_counts`, also the rows that each rank gave."""
-    if differentiable:
-        from . import autograd
-
-        return autograd.all_gather(comm, x, out, return_counts, algorithm, async_op)
-    return collective("all_gather", async_op, _all_gather, comm, x, out, return_counts, algorithm)
-
-
-def _all_gather(
-    comm: Communicator, queue: WorkQueue, x: Any, out: Any, return_counts: bool, algorithm: Any
-) -> WorkItem:
-    source, algorithm = wrap(x), checked_algorithm(algorithm)
-    source.check_detached()
-    given = None if out is None else checked_out(out, source, (rows_of(wrap(out, "out")), *source.shape[1:]))
-    place = INLINE if can_inline(queue, source, algorithm) else placement(queue, source, given or source)
-    piggyback = _LENGTHS.pack(place, rows_of(source), given.shape[0] if given else -1)
-    if place == INLINE:
-        piggyback += source.read().owner.tobytes()
-
-    def run(piggybacks: list[bytes]) -> Any:
-        told = [_LENGTHS.unpack_from(piggyback) for piggyback in piggybacks]
-        rows = [count for _, count, _ in told]
-        _check_room(comm.rank, rows, [room for _, _, room in told])
-        target = given or source.new((sum(rows), *source.shape[1:]))
-        on_device = everywhere(piggybacks, DEVICE)
-        result = target.reserve(on_device)
-        item.nbytes = result.nbytes
-        if everywhere(piggybacks, INLINE):
-            queue.counters.took(queue.inline_path, "all_to_all")
-            result.memory().data[:] = b"".join([piggyback[_LENGTHS.size :] for piggyback in piggybacks])
-        else:
-            lengths = elements(source, rows)
-            data = apart_from(result, source.read(on_device), sum(lengths[: comm.rank]))
-            comm.all_gather(data, result, lengths, algorithm)
-        target.commit(result)
-        return (target.source, rows) if return_counts else target.source
-
-    item = WorkItem(row_signature(source) | {"the algorithm": algorithm}, run, piggyback)
-    return item
-
-
-def _check_room(rank: int, rows: list[int], rooms: list[int]) -> None:
-    """Only now is the result's length known. Every rank sees every `out`, so all of them stop."""
-    total = sum(rows)
-    if wrong := [peer for peer, room in enumerate(rooms) if room not in (-1, total)]:
-        room = rooms[rank if rank in wrong else wrong[0]]
-        problem = f"out has {room} rows, but the ranks gave {total} ({rows})"
-        if rank in wrong:
-            raise UsageError(f"all_gather: {problem}")
-        raise MismatchError(f"all_gather: {name_ranks(wrong)} passed invalid arguments: {problem}")
 
 
 @with_fast_path

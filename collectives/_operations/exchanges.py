@@ -9,10 +9,12 @@ from collectives._arrays import current_streams, wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._base.arguments import checked_rank
 from collectives.comm._base.buffer import Buffer, even_counts
+from collectives.comm._base.dtypes import ReduceOp
 from collectives.comm._base.errors import DistributedError, UsageError
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
+from . import autograd
 from .header import Header, device_of
 from .placement import DEVICE, HOST, everywhere, placement
 from .rows import cut_rows, elements, row_signature, rows_of
@@ -64,9 +66,7 @@ def all_to_all(
 ) -> Any:
     """Send `counts[i]` rows to rank i, and return the rows received, in rank order."""
     if differentiable:
-        from . import autograd
-
-        return autograd.all_to_all(comm, x, counts, return_counts, async_op)
+        return _differentiable_all_to_all(comm, x, counts, return_counts, async_op)
     return collective("all_to_all", async_op, _all_to_all, comm, x, counts, return_counts)
 
 
@@ -82,6 +82,22 @@ def _all_to_all(comm: Communicator, queue: WorkQueue, x: Any, counts: Any, retur
         return (result, received) if return_counts else result
 
     return WorkItem(row_signature(source), run, placement(queue, source) + marshal.dumps(sent), source.nbytes)
+
+
+def _differentiable_all_to_all(
+    comm: Communicator, x: Any, counts: Any, return_counts: bool, async_op: bool
+) -> Any:
+    autograd.check("all_to_all", comm, x, ReduceOp.SUM, None, async_op)
+    received: list[int] = []
+
+    def forward(x: Any) -> Any:
+        result, received[:] = all_to_all(comm, x, counts=counts, return_counts=True)
+        return result
+
+    result = autograd.apply(
+        comm, x, forward, lambda gradient: _differentiable_all_to_all(comm, gradient, received, False, False)
+    )
+    return (result, received[:]) if return_counts else result
 
 
 def gather(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:

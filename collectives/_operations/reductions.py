@@ -1,6 +1,5 @@
-"""all_reduce, reduce and reduce_scatter."""
+"""all_reduce and reduce."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
@@ -11,9 +10,9 @@ from collectives.comm._base.reduce import reduce_into
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm.protocol import Communicator
 
-from . import containers
+from . import autograd, containers
 from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
-from .rows import checked_out, cut_rows, elements
+from .rows import checked_out
 from .runner import collective, with_fast_path
 
 
@@ -33,9 +32,7 @@ def all_reduce(
     `x` may also be a scalar, or nested lists, tuples and dicts of tensors and scalars.
     """
     if differentiable:
-        from . import autograd
-
-        return autograd.all_reduce(comm, x, op, out, algorithm, async_op)
+        return _differentiable_all_reduce(comm, x, op, out, algorithm, async_op)
     return collective("all_reduce", async_op, _all_reduce, comm, x, op, out, algorithm)
 
 
@@ -75,6 +72,18 @@ def _all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any,
     return WorkItem(signature, run, piggyback, source.nbytes)
 
 
+def _differentiable_all_reduce(
+    comm: Communicator, x: Any, op: Any, out: Any, algorithm: Any, async_op: bool
+) -> Any:
+    autograd.check("all_reduce", comm, x, op, out, async_op)
+    return autograd.apply(
+        comm,
+        x,
+        lambda x: all_reduce(comm, x, op, out=x.new_empty(x.shape), algorithm=algorithm),
+        lambda gradient: _differentiable_all_reduce(comm, gradient, op, None, algorithm, False),
+    )
+
+
 def reduce(
     comm: Communicator, x: Any, op: ReduceOp | str = "sum", root: int = 0, *, async_op: bool = False
 ) -> Any:
@@ -100,47 +109,3 @@ def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any) ->
 
     signature = source.signature() | {"the op": str(op), "the root": root}
     return WorkItem(signature, run, placement(queue, source), source.nbytes)
-
-
-@with_fast_path
-def reduce_scatter(
-    comm: Communicator,
-    x: Any,
-    op: ReduceOp | str = "sum",
-    *,
-    out: Any = None,
-    counts: Sequence[int] | None = None,
-    algorithm: str | None = None,
-    async_op: bool = False,
-    differentiable: bool = False,
-) -> Any:
-    """This rank's rows of `x` combined across ranks: `counts[rank]` of them, or as `array_split` cuts."""
-    if differentiable:
-        from . import autograd
-
-        return autograd.reduce_scatter(comm, x, op, out, counts, algorithm, async_op)
-    return collective("reduce_scatter", async_op, _reduce_scatter, comm, x, op, out, counts, algorithm)
-
-
-def _reduce_scatter(
-    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
-) -> WorkItem:
-    source = wrap(x)
-    op, algorithm = source.checked_op(op), checked_algorithm(algorithm)
-    source.check_detached()
-    rows = cut_rows(source, counts, comm.size)
-    shape = (rows[comm.rank], *source.shape[1:])
-    target = source.new(shape) if out is None else checked_out(out, source, shape)
-
-    def run(piggybacks: list[bytes]) -> Any:
-        on_device, lengths = everywhere(piggybacks, DEVICE), elements(source, rows)
-        result = target.reserve(on_device)
-        data = apart_from(result, source.read(on_device), -sum(lengths[: comm.rank]))
-        comm.reduce_scatter(data, result, lengths, op, algorithm)
-        target.commit(result)
-        return target.source
-
-    signature = source.signature() | {"the op": str(op), "the counts": tuple(rows)}
-    return WorkItem(
-        signature | {"the algorithm": algorithm}, run, placement(queue, source, target), source.nbytes
-    )

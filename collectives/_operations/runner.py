@@ -1,4 +1,4 @@
-"""From a public call to its communicator's `Calls`, for built-in communicators and users' own."""
+"""From a public call to its communicator's work queue, for built-in communicators and users' own."""
 
 import weakref
 from collections.abc import Callable

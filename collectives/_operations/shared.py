@@ -37,8 +37,8 @@ def _resolve(dtype: Any) -> DType:
 def _shared_zeros(comm: Communicator, queue: WorkQueue, shape: Any, dtype: Any) -> WorkItem:
     for_torch = type(dtype).__module__ == "torch"
     if for_torch:
-        from collectives._arrays import torch as adapter
-    ours = adapter.dtype_of_torch(dtype) if for_torch else _resolve(dtype)
+        from collectives._arrays import torch_common
+    ours = torch_common.dtype_of_torch(dtype) if for_torch else _resolve(dtype)
     lengths = tuple(checked_int("each length", n, 0) for n in (shape if np.iterable(shape) else [shape]))
     nbytes = prod(lengths) * ours.itemsize
     if len(lengths) > MOST_DIMENSIONS or nbytes >= 1 << 47:
@@ -47,6 +47,6 @@ def _shared_zeros(comm: Communicator, queue: WorkQueue, shape: Any, dtype: Any) 
     def run(piggybacks: list[bytes]) -> Any:
         memory = comm._shared_bytes(nbytes) if isinstance(comm, Backend) else None
         array = np.zeros(lengths, ours.numpy) if memory is None else memory.view(ours.numpy).reshape(lengths)
-        return adapter.from_array(array) if for_torch else array
+        return torch_common.from_array(array) if for_torch else array
 
     return WorkItem({DTYPE: ours.name, SHAPE: lengths}, run)

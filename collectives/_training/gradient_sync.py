@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from collectives._dynamo import shield
-from collectives._operations.copies import all_gather
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective, queue_of, refuse_in_background
+from collectives._operations.shards import all_gather
 from collectives._operations.shared import shared_zeros
 from collectives.comm._base.arguments import checked_int
 from collectives.comm._base.errors import DistributedError, MismatchError, UsageError

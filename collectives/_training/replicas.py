@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from collectives._operations.copies import all_gather
+from collectives._operations.shards import all_gather
 from collectives.comm._base.errors import UsageError, name_ranks
 from collectives.comm.protocol import Communicator
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from collectives._operations.copies import all_gather
+from collectives._operations.shards import all_gather
 from collectives.comm.protocol import Communicator
 
 from .tensors import gradient_dtype

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-import collectives as cc
+from collectives._operations import copies, exchanges, shards
 from collectives.comm._base.errors import MismatchError
 from collectives.comm._group.agreement import DTYPE
 from collectives.comm._group.communicator import Backend
@@ -38,15 +38,15 @@ def _sizes(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def broadcast(comm: Backend, tensors: Sequence[Tensor], root: int) -> None:
-    cc.broadcast(comm, only(comm, "broadcast", tensors).data, root)
+    copies.broadcast(comm, only(comm, "broadcast", tensors).data, root)
 
 
 def all_gather_single(comm: Backend, out: Tensor, x: Tensor) -> None:
     check_fit(comm, "all_gather", "the output", out, x, comm.size)
     if out.is_contiguous():
-        cc.all_gather(comm, x.data[None], out=out.data.view(comm.size, *x.shape))
+        shards.all_gather(comm, x.data[None], out=out.data.view(comm.size, *x.shape))
     else:
-        _fill([out], [cc.all_gather(comm, x.data[None])])
+        _fill([out], [shards.all_gather(comm, x.data[None])])
 
 
 def all_gather_single_coalesced(comm: Backend, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
@@ -60,10 +60,10 @@ def all_gather(comm: Backend, outs: Sequence[Tensor], tensors: Sequence[Tensor])
     check_list(comm, "all_gather", "tensor_list", outs, x)
     check_fit(comm, "all_gather", f"tensor_list[{comm.rank}]", outs[comm.rank], x)
     if len(set(sizes)) == 1:
-        _fill(outs, cc.all_gather(comm, x[None]))
+        _fill(outs, shards.all_gather(comm, x[None]))
     else:
         agree(comm, "all_gather", {DTYPE: dtype_name(x), "the sizes of the outputs": tuple(sizes)})
-        _fill(outs, cc.all_gather(comm, x.reshape(-1)).split(sizes))
+        _fill(outs, shards.all_gather(comm, x.reshape(-1)).split(sizes))
 
 
 def all_gather_coalesced(comm: Backend, by_rank: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]) -> None:
@@ -84,7 +84,7 @@ def gather(comm: Backend, outs: Sequence[Tensor], tensors: Sequence[Tensor], roo
     x = only(comm, "gather", tensors).data
     if comm.rank == root:
         _check_at_root(comm, "gather", outs, x)
-    result = cc.gather(comm, x[None], root)
+    result = exchanges.gather(comm, x[None], root)
     if comm.rank == root:
         _fill(outs, result)
 
@@ -92,7 +92,7 @@ def gather(comm: Backend, outs: Sequence[Tensor], tensors: Sequence[Tensor], roo
 def gather_single(comm: Backend, out: Tensor, x: Tensor, root: int) -> None:
     if comm.rank == root:
         check_fit(comm, "gather", "the output", out, x, comm.size)
-    result = cc.gather(comm, x.data[None], root)
+    result = exchanges.gather(comm, x.data[None], root)
     if comm.rank == root:
         _fill([out], [result])
 
@@ -102,7 +102,7 @@ def scatter(comm: Backend, outs: Sequence[Tensor], parts: Sequence[Tensor], root
     if comm.rank == root:
         _check_at_root(comm, "scatter", parts, out)
     agree(comm, "scatter", signature_of(out) | {"the root": root})
-    _fill([out], [cc.scatter(comm, _joined(parts) if comm.rank == root else None, root)])
+    _fill([out], [exchanges.scatter(comm, _joined(parts) if comm.rank == root else None, root)])
 
 
 def _exchange(comm: Backend, x: Tensor, sent: list[int], expected: list[int]) -> Tensor:
@@ -115,7 +115,7 @@ def _exchange(comm: Backend, x: Tensor, sent: list[int], expected: list[int]) ->
                     f"all_to_all: rank {source} sends {sends[dest]} elements to rank {dest}, which expects "
                     f"{expects[source]}. Each rank's output splits must be what the others send to it"
                 )
-    result: Tensor = cc.all_to_all(comm, x, counts=sent)
+    result: Tensor = exchanges.all_to_all(comm, x, counts=sent)
     return result
 
 

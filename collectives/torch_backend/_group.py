@@ -14,8 +14,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-import collectives as cc
 from collectives._dynamo import shield
+from collectives._operations import copies
 from collectives.comm._base.errors import DistributedError
 from collectives.comm._group.communicator import Backend
 from collectives.comm._group.subgroup import subgroup
@@ -197,11 +197,11 @@ class Group(Identity):
 
     def barrier(self, *args: Any, **named: Any) -> dist.Work:
         _lightning.check_strategy()
-        return self._run("barrier", [], read_options(*args, **named), cc.barrier)
+        return self._run("barrier", [], read_options(*args, **named), copies.barrier)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the missing ranks."""
-        self._run("barrier", [], Options(timeout=timeout, async_op=False), cc.barrier)
+        self._run("barrier", [], Options(timeout=timeout, async_op=False), copies.barrier)
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> dist.Work:
         refuse_tracers("send")

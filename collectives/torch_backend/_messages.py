@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-import collectives as cc
 from collectives._arrays import wrap
+from collectives._operations import messages
 from collectives.comm._base.arguments import checked_rank, checked_tag
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, UsageError
 from collectives.comm._group.communicator import Backend
@@ -57,10 +57,12 @@ class Messages:
             if dest in self._last_send or not at_once:
                 if dest not in self._threads:
                     self._threads[dest] = ThreadPoolExecutor(1, "collectives-send")
-                work = Background(tensors, self._threads[dest].submit, lambda: cc.send(comm, x, dest, tag))
+                work = Background(
+                    tensors, self._threads[dest].submit, lambda: messages.send(comm, x, dest, tag)
+                )
                 self._last_send[dest] = work
                 return work
-        cc.send(comm, x, dest, tag)
+        messages.send(comm, x, dest, tag)
         return Finished(tensors)
 
     def recv(self, tensors: list[torch.Tensor], source: int | None, tag: int) -> "Receive":
@@ -82,7 +84,7 @@ class Messages:
                 source, tag = message.envelope.source, message.envelope.tag
                 oldest = next(r for r in self._posted if r.tag == tag and r.source in (None, source))
                 try:
-                    cc.recv(self._comm, source, tag, out=oldest.out)
+                    messages.recv(self._comm, source, tag, out=oldest.out)
                 except Exception as error:
                     self._end(oldest, error)
                 else:

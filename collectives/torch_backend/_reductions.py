@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-import collectives as cc
+from collectives._operations import reductions, shards
 from collectives.comm._group.agreement import Signature
 from collectives.comm._group.communicator import Backend
 
@@ -64,12 +64,12 @@ def _composed(comm: Backend, call: str, x: Tensor, op: Any, signature: Signature
         refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
     agree(comm, call, signature_of(x) | {"the op": kind.name.lower()} | signature)
     if kind in _BITWISE:
-        result: Tensor = functools.reduce(_BITWISE[kind], cc.all_gather(comm, x[None]))
+        result: Tensor = functools.reduce(_BITWISE[kind], shards.all_gather(comm, x[None]))
     elif kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
-        total = cc.all_reduce(comm, x.to(torch.int64, copy=True))
+        total = reductions.all_reduce(comm, x.to(torch.int64, copy=True))
         result = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
     else:
-        result = cc.all_reduce(comm, (x * factor).to(x.dtype))
+        result = reductions.all_reduce(comm, (x * factor).to(x.dtype))
     return result
 
 
@@ -80,7 +80,7 @@ def _sum_sparse(comm: Backend, x: Tensor, op: Any) -> None:
     agree(comm, "all_reduce", {"the layout": f"sparse in {x.sparse_dim()} dimensions"} | signature_of(x))
     with torch.no_grad():
         mine = x.coalesce()
-        indices, values = cc.all_gather(comm, mine.indices().T), cc.all_gather(comm, mine.values())
+        indices, values = shards.all_gather(comm, mine.indices().T), shards.all_gather(comm, mine.values())
         x.copy_(torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=False).coalesce())
 
 
@@ -89,7 +89,7 @@ def all_reduce(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
     if x.is_sparse:
         _sum_sparse(comm, x, op)
     elif name := _ours(op, x.dtype):
-        cc.all_reduce(comm, x.data, name)
+        reductions.all_reduce(comm, x.data, name)
     else:
         x.data.copy_(_composed(comm, "all_reduce", x.data, op, {}))
 
@@ -97,7 +97,7 @@ def all_reduce(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
 def all_reduce_coalesced(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
     names = {_ours(op, x.dtype) for x in tensors}
     if len(names) == 1 and (name := names.pop()):
-        cc.all_reduce(comm, [x.data for x in tensors], name)
+        reductions.all_reduce(comm, [x.data for x in tensors], name)
         return
     agree(comm, "all_reduce", {"the number of tensors": len(tensors)})
     for x in tensors:
@@ -107,7 +107,7 @@ def all_reduce_coalesced(comm: Backend, tensors: Sequence[Tensor], op: Any) -> N
 def reduce(comm: Backend, tensors: Sequence[Tensor], op: Any, root: int) -> None:
     x = only(comm, "reduce", tensors).data
     if name := _ours(op, x.dtype):
-        result = cc.reduce(comm, x, name, root)
+        result = reductions.reduce(comm, x, name, root)
     else:
         result = _composed(comm, "reduce", x, op, {"the root": root})
     if comm.rank == root:
@@ -120,9 +120,9 @@ def _reduce_rows(comm: Backend, out: Tensor, x: Tensor, op: Any, counts: list[in
         result = _composed(comm, "reduce_scatter", x, op, {"the counts": counts and tuple(counts)})
         out.copy_(torch.split(result, counts or 1)[comm.rank].reshape(out.shape))
     elif counts:
-        out.copy_(cc.reduce_scatter(comm, x, name, counts=counts).view(out.shape))
+        out.copy_(shards.reduce_scatter(comm, x, name, counts=counts).view(out.shape))
     else:
-        cc.reduce_scatter(comm, x, name, out=out[None])
+        shards.reduce_scatter(comm, x, name, out=out[None])
 
 
 def reduce_scatter_single(comm: Backend, out: Tensor, x: Tensor, op: Any) -> None:

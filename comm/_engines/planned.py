@@ -47,32 +47,32 @@ class PlannedEngine:
         self._program("all_gather", counts, target.dtype)[0].run(target, self._transfer)
 
     def _reduce(self, call: str, source: Buffer, target: Buffer, counts: Sequence[int], op: ReduceOp) -> None:
-        control = source.dtype.narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
-        program, plan, dtype = self._program(call, counts, source.dtype, control=control)
+        rounds = source.dtype.narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
+        program, plan, dtype = self._program(call, counts, source.dtype, rounds=rounds)
         size = self._topology.size
-        divides_in_fold = op is ReduceOp.MEAN and plan.single_fold
+        divides_early = op is ReduceOp.MEAN and plan.single_fold
 
         def reduce(work: Buffer, op: ReduceOp) -> Buffer:
-            program.run(work, self._transfer, op, size if divides_in_fold else 1)
+            program.run(work, self._transfer, op, size if divides_early else 1)
             return work if call == "all_reduce" else share_of(work, counts, self._rank)
 
-        reduce_as(dtype, source, target, ReduceOp.SUM if divides_in_fold else op, size, reduce)
+        reduce_as(dtype, source, target, ReduceOp.SUM if divides_early else op, size, reduce)
 
     def _program(
-        self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, control: bool = False
+        self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, rounds: bool = False
     ) -> "tuple[Program, Plan, DType]":
-        chosen = self._prepare(call, tuple(counts), dtype, root, control)
+        chosen = self._prepare(call, tuple(counts), dtype, root, rounds)
         self._counters.took(self._path, chosen[1].algorithm, chosen[1].seconds)
         return chosen
 
     def _choose(
-        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, control: bool
+        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, rounds: bool
     ) -> "tuple[Program, Plan, DType]":
         """A narrow float may round only once, so it travels as float32 unless a plan reduces it in one go."""
         count, topology, segment_bytes = sum(counts), self._topology, self._segment_bytes
         best = partial(planning.plan, topology, call, root=root, segment_bytes=segment_bytes)
         plan = best(count * dtype.itemsize, self._algorithm)
-        if control and not plan.single_fold:
+        if rounds and not plan.single_fold:
             wide = best(count * FLOAT32.itemsize, self._algorithm)
             narrow = planning.candidates(topology, call, plan.nbytes, segment_bytes=segment_bytes)
             direct = [p for p in narrow if p.single_fold and self._algorithm in (None, p.algorithm)]

@@ -148,6 +148,6 @@ class SegmentEngine:
     ) -> None:
         self._counters.took("shared_memory", "all_to_all")
         dtype = source.dtype
-        cuts = [cut * dtype.itemsize for cut in accumulate(counts, initial=0)] if counts else None
-        if not self._segment.run(call, source.owner, target.owner, dtype.id, OP_CODES[op], root, cuts):
+        offsets = [start * dtype.itemsize for start in accumulate(counts, initial=0)] if counts else None
+        if not self._segment.run(call, source.owner, target.owner, dtype.id, OP_CODES[op], root, offsets):
             raise MismatchError(f"{CORE_CALLS[call]}: ranks passed different buffers to the communicator")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collectives.topology import _files
+from collectives.topology import Topology, _files
 from collectives.topology._errors import UsageError
 
 LINKS = """\
@@ -52,7 +52,7 @@ PREFIXES = [
 
 
 def read(text):
-    return _files.parse(text.encode(), "paste")
+    return _files.parse(text.encode(), "paste", Topology)
 
 
 def assert_whole(topology):
