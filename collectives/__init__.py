@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ._dynamo import keep_dynamo_out as _keep_dynamo_out
 from .comm import Communicator, ReduceOp
-from .comm._base.errors import (
+from .comm._api.base import (
     BackendUnavailableError,
     CollectiveTimeoutError,
     DistributedError,
@@ -22,7 +22,7 @@ _HOMES = {
     "._init": ("init",),
     "._operations.copies": ("barrier", "broadcast"),
     "._operations.exchanges": ("all_to_all", "gather", "scatter"),
-    "._operations.messages": ("probe", "recv", "send", "send_recv"),
+    "._operations.messages": ("poll", "probe", "recv", "send", "send_recv"),
     "._operations.objects": ("all_gather_object", "broadcast_object"),
     "._operations.reductions": ("all_reduce", "reduce"),
     "._operations.shards": ("all_gather", "reduce_scatter"),
@@ -35,13 +35,10 @@ _HOMES = {
     "._training.lockstep": ("lockstep",),
     "._training.sampling": ("batches", "shard"),
     "._training.state": ("broadcast_state",),
-    ".comm._group.work_queue": ("Handle",),
-    ".comm._base.device": ("Device",),
-    ".comm._system.inventory": ("default_device", "devices"),
-    ".comm._backends.mpi.communicator": ("MPICommunicator",),
-    ".comm._backends.nccl.communicator": ("NCCLCommunicator",),
-    ".comm._base.pool": ("empty_pool",),
-    ".comm._backends.threads": ("NoOpCommunicator",),
+    ".comm._api.backends": ("MPICommunicator", "NCCLCommunicator", "NoOpCommunicator"),
+    ".comm._api.base": ("Device", "empty_pool"),
+    ".comm._api.group": ("Handle", "wait_all", "wait_any"),
+    ".comm._api.system": ("default_device", "devices"),
 }
 _LAZY = {name: home for home, names in _HOMES.items() for name in names}
 _SUBMODULES = ("testing", "torch_backend")
@@ -52,7 +49,7 @@ if TYPE_CHECKING:
     from ._init import init
     from ._operations.copies import barrier, broadcast
     from ._operations.exchanges import all_to_all, gather, scatter
-    from ._operations.messages import probe, recv, send, send_recv
+    from ._operations.messages import poll, probe, recv, send, send_recv
     from ._operations.objects import all_gather_object, broadcast_object
     from ._operations.reductions import all_reduce, reduce
     from ._operations.shards import all_gather, reduce_scatter
@@ -65,13 +62,10 @@ if TYPE_CHECKING:
     from ._training.lockstep import lockstep
     from ._training.sampling import batches, shard
     from ._training.state import broadcast_state
-    from .comm._backends.mpi.communicator import MPICommunicator
-    from .comm._backends.nccl.communicator import NCCLCommunicator
-    from .comm._backends.threads import NoOpCommunicator
-    from .comm._base.device import Device
-    from .comm._base.pool import empty_pool
-    from .comm._group.work_queue import Handle
-    from .comm._system.inventory import default_device, devices
+    from .comm._api.backends import MPICommunicator, NCCLCommunicator, NoOpCommunicator
+    from .comm._api.base import Device, empty_pool
+    from .comm._api.group import Handle, wait_all, wait_any
+    from .comm._api.system import default_device, devices
 else:
 
     def __getattr__(name: str) -> object:
@@ -122,6 +116,7 @@ __all__ = [
     "gather",
     "init",
     "lockstep",
+    "poll",
     "probe",
     "profile",
     "recv",
@@ -132,4 +127,6 @@ __all__ = [
     "send_recv",
     "shard",
     "shared_zeros",
+    "wait_all",
+    "wait_any",
 ]

@@ -1,7 +1,6 @@
 """Pins each rank to its own share of the cores near its device."""
 
 import os
-import pickle
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.stats import own_gpu
-from collectives.comm._system.rank_info import cores_per_rank, numa_node, usable_cores
+from collectives.comm._api.base import all_gather_values
+from collectives.comm._api.group import Backend, group_of, own_gpu, queue_of
+from collectives.comm._api.system import numa_node, usable_cores
 
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -33,15 +32,9 @@ def bind_near_device(comm: Backend) -> None:
         return
     gpu = own_gpu(comm.device)
     claim = Claim({cpu: _seat(cpu) for cpu in usable_cores()}, frozenset(gpu.cpu_affinity if gpu else ()))
-    claims = [pickle.loads(blob) for blob in comm.host._control.all_gather(pickle.dumps(claim))]
-    _pin_threads(share_out(claims)[comm.local_rank])
-
-    cores = usable_cores()
-    me = comm._rank_infos[comm.rank]._replace(cores=cores, numa=numa_node(cores))
-    comm._rank_infos = [pickle.loads(blob) for blob in comm._control.all_gather(pickle.dumps(me))]
-    comm.host._rank_infos = [comm._rank_infos[rank] for rank in comm._neighbours]
-    for each in (comm, comm.host):
-        each._core_share = cores_per_rank(comm._rank_infos, me)  # type: ignore[attr-defined, unused-ignore]
+    told = all_gather_values(queue_of(comm.host).all_gather, tuple(claim))
+    _pin_threads(share_out([Claim(*fields) for fields in told])[comm.local_rank])
+    group_of(comm).note_new_cores()
 
 
 def share_out(claims: Sequence[Claim]) -> list[set[int]]:

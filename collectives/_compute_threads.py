@@ -5,7 +5,7 @@ import os
 import sys
 from types import ModuleType
 
-from collectives.comm._system.rank_info import usable_cores
+from collectives.comm._api.system import usable_cores
 
 # Every pool falls back on OMP_NUM_THREADS. These variables each set one kind of pool.
 _OWN_VARIABLES = {

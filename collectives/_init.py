@@ -3,21 +3,22 @@
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
-from collectives.comm._backends import threads
-from collectives.comm._backends.mpi.communicator import MPICommunicator
-from collectives.comm._backends.mpi.process import no_mpi_job, refuse_in_child
-from collectives.comm._base.errors import BackendUnavailableError, UsageError
-from collectives.comm._group.communicator import DEFAULT_TIMEOUT, Backend
-from collectives.comm._system import launchers
-from collectives.comm._system.rank_info import usable_cores
+from collectives.comm._api.backends import MPICommunicator, choice, no_mpi_job, refuse_in_child, threads
+from collectives.comm._api.base import DEFAULT_TIMEOUT, BackendUnavailableError, UsageError
+from collectives.comm._api.group import Backend, group_of
+from collectives.comm._api.system import launchers, usable_cores
 
 from ._compute_threads import cap_compute_threads
 
 if TYPE_CHECKING:
-    from collectives.comm._group.communicator import TopologySource
+    from collectives.comm._api.group import TopologySource
 
 _NAMES = ("nccl", "mpi", "noop")
+
+#: For each communicator that `init` could not put on the job's GPUs, a sentence that says why.
+unused_gpus: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
 
 
 def init(
@@ -34,14 +35,11 @@ def init(
     this rank's, such as "cpu" or "cuda:1". `topology` is a Topology or a file. `timeout` is the seconds
     that a call waits for other ranks. `bind` pins each rank to its own cores, near its device.
     """
-    from collectives.comm._backends import choice
-
     names = _preferences(backend)
     if not isinstance(bind, bool):
         raise UsageError(f"init: bind must be True or False, not {bind!r}")
     if rank := threads.current.rank:
-        on_threads = threads.ThreadCommunicator(rank, topology=topology, timeout=timeout)
-        return choice.seat_alone(on_threads, device)
+        return choice.start_on_threads(rank, device, topology, timeout)
     wants_a_job = names[0] != "noop"
     if wants_a_job:
         refuse_in_child("init")
@@ -64,13 +62,14 @@ def init(
         comm = outcome.comm
     reasons = "; ".join(f"{name}: {reason}" for name, reason in outcome.passed_over.items())
     if comm is None and "noop" not in names:
-        raise BackendUnavailableError(f"init: no back end could start. {reasons}")
+        raise BackendUnavailableError(f"init: no back end could start. {reasons}") from outcome.mpi_error
     apart = comm is None and launcher is not None and launcher.started_several
     if comm is None:
         if wants_a_job and not apart:
             launchers.warn_if_not_alone()
-        comm = choice.seat_alone(threads.NoOpCommunicator(topology=topology, timeout=timeout), device)
-    with comm._starting():
+        comm = choice.start_on_threads(None, device, topology, timeout)
+    group = group_of(comm)
+    with group.starting():
         if reasons:
             _explain(comm, reasons, outcome.gpus_passed_over, apart)
         unbound_cores = len(usable_cores())
@@ -79,7 +78,7 @@ def init(
 
             bind_near_device(comm)
         if isinstance(comm, MPICommunicator):
-            cap_compute_threads(comm._core_share, unbound_cores)
+            cap_compute_threads(group.ranks.core_share, unbound_cores)
     return comm
 
 
@@ -99,5 +98,7 @@ def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool) -
     logging.getLogger("collectives").info(text)
     if apart:
         warnings.warn(f"collectives: each process is rank 0 of 1, {text}", RuntimeWarning, stacklevel=3)
-    elif gpus_passed_over and comm.rank == 0:
-        warnings.warn(f"collectives: there are GPUs, but the job is {text}", RuntimeWarning, stacklevel=3)
+    elif gpus_passed_over:
+        unused_gpus[comm] = f"there are GPUs, but the job is {text}"
+        if comm.rank == 0:
+            warnings.warn(f"collectives: {unused_gpus[comm]}", RuntimeWarning, stacklevel=3)

@@ -6,8 +6,8 @@ import pytest
 
 import collectives as cc
 from collectives._pytest_pooling import Pooling
-from collectives.comm._group.communicator import Backend
-from collectives.comm._system import launchers
+from collectives.comm._api.group import Backend
+from collectives.comm._api.system import launchers
 
 _POOLING = "collectives-pooling"
 

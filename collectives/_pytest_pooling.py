@@ -7,10 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import pytest
 
 import collectives as cc
-from collectives.comm._backends.mpi.ending import ECHOES, announce
-from collectives.comm._base.errors import name_ranks
-from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.progress import PROGRESS, Polled
+from collectives.comm._api.base import ECHOES, announce, name_ranks
+from collectives.comm._api.group import PROGRESS, Backend, Polled
 
 T = TypeVar("T")
 
@@ -65,10 +63,14 @@ class Pooling:
                 raise cc.PeerLostError(f"{name_ranks(absent)} did not reach the comm fixture")
             self._older_endpoints = PROGRESS.endpoints[:]
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if self._older_endpoints is None:
             self._older_endpoints = PROGRESS.endpoints[:]
+        yield
+        # Ranks that still wait for this one must learn that it is not coming.
+        if self.comm and not _has_fixture_on_comm(item):
+            self.comm.close()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -77,13 +79,12 @@ class Pooling:
         report = yield
         if self._world is None:
             return report
-        # Ranks that still wait for this one must learn that it is not coming.
-        if call.excinfo and self._older_endpoints is not None:
+        if (
+            call.excinfo and self._older_endpoints is not None
+        ):  # the other ranks must stop waiting for this one
             for endpoint in PROGRESS.endpoints[:]:
                 if endpoint not in self._older_endpoints:
                     endpoint.close(f"has left the test after {call.excinfo.typename}")
-        elif call.when == "call" and self.comm and not _has_fixture_on_comm(item):
-            self.comm.close()
         if call.when == "teardown":
             self.comm = self._older_endpoints = None
 

@@ -5,12 +5,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from collectives.comm._backends.mpi.ending import ECHOES
-from collectives.comm._backends.threads import ThreadCommunicator, ThreadRank, current
-from collectives.comm._base.arguments import checked_int, checked_timeout
-from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, name_ranks
-from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._api.backends import ThreadCommunicator, ThreadRank, current
+from collectives.comm._api.base import (
+    ECHOES,
+    CollectiveTimeoutError,
+    UsageError,
+    checked_int,
+    checked_timeout,
+    name_ranks,
+)
+from collectives.comm._api.group import Backend
 
 __all__ = ["run"]
 
@@ -36,14 +40,14 @@ def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[
     def play(number: int) -> None:
         rank = current.rank = ranks[number]
         try:
-            comm = ThreadCommunicator(rank)
+            comm = ThreadCommunicator(rank.open_group())
             result = fn(comm)
-            comm.sync()
+            rank.finish()
         except BaseException as error:
             endings.put((number, None, error))
-            rank.progress.leave(f"has exited after {type(error).__name__}: {error}")
+            rank.leave(f"has exited after {type(error).__name__}: {error}", error)
         else:
-            rank.progress.leave("has exited")
+            rank.leave("has exited")
             endings.put((number, result, None))
 
     try:
@@ -52,7 +56,7 @@ def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[
         return _collect(ranks, endings, timeout)
     finally:
         for rank in ranks:  # a thread that still runs ends at its next call
-            rank.progress.leave("was stopped by testing.run")
+            rank.leave("was stopped by testing.run")
 
 
 def _collect(
@@ -64,13 +68,13 @@ def _collect(
     errors: dict[int, BaseException] = {}
     limit = None if timeout is None else min(timeout + _GRACE, threading.TIMEOUT_MAX)
     while running := set(range(len(ranks))) - results.keys() - errors.keys():
-        before = _activity(ranks)
+        before = [rank.activity() for rank in ranks]
         try:
             number, result, error = endings.get(timeout=_GRACE if errors else limit)
         except queue.Empty:
             if errors:
                 break
-            if _activity(ranks) != before:
+            if [rank.activity() for rank in ranks] != before:
                 continue
             raise CollectiveTimeoutError(
                 f"testing.run: {name_ranks(running)} neither returned nor communicated for {timeout:g} s. "
@@ -86,12 +90,6 @@ def _collect(
         errors[number].add_note(f"(raised on rank {number} of {len(ranks)})")
         raise errors[number]
     return [results[number] for number in range(len(ranks))]
-
-
-def _activity(ranks: list[ThreadRank]) -> list[int]:
-    """Something that changes whenever a rank communicates, even a rank that is alone."""
-    steps = [endpoint.steps for endpoint in ranks[0].progress.endpoints[:] if isinstance(endpoint, Endpoint)]
-    return steps + [rank.wakeup.count for rank in ranks]
 
 
 def _remoteness(error: BaseException) -> int:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._base.dtypes import DType
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import DType, UsageError
 
 from .host import HostTensor, SubclassTensor
 from .tensor import CUPY, NUMPY, TORCH, Tensor
@@ -38,11 +37,19 @@ def is_torch(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def try_wrap(x: object) -> Tensor | None:
-    kind = type(x)
+def is_tensor(x: object) -> bool:
+    """Of any library, and also if `wrap` would refuse it."""
+    return _wrapper_for(type(x)) is not None
+
+
+def _wrapper_for(kind: type) -> _Wrap | None:
     if kind not in _wrappers:
         _wrappers[kind] = _find_wrapper(kind)
-    wrapper = _wrappers[kind]
+    return _wrappers[kind]
+
+
+def try_wrap(x: object) -> Tensor | None:
+    wrapper = _wrappers.get(type(x)) or _wrapper_for(type(x))
     return wrapper(x) if wrapper else None
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import cupy
 
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.counters import note_copy
-from collectives.comm._base.device import Device
-from collectives.comm._base.dtypes import DType, dtype_of
-from collectives.comm._base.errors import UsageError
-from collectives.comm._cuda.buffer import GpuBuffer, gpu_scratch, pinned_buffer
-from collectives.comm._cuda.streams import DeviceStream, cupy_stream, current_index
+from collectives.comm._api.base import Buffer, Device, DType, UsageError, dtype_of, note_copy
+from collectives.comm._api.cuda import (
+    DeviceStream,
+    GpuBuffer,
+    cupy_stream,
+    current_index,
+    gpu_scratch,
+    pinned_buffer,
+)
 
 from .tensor import CUPY, Tensor, check_distinct_elements
 

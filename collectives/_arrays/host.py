@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.comm._base.buffer import Buffer, host_scratch
-from collectives.comm._base.counters import note_copy
-from collectives.comm._base.dtypes import dtype_of
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import Buffer, UsageError, dtype_of, host_scratch, note_copy
 
 from .tensor import NUMPY, Tensor, check_distinct_elements
 from .units import unit_of

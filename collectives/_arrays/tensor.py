@@ -5,10 +5,8 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any
 
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import DType, ReduceOp, checked_op
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import DTYPE, SHAPE, Signature, format_tensor
+from collectives.comm._api.base import Buffer, DType, ReduceOp, UsageError, checked_op
+from collectives.comm._api.group import DTYPE, SHAPE, Signature, format_tensor
 
 from .units import Unit
 

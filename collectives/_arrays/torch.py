@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import DType
-from collectives.comm._base.errors import DistributedError, UsageError
-from collectives.comm._base.extension import HAVE_CORE, core
+from collectives.comm._api.base import HAVE_CORE, Buffer, DistributedError, DType, UsageError, core
 
 from . import torch_device
 from .host import HostTensor

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
-from collectives.comm._base.dtypes import DType, dtype_named, dtype_of
+from collectives.comm._api.base import DType, dtype_named, dtype_of
 
 
 @cache

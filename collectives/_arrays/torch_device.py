@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 
-from collectives.comm._base.buffer import Buffer, host_scratch, pinned_scratch
-from collectives.comm._base.counters import note_copy
-from collectives.comm._base.dtypes import DType
-from collectives.comm._base.errors import UsageError
-from collectives.comm._base.pool import Bytes
+from collectives.comm._api.base import (
+    Buffer,
+    Bytes,
+    DType,
+    UsageError,
+    host_scratch,
+    note_copy,
+    pinned_scratch,
+)
 
 from .tensor import TORCH, Tensor, check_distinct_elements
 from .torch_common import dtype_of_torch, empty, from_array, has_tangent
@@ -83,8 +87,7 @@ class TorchDeviceTensor(Tensor):
         return flat.view(self.shape)
 
     def _buffer_of(self, dense: torch.Tensor) -> Buffer:
-        from collectives.comm._cuda.buffer import GpuBuffer
-        from collectives.comm._cuda.streams import foreign_stream
+        from collectives.comm._api.cuda import GpuBuffer, foreign_stream
 
         device_stream = foreign_stream(dense.device.index, self._stream.cuda_stream)
         return GpuBuffer(dense, dense.data_ptr(), dense.numel(), self.dtype, device_stream)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from collectives.comm._base.errors import BackendUnavailableError, DistributedError, UsageError
-from collectives.comm._system import launchers
+from collectives.comm._api.base import BackendUnavailableError, DistributedError, UsageError
+from collectives.comm._api.system import launchers
 from collectives.topology._quoting import clip
 
 from . import bench, calibrate, doctor, plan, terminal, topo

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 import collectives as cc
-from collectives.comm._base.dtypes import DTYPES, checked_op
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.base import DTYPES, checked_op
+from collectives.comm._api.group import Backend
 from collectives.topology import ALGORITHMS, OPERATIONS
 
 from . import bench_report, contenders, outputs, pictures, sources, terminal, timing, units

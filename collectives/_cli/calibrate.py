@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 
 import collectives as cc
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.group import Backend
 from collectives.topology import Topology
 
 from . import link_tables, link_timing, outputs, terminal, units

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import collectives as cc
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.group import Backend
 
 from .workloads import Array, Case, spoiled
 
@@ -106,7 +106,7 @@ def _to_host(result: Any) -> Array | None:
 
 @contextmanager
 def mpi(comm: Backend, case: Case) -> Iterator[Contender]:
-    from collectives.comm._backends.facts import raw_call
+    from collectives.comm._api.backends import raw_call
 
     if case.op == "mean":
         raise Unsupported("MPI has no mean")

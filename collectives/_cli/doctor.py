@@ -8,9 +8,8 @@ import warnings
 from argparse import ArgumentParser, Namespace
 
 import collectives as cc
-from collectives.comm._base.dtypes import FLOAT32
-from collectives.comm._base.errors import name_ranks
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.base import FLOAT32, name_ranks
+from collectives.comm._api.group import Backend
 
 from . import contenders, findings, terminal, units
 from .findings import FATAL, OK, WARNING, Finding
@@ -41,21 +40,20 @@ def run(arguments: Namespace) -> int:
         raise cc.UsageError("--timeout must be above 0.")
     found = [findings.launcher()]
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings(action="ignore"):  # the findings say the same
             comm = cc.init(("nccl", "mpi"), timeout=arguments.timeout)
     except cc.DistributedError as error:
         if not terminal.speaks():
             raise
-        found += [findings.failed_start(error), *findings.lightning(error), *findings.of_this_rank(None)]
+        found += [findings.failed_start(error), *findings.lightning(), *findings.of_this_rank(None)]
     else:
-        found += _examine(comm, [str(warning.message) for warning in caught])
+        found += _examine(comm)
     _show(found)
     return int(any(finding.status == FATAL for finding in found))
 
 
-def _examine(comm: Backend, warned: list[str]) -> list[Finding]:
-    found = [findings.backend(comm, warned)]
+def _examine(comm: Backend) -> list[Finding]:
+    found = [findings.backend(comm)]
     try:
         with comm:
             reports = cc.all_gather_object(comm, (findings.of_this_rank(comm), findings.versions()))

@@ -12,14 +12,11 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import collectives as cc
-from collectives.comm._backends import facts
-from collectives.comm._backends.mpi.process import NO_LIBRARY
-from collectives.comm._base.errors import name_ranks
-from collectives.comm._base.extension import HAVE_CORE, core
-from collectives.comm._engines.shared_memory import SWITCHED_OFF
-from collectives.comm._group.communicator import Backend
-from collectives.comm._system import inventory, launchers
-from collectives.comm._system.rank_info import is_oversubscribed
+from collectives._init import unused_gpus
+from collectives.comm._api.backends import facts
+from collectives.comm._api.base import HAVE_CORE, core, name_ranks
+from collectives.comm._api.group import NO_CORE, SWITCHED_OFF, Backend, group_of
+from collectives.comm._api.system import inventory, is_oversubscribed, launchers
 
 from . import units
 
@@ -48,7 +45,8 @@ def launcher() -> Finding:
 
 def failed_start(error: cc.DistributedError) -> Finding:
     """These errors end with their remedy."""
-    text, _, remedy = str(error).rpartition("; mpi: ")[2].rstrip(".").rpartition(". ")
+    cause = error.__cause__ if isinstance(error.__cause__, cc.BackendUnavailableError) else error
+    text, _, remedy = str(cause).rstrip(".").rpartition(". ")
     if not text:
         text, remedy = remedy, "Check that every rank runs this command, and that the hosts reach each other"
     if not launchers.detect():
@@ -56,9 +54,9 @@ def failed_start(error: cc.DistributedError) -> Finding:
     return Finding(FATAL, "start-up", text, f"{remedy}.")
 
 
-def lightning(error: cc.DistributedError) -> list[Finding]:
+def lightning() -> list[Finding]:
     """Installing this package brings mpi4py, which breaks Lightning as long as there is no MPI library."""
-    if NO_LIBRARY not in str(error) or not find_spec("mpi4py"):
+    if not find_spec("mpi4py") or facts.has_mpi_library():
         return []
     if not any(map(find_spec, ("lightning", "pytorch_lightning", "lightning_fabric"))):
         return []
@@ -73,11 +71,12 @@ def lightning(error: cc.DistributedError) -> list[Finding]:
     ]
 
 
-def backend(comm: Backend, warned: list[str]) -> Finding:
-    text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(len(comm._hosts), 'host')}"
-    if about_gpus := [warning.removeprefix("collectives: ") for warning in warned if "GPUs" in warning]:
+def backend(comm: Backend) -> Finding:
+    hosts = len(group_of(comm).ranks.hosts)
+    text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(hosts, 'host')}"
+    if about_gpus := unused_gpus.get(comm):
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
-        return Finding(WARNING, "back end", f"{text}; {about_gpus[0]}", remedy)
+        return Finding(WARNING, "back end", f"{text}; {about_gpus}", remedy)
     if comm.size == 1 and (sign := launchers.sign_of_a_job()):
         remedy = "If you started several processes, use the mpirun of the MPI library below."
         return Finding(WARNING, "back end", f"{text}, though {sign}", remedy)
@@ -151,20 +150,20 @@ def _core() -> Finding:
 
 
 def _host(comm: Backend) -> Iterator[Finding]:
-    assert isinstance(comm, cc.MPICommunicator)
-    if error := comm._sharing_error:
+    group = group_of(comm)
+    if error := group.engines.sharing_error:
         remedy = "Run a host's ranks as one user, in one PID namespace (one container), with /proc mounted."
-        if str(error).endswith(SWITCHED_OFF):
+        if error.problem == SWITCHED_OFF:
             remedy = "Unset COLLECTIVES_SHARED_MEMORY."
-        elif "C core" in str(error):
+        elif error.problem == NO_CORE:
             remedy = "Build the C core for every rank."
         yield Finding(WARNING, "shared memory", f"off, so MPI carries a host's data: {error}", remedy)
     elif comm.local_size > 1:
         yield Finding(OK, "shared memory", f"joins the {comm.local_size} ranks of a host")
     if os.environ.get("COLLECTIVES_FAST_PATH") == "0":
         yield Finding(WARNING, "fast path", "off, so small calls are slower", "Unset COLLECTIVES_FAST_PATH.")
-    share = f"{units.figure(comm._core_share)} for each rank"
-    if is_oversubscribed(comm._core_share):
+    share = f"{units.figure(group.ranks.core_share)} for each rank"
+    if is_oversubscribed(group.ranks.core_share):
         remedy = "Start fewer ranks on a host, or give the job more cores."
         yield Finding(WARNING, "cores", f"{share}: oversubscribed, so ranks wait for their turns", remedy)
     else:

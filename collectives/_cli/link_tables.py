@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.comm._base.errors import name_ranks
+from collectives.comm._api.base import name_ranks
 from collectives.topology import Topology
 from collectives.topology._matrices import is_constant
 from collectives.topology._quoting import clip, clip_path

@@ -7,8 +7,7 @@ from time import perf_counter
 import numpy as np
 
 import collectives as cc
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import UINT8
+from collectives.comm._api.base import UINT8, Buffer
 from collectives.topology._estimates import NETWORK_PIECE_BYTES, NETWORK_START_UP_SHARE
 
 _WINDOW = 0.025  # seconds: long beside a scheduler's time slice, and beside a rate limiter's burst

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import UsageError
 from collectives.topology import Topology
 
 from . import link_tables, outputs, terminal, units

@@ -12,7 +12,7 @@ from math import nan
 import psutil
 
 import collectives as cc
-from collectives.comm._system import launchers
+from collectives.comm._api.system import launchers
 from collectives.topology import ALGORITHMS, OPERATIONS, Plan, Topology, candidates
 from collectives.topology._plan import title_of, verdict
 

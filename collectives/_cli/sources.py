@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 import collectives as cc
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import UsageError
 from collectives.topology import ESTIMATES, Topology, _files
 
 from . import outputs, terminal, units

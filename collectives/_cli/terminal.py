@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from collectives.comm._system import launchers
+from collectives.comm._api.system import launchers
 
 _LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "srun")
 _UNWRAPPED = 1000  # columns, for a file or a pipe

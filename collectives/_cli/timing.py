@@ -5,7 +5,7 @@ from statistics import median
 from time import perf_counter
 
 import collectives as cc
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.group import Backend
 
 _BATCHES = 5
 _LONG_CALL = 0.05  # seconds

@@ -8,13 +8,13 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 import collectives as cc
-from collectives.comm._base.errors import name_ranks
+from collectives.comm._api.base import name_ranks
 from collectives.topology import Topology
 
 from . import link_tables, outputs, pictures, sources, terminal, units
 
 if TYPE_CHECKING:
-    from collectives.comm._system.inventory import DeviceInfo
+    from collectives.comm._api.system import DeviceInfo
 
 SUMMARY = "show the link matrix, devices and transfer routes"
 EXAMPLES = """
@@ -88,7 +88,7 @@ def _show_devices(topology: Topology, inventory: "list[list[DeviceInfo]]") -> No
 
 
 def _show_routes(host: str, devices: "list[DeviceInfo]", nbytes: int) -> None:
-    from collectives.comm._system.routes import route
+    from collectives.comm._api.system import route
 
     terminal.say(f"Routes on {host}, with the estimated time for {units.size(nbytes)}", "bold")
     table = terminal.table("from", "to", "route", "time", left=3)

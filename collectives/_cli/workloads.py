@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.comm._base.dtypes import DType
+from collectives.comm._api.base import DType
 
 Array = NDArray[Any]
 

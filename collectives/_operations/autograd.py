@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from collectives._arrays import is_torch
-from collectives.comm._base.dtypes import ReduceOp, checked_op
-from collectives.comm._base.errors import UsageError
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, ReduceOp, UsageError, checked_op
+from collectives.comm._api.group import queue_of
 
 from .rows import check_has_rows
-from .runner import meet, queue_of, refuse
+from .runner import meet, refuse
 
 
 def check(call: str, comm: Communicator, x: Any, op: Any, out: Any, async_op: bool) -> None:

@@ -10,11 +10,8 @@ import numpy as np
 
 from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._base.dtypes import ReduceOp
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Signature
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, ReduceOp, UsageError
+from collectives.comm._api.group import Signature, WorkItem, WorkQueue
 
 from . import scalars
 from .fusion import run_fused

@@ -3,9 +3,8 @@
 from typing import Any
 
 from collectives._arrays import try_wrap
-from collectives.comm._base.arguments import checked_algorithm, checked_rank, checked_timeout
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator, Timeout
+from collectives.comm._api.base import Communicator, Timeout, checked_algorithm, checked_rank, checked_timeout
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 from . import containers
 from .placement import DEVICE, INLINE, can_inline, everywhere, placement

@@ -7,12 +7,16 @@ from typing import Any
 
 from collectives._arrays import current_streams, wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._base.arguments import checked_rank
-from collectives.comm._base.buffer import Buffer, even_counts
-from collectives.comm._base.dtypes import ReduceOp
-from collectives.comm._base.errors import DistributedError, UsageError
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import (
+    Buffer,
+    Communicator,
+    DistributedError,
+    ReduceOp,
+    UsageError,
+    checked_rank,
+    even_counts,
+)
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 from . import autograd
 from .header import Header, device_of

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from collectives._arrays.tensor import Tensor
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import DType
-from collectives.comm._group.work_queue import WorkQueue
+from collectives.comm._api.base import Buffer, DType
+from collectives.comm._api.group import WorkQueue
 
 _ALONE_BYTES = 1 << 20  # above this, packing costs more than a message of its own
 _BATCH_BYTES = 8 << 20

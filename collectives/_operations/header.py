@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 from collectives._arrays import allocate, wrap
 from collectives._arrays.tensor import CUPY, NUMPY, TORCH, Tensor
-from collectives.comm._base.buffer import host_scratch
-from collectives.comm._base.dtypes import DTYPES, DType
-from collectives.comm._base.errors import MismatchError
+from collectives.comm._api.base import DTYPES, DType, MismatchError, host_scratch
 
 VERSION = 1
 MOST_DIMENSIONS = 64

@@ -3,17 +3,22 @@
 import marshal
 import pickle
 from collections.abc import Callable
+from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
 
-from collectives.comm._base.arguments import checked_rank
-from collectives.comm._base.buffer import bytes_buffer, host_scratch
-from collectives.comm._base.dtypes import UINT8
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import Handle, WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives._arrays import is_tensor
+from collectives.comm._api.base import (
+    UINT8,
+    Communicator,
+    UsageError,
+    bytes_buffer,
+    checked_rank,
+    host_scratch,
+)
+from collectives.comm._api.group import Handle, WorkItem, WorkQueue, queue_of
 
-from .runner import collective, queue_of
+from .runner import collective
 
 T = TypeVar("T")
 
@@ -37,13 +42,26 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
 def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
     """Unpickling comes after the collective, so that one rank's failure in it leaves the others in step."""
     if isinstance(outcome, Handle):
-        return Handle(queue_of(comm).submit(lambda: unpickle(outcome.wait())))
+        return Handle(queue_of(comm).submit_watched(lambda: unpickle(outcome.wait())))
     return unpickle(outcome)
 
 
-def _pickled(obj: object) -> bytes:
+class _Pickler(pickle.Pickler):
+    has_read_tensors = False
+
+    def reducer_override(self, obj: object) -> Any:
+        self.has_read_tensors |= is_tensor(obj)
+        return NotImplemented
+
+
+def _pickled(queue: WorkQueue, obj: object) -> tuple[bytes, bool]:
+    """The pickle, and whether it holds tensors that a queued collective may still write."""
     try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        if queue.idle:
+            return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), False
+        pickler = _Pickler(file := BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dump(obj)
+        return file.getvalue(), pickler.has_read_tensors
     except Exception as error:
         raise UsageError(f"obj cannot be pickled: {error}") from error
 
@@ -55,7 +73,7 @@ def _piggyback(queue: WorkQueue, data: bytes) -> bytes:
 
 def _broadcast_object(comm: Communicator, queue: WorkQueue, obj: Any, root: Any) -> WorkItem:
     root = checked_rank("root", root, comm.size)
-    data = _pickled(obj) if comm.rank == root else b""
+    data, may_be_stale = _pickled(queue, obj) if comm.rank == root else (b"", False)
 
     def run(piggybacks: list[bytes]) -> Any:
         told = marshal.loads(piggybacks[root])
@@ -69,11 +87,12 @@ def _broadcast_object(comm: Communicator, queue: WorkQueue, obj: Any, root: Any)
         return None if data else told
 
     item = WorkItem({"the root": root}, run, _piggyback(queue, data))
+    item.may_be_stale = may_be_stale
     return item
 
 
 def _all_gather_object(comm: Communicator, queue: WorkQueue, obj: Any) -> WorkItem:
-    data = _pickled(obj)
+    data, may_be_stale = _pickled(queue, obj)
 
     def run(piggybacks: list[bytes]) -> list[Any]:
         told = [marshal.loads(piggyback) for piggyback in piggybacks]
@@ -87,4 +106,5 @@ def _all_gather_object(comm: Communicator, queue: WorkQueue, obj: Any) -> WorkIt
         return [joined.owner[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
     item = WorkItem({}, run, _piggyback(queue, data))
+    item.may_be_stale = may_be_stale
     return item

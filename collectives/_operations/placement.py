@@ -1,9 +1,8 @@
 """Where a collective's data travels. The first byte of each rank's piggyback says what that rank can do."""
 
 from collectives._arrays.tensor import Tensor
-from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import WorkQueue
+from collectives.comm._api.base import Buffer, UsageError
+from collectives.comm._api.group import WorkQueue
 
 HOST = b"h"
 DEVICE = b"d"  # all its tensors are on the device whose memory the back end takes

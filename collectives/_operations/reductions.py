@@ -3,12 +3,16 @@
 from typing import Any
 
 from collectives._arrays import try_wrap, wrap
-from collectives.comm._base.arguments import checked_algorithm, checked_rank
-from collectives.comm._base.dtypes import ReduceOp, checked_op
-from collectives.comm._base.errors import UsageError
-from collectives.comm._base.reduce import reduce_into
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import (
+    Communicator,
+    ReduceOp,
+    UsageError,
+    checked_algorithm,
+    checked_op,
+    checked_rank,
+    reduce_into,
+)
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 from . import autograd, containers
 from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement

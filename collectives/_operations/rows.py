@@ -5,10 +5,8 @@ from typing import Any
 
 from collectives._arrays import wrap
 from collectives._arrays.tensor import Tensor
-from collectives.comm._base.arguments import checked_int
-from collectives.comm._base.buffer import even_counts
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Signature, format_tensor
+from collectives.comm._api.base import UsageError, checked_int, even_counts
+from collectives.comm._api.group import Signature, format_tensor
 
 
 def rows_of(tensor: Tensor) -> int:

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._base.dtypes import ReduceOp, checked_op, dtype_of
-from collectives.comm._base.errors import UsageError
-from collectives.comm._base.reduce import reduce_into
+from collectives.comm._api.base import ReduceOp, UsageError, checked_op, dtype_of, in_call, reduce_into
 
 
 def is_scalar(value: object) -> bool:
@@ -32,7 +30,9 @@ def reduce(values: Sequence[Any], op: ReduceOp) -> Any:
             return _reduce_numpy(values, op)
         return _reduce_python(values, op)
     except (OverflowError, TypeError) as error:  # every rank has the same values, so all raise
-        raise UsageError(f"all_reduce: the scalars {list(values)} have no common type: {error}") from None
+        raise in_call(
+            "all_reduce", UsageError(f"the scalars {list(values)} have no common type: {error}")
+        ) from None
 
 
 def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:

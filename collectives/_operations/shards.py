@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from collectives._arrays import wrap
-from collectives.comm._base.arguments import checked_algorithm
-from collectives.comm._base.dtypes import ReduceOp
-from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import (
+    Communicator,
+    MismatchError,
+    ReduceOp,
+    UsageError,
+    checked_algorithm,
+    in_call,
+    name_ranks,
+)
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 from . import autograd
 from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
@@ -79,8 +84,8 @@ def _check_room(rank: int, rows: list[int], rooms: list[int]) -> None:
         room = rooms[rank if rank in wrong else wrong[0]]
         problem = f"out has {room} rows, but the ranks gave {total} ({rows})"
         if rank in wrong:
-            raise UsageError(f"all_gather: {problem}")
-        raise MismatchError(f"all_gather: {name_ranks(wrong)} passed invalid arguments: {problem}")
+            raise in_call("all_gather", UsageError(problem))
+        raise in_call("all_gather", MismatchError(f"{name_ranks(wrong)} passed invalid arguments: {problem}"))
 
 
 def _differentiable_all_gather(

@@ -5,13 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._base.arguments import checked_int
-from collectives.comm._base.dtypes import DTYPES, DType, dtype_of
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import DTYPE, SHAPE
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import DTYPES, Communicator, DType, UsageError, checked_int, dtype_of
+from collectives.comm._api.group import DTYPE, SHAPE, Backend, WorkItem, WorkQueue, group_of
 
 from .header import MOST_DIMENSIONS
 from .runner import collective
@@ -45,7 +40,7 @@ def _shared_zeros(comm: Communicator, queue: WorkQueue, shape: Any, dtype: Any) 
         raise UsageError(f"no array can have the shape {lengths}")
 
     def run(piggybacks: list[bytes]) -> Any:
-        memory = comm._shared_bytes(nbytes) if isinstance(comm, Backend) else None
+        memory = group_of(comm).engines.shared_bytes(nbytes) if isinstance(comm, Backend) else None
         array = np.zeros(lengths, ours.numpy) if memory is None else memory.view(ours.numpy).reshape(lengths)
         return torch_common.from_array(array) if for_torch else array
 

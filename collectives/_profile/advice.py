@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
-from collectives.comm._base.errors import name_ranks
-from collectives.comm._engines.shared_memory import SWITCHED_OFF
-from collectives.comm._system.rank_info import RankInfo, cores_per_rank, is_oversubscribed
+from collectives.comm._api.base import name_ranks
+from collectives.comm._api.group import SWITCHED_OFF
+from collectives.comm._api.system import RankInfo, cores_per_rank, is_oversubscribed
 from collectives.topology._units import size as format_bytes
 
 from .records import SMALL_BYTES, Facts, Record

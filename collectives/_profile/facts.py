@@ -4,10 +4,9 @@ import socket
 import sys
 import time
 
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.stats import own_gpu
-from collectives.comm._system.rank_info import usable_cores
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator
+from collectives.comm._api.group import Backend, group_of, own_gpu
+from collectives.comm._api.system import usable_cores
 
 from .records import Facts
 
@@ -27,16 +26,18 @@ def facts_of(comm: Communicator, cpu_at_start: tuple[float, float]) -> Facts:
     process, thread = (now - then for now, then in zip(cpu_times(), cpu_at_start, strict=True))
     is_process = comm.backend != "threads"
     has_busy_threads = is_process and process - thread > _BUSY_SHARE * process
-    sharing_error = getattr(comm, "_sharing_error", None)
+    sharing_error = group_of(comm).engines.sharing_error
     gpu = own_gpu(comm.device)
     return Facts(
-        host=comm._rank_infos[comm.rank].host,
+        host=group_of(comm).ranks.me.host,
         device=comm.device,
         backend=comm.backend,
         cores=usable_cores() if is_process else frozenset(),
         compute_threads=_compute_threads() if has_busy_threads and comm.local_size > 1 else 1,
-        sharing_error=sharing_error and str(sharing_error),
-        fast_path_off=any(each._queue.fast_path and not each._fast_path for each in (comm, comm.host)),
+        sharing_error=str(sharing_error) if sharing_error else None,
+        fast_path_off=any(
+            group.engines.segment and not group.fast_path for group in map(group_of, (comm, comm.host))
+        ),
         gpu_cores=frozenset(gpu.cpu_affinity if gpu else ()),
         gpu_numa=gpu.numa_node if gpu else None,
         links=_links(comm),
@@ -52,8 +53,8 @@ def _compute_threads() -> int:
 
 
 def _links(comm: Backend) -> str | None:
-    if comm._topology:
+    if group_of(comm).engines.given_topology:
         return "given"
     if comm.backend == "threads":
         return None
-    return "network" if len(comm._hosts) > 1 else "one host"
+    return "network" if len(group_of(comm).ranks.hosts) > 1 else "one host"

@@ -8,14 +8,8 @@ from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from collectives._operations.runner import queue_of
-from collectives.comm._base.arguments import checked_int
-from collectives.comm._base.counters import Listener
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import WorkItem
-from collectives.comm._runtime.endpoint import Endpoint
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, Listener, UsageError, checked_int
+from collectives.comm._api.group import Backend, WorkItem, group_of, queue_of
 
 from .advice import advise
 from .clocks import Clock, Readings, align, take_readings
@@ -74,7 +68,7 @@ class Profile:
             if limit is None:
                 limit = max(min(_RANK_EVENTS, _JOB_EVENTS // self._comm.size), _FEWEST_EVENTS)
             recorder = Recorder(checked_int("max_events", limit, 0, 1 << 31))
-            return lambda: (recorder, take_readings(self._queue._control.all_gather))
+            return lambda: (recorder, take_readings(self._queue.all_gather))
 
         self._recorder, self._before = self._together("entering", begin)
         self._recording = True
@@ -88,13 +82,12 @@ class Profile:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         comm = self._comm
-        endpoint = comm._endpoint if isinstance(comm, Backend) else None
-        gathers = error is None and not (endpoint and (endpoint.closed or endpoint.failure))
+        gathers = error is None and (not isinstance(comm, Backend) or group_of(comm).is_open)
         try:
             if gathers:
                 self._queue.drain()
                 if isinstance(comm, Backend):
-                    comm.host._queue.drain()
+                    queue_of(comm.host).drain()
         finally:
             record = self._stop()
             self._report = Report(comm.size, [record], [Clock()])
@@ -113,16 +106,10 @@ class Profile:
         return result
 
     def _hold_fast_paths(self) -> None:
-        """The fast path records nothing. The rank's progress engine knows every segment that it works in."""
+        """The fast path records nothing."""
         if not isinstance(self._comm, Backend):
             return
-        progress = self._comm._endpoint.progress
-        with progress.lock:
-            segments = [
-                endpoint.segment
-                for endpoint in progress.endpoints
-                if isinstance(endpoint, Endpoint) and endpoint.segment
-            ]
+        segments = group_of(self._comm).segments_of_rank()
         with self._lock:
             if self._recording:
                 self._hold_only(segments)
@@ -145,7 +132,7 @@ class Profile:
         return self._recorder.finish(self._comm.rank, facts_of(self._comm, self._cpu), self._start, end)
 
     def _gather(self, record: Record) -> Report:
-        all_gather = self._queue._control.all_gather
+        all_gather = self._queue.all_gather
         blobs = all_gather(pickle.dumps((record, self._before, take_readings(all_gather))))
         records, before, after = zip(*map(pickle.loads, blobs), strict=True)
         return Report(len(records), records, align([each.facts.host for each in records], before, after))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
-from collectives.comm._base.counters import CopyKind, Entry
+from collectives.comm._api.base import CopyKind, Entry
 
 SMALL_BYTES = 16 << 10  # up to here, a call costs more than its data
 LARGE_BYTES = 1 << 20  # from here, its time is a matter of bandwidth

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import UsageError
 
 from .clocks import Clock
 from .records import Event, Record

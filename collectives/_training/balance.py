@@ -12,11 +12,8 @@ import numpy as np
 from collectives._operations.copies import barrier
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
-from collectives.comm._base.device import Device
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, Device, UsageError
+from collectives.comm._api.group import Backend, WorkItem, WorkQueue, group_of
 
 _SECONDS = 0.25
 _CPU_SIDE, _GPU_SIDE = 256, 2048  # of the square matrices in the default work
@@ -97,7 +94,7 @@ def _wait_for(device: str) -> None:
 
 def _free_memory(comm: Communicator, device: str) -> tuple[object, int]:
     """Something that is equal on the ranks that share this memory, and its free bytes."""
-    host = comm._neighbours[0] if isinstance(comm, Backend) else socket.gethostname()
+    host = group_of(comm).ranks.neighbours[0] if isinstance(comm, Backend) else socket.gethostname()
     if device == "cpu":
         import psutil
 

@@ -15,10 +15,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from collectives._dynamo import shield
-from collectives._operations.runner import queue_of, refuse
+from collectives._operations.runner import refuse
 from collectives._operations.shards import all_gather
-from collectives.comm._base.errors import MismatchError, UsageError
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, MismatchError, UsageError
+from collectives.comm._api.group import queue_of
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -5,9 +5,8 @@ from torch import Tensor, nn, strided
 from collectives._arrays import wrap
 from collectives._operations.copies import broadcast
 from collectives._operations.objects import all_gather_object
-from collectives.comm._base.errors import MismatchError, UsageError
-from collectives.comm._group.agreement import Signature
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, MismatchError, UsageError
+from collectives.comm._api.group import Signature
 
 from .batch_norm import is_batch_norm
 from .tensors import describe, overwrite, same_values

@@ -5,7 +5,6 @@ gradients that no bucket holds are then reduced where they lie. On one host that
 copying a fresh gradient into shared memory costs as much as streaming it through the slots.
 """
 
-import re
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -19,14 +18,19 @@ from torch import Tensor
 
 from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
-from collectives._operations.runner import collective, queue_of, refuse_in_background
+from collectives._operations.runner import collective, refuse_in_background
 from collectives._operations.shards import all_gather
 from collectives._operations.shared import shared_zeros
-from collectives.comm._base.arguments import checked_int
-from collectives.comm._base.errors import DistributedError, MismatchError, UsageError
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import WorkItem, WorkQueue, named
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import (
+    Communicator,
+    DistributedError,
+    MismatchError,
+    UsageError,
+    checked_int,
+    in_call,
+    named,
+)
+from collectives.comm._api.group import Backend, WorkItem, WorkQueue, group_of, queue_of
 
 from .buckets import Bucket, group
 from .gradients import (
@@ -76,7 +80,7 @@ class GradientSync:
         self._cleanup = ExitStack()  # of the hooks, which would otherwise outlive this object
         weakref.finalize(self, self._cleanup.close)
 
-        hosts = len(private._hosts) if isinstance(private, Backend) else 1
+        hosts = len(group_of(private).ranks.hosts) if isinstance(private, Backend) else 1
         self._by_host: ByHost | None = None
         if (
             isinstance(private, Backend)
@@ -168,7 +172,7 @@ class GradientSync:
             if self._wants_buckets and not self._overlap:
                 self._make_buckets()
         except DistributedError as failure:
-            failure.args = (re.sub(r"^(\w+( \(collective #\d+\))?: )?", f"{CALL}: ", str(failure), count=1),)
+            in_call(CALL, failure)
             raise
         watch.after_block(counted)
         return doubts
@@ -183,10 +187,10 @@ class GradientSync:
         if self._overlap:
             self._overlap.interrupt()
         if isinstance(self._comm, Backend):  # the process is ending, and must not stay for a last word
-            self._comm.__exit__(type(error), error, None)
+            group_of(self._comm).close_after(error)
 
     def _checked_kinds(self, gradients: list[Tensor | None], averaged: bool) -> bytes:
-        """The rest of this rank's note, if nothing in the block stands in the way of averaging."""
+        """The rest of this rank's piggyback, if nothing in the block stands in the way of averaging."""
         model = self._model
         model.check_unchanged()
         self._watch.check_once_each()

@@ -12,9 +12,8 @@ from torch import Tensor
 from collectives._dynamo import shield
 from collectives._operations.reductions import all_reduce
 from collectives._operations.runner import collective
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, UsageError
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 from .batch_norm import mixes_gradients
 from .sparse import average_sparse

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from collectives._operations.copies import barrier, broadcast
 from collectives._operations.reductions import all_reduce
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.group import Backend, group_of
 
 _COMPRESSED = (torch.float32, torch.float64)
 
@@ -18,7 +18,7 @@ class ByHost:
     def __init__(self, comm: Backend, compress: bool, on_gpu: bool) -> None:
         self._comm, self._compress = comm, compress
         self.leaders = comm.split(0 if comm.local_rank == 0 else None)
-        self._hosts_alike = len(set(map(len, comm._hosts))) == 1
+        self._hosts_alike = len(set(map(len, group_of(comm).ranks.hosts))) == 1
         # Only a plan that reduces in one step sends bfloat16 as it is; the others widen it.
         self._algorithm = "all_to_all" if compress and not on_gpu else None
 

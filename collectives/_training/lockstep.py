@@ -5,9 +5,8 @@ from itertools import chain, repeat
 from typing import Any, TypeVar, overload
 
 from collectives._operations.runner import collective, refuse
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, UsageError
+from collectives.comm._api.group import WorkItem, WorkQueue
 
 T = TypeVar("T")
 F = TypeVar("F")

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from collectives._arrays import wrap
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Signature
+from collectives.comm._api.base import UsageError
+from collectives.comm._api.group import Signature
 
 from .buffers import Buffers
 from .gradients import in_fusing_order

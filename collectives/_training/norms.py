@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from collectives._operations.runner import meet, refuse_in_background
-from collectives.comm._base.errors import MismatchError, UsageError
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, MismatchError, UsageError
 
 from .batch_norm import EVERY_RANK, SyncBatchNorm, communicator_of, is_batch_norm, uses_batch_statistics
 

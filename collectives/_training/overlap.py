@@ -11,10 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
-from collectives._operations.runner import queue_of, refuse
-from collectives.comm._backends.mpi.communicator import MPICommunicator
-from collectives.comm._base.errors import UsageError
-from collectives.comm.protocol import Communicator
+from collectives._operations.runner import refuse
+from collectives.comm._api.base import Communicator, UsageError
+from collectives.comm._api.group import Backend, group_of, queue_of
 
 from .buckets import Bucket, SideStream
 from .gradients import Reduce, average
@@ -50,9 +49,7 @@ class Overlap:
         self._lock = Lock()  # autograd has a thread for each device
         senders = [comm, reduce.leaders] if isinstance(reduce, ByHost) else [comm]
         on_cpu = torch.device("cpu") in self._streams
-        self._transports: list[Any] = [
-            c._endpoint.transport for c in senders if on_cpu and isinstance(c, MPICommunicator)
-        ]
+        self._groups = [group_of(c) for c in senders if on_cpu and isinstance(c, Backend)]
         self.views = {index: view for bucket in buckets for index, view in bucket.views.items()}
 
     def hooks(self) -> list[tuple[Tensor, Callable[[Tensor], None]]]:
@@ -79,8 +76,8 @@ class Overlap:
 
     def _switch_to(self, step: _Step | None) -> _Step | None:
         """Returns the step that was under way."""
-        for transport in self._transports:
-            transport.shares_core = step is not None
+        for group in self._groups:
+            group.share_core(step is not None)
         (_under_way.add if step else _under_way.discard)(self)
         previous, self._step = self._step, step
         return previous

@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from collectives._operations.shards import all_gather
-from collectives.comm._base.errors import UsageError, name_ranks
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, UsageError, name_ranks
 
 from .tensors import SAMPLE, checksum
 

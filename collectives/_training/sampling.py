@@ -9,12 +9,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives._operations.runner import collective, queue_of
-from collectives.comm._base.arguments import checked_int
-from collectives.comm._base.buffer import even_counts
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.work_queue import WorkItem, WorkQueue, named
-from collectives.comm.protocol import Communicator
+from collectives._operations.runner import collective
+from collectives.comm._api.base import Communicator, UsageError, checked_int, even_counts, named
+from collectives.comm._api.group import WorkItem, WorkQueue, queue_of
 
 Shares = tuple[float, ...] | None
 Rows = NDArray[np.int64]

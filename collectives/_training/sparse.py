@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from collectives._operations.shards import all_gather
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator
 
 from .tensors import gradient_dtype
 from .weighting import Scaling

@@ -8,11 +8,8 @@ from typing import Any
 
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
-from collectives.comm._base.arguments import checked_rank
-from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
-from collectives.comm._group.agreement import Signature
-from collectives.comm._group.work_queue import WorkItem, WorkQueue
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import Communicator, MismatchError, UsageError, checked_rank, name_ranks
+from collectives.comm._api.group import Signature, WorkItem, WorkQueue
 
 from .state_target import Target
 from .state_transfer import Packed, share

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Signature
+from collectives.comm._api.base import UsageError
+from collectives.comm._api.group import Signature
 
 #: A parameter's shape and strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]

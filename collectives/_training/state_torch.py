@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from collectives._arrays import wrap
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import Signature
+from collectives.comm._api.base import UsageError
+from collectives.comm._api.group import Signature
 
 from .state_target import Layout, Target
 from .tensors import dense_strides, describe, overwrite, same_values

@@ -13,9 +13,7 @@ from collectives._arrays.tensor import CUPY, NUMPY, TORCH, Tensor
 from collectives._operations.copies import broadcast
 from collectives._operations.header import device_of
 from collectives._operations.objects import broadcast_object
-from collectives.comm._base.dtypes import DTYPES
-from collectives.comm._base.errors import UsageError
-from collectives.comm.protocol import Communicator
+from collectives.comm._api.base import DTYPES, Communicator, UsageError
 
 
 class _Outline(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from collectives._arrays import wrap
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import format_tensor
+from collectives.comm._api.base import UsageError
+from collectives.comm._api.group import format_tensor
 
 SAMPLE = 1024  # the elements that a quick checksum reads
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes

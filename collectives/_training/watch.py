@@ -11,7 +11,7 @@ from operator import attrgetter
 from torch import Tensor
 
 from collectives._dynamo import shield
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import UsageError
 
 from .model import Model
 from .tensors import SAMPLE, checksum

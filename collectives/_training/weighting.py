@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from collectives.comm._base.errors import MismatchError, UsageError, name_ranks
+from collectives.comm._api.base import MismatchError, UsageError, in_call, name_ranks
 
 _AMOUNT = struct.Struct("<Bd?")  # its kind, its value, and whether backward mixes the ranks' gradients
 _KINDS = ("neither", "weight=", "count=")
@@ -67,7 +67,7 @@ def scaling_of(call: str, piggybacks: Sequence[bytes], rank: int) -> Scaling:
     if len(set(amounts)) == 1:
         return MEAN
     if any(mixed):
-        raise UsageError(f"{call}: the ranks' weights differ, but SyncBatchNorm has {ALREADY_MIXED}")
+        raise in_call(call, UsageError(f"the ranks' weights differ, but SyncBatchNorm has {ALREADY_MIXED}"))
     return Scaling(mine / total, "sum", 1.0, first, True)
 
 

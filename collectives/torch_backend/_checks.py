@@ -7,10 +7,8 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from collectives._operations import runner
-from collectives.comm._base.errors import UsageError
-from collectives.comm._group.agreement import DTYPE, SHAPE, Signature, format_tensor
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.work_queue import WorkItem
+from collectives.comm._api.base import UsageError
+from collectives.comm._api.group import DTYPE, SHAPE, Backend, Signature, WorkItem, format_tensor, queue_of
 
 
 def refuse(comm: Backend, call: str, problem: str) -> NoReturn:
@@ -19,7 +17,7 @@ def refuse(comm: Backend, call: str, problem: str) -> NoReturn:
 
 def agree(comm: Backend, call: str, signature: Signature, piggyback: Any = None) -> list[Any]:
     """Collective: settle what the operations underneath cannot see. Returns every rank's `piggyback`."""
-    piggybacks = comm._queue.run(call, WorkItem, signature, list, marshal.dumps(piggyback))
+    piggybacks = queue_of(comm).run(call, WorkItem, signature, list, marshal.dumps(piggyback))
     return [marshal.loads(piggyback) for piggyback in piggybacks]
 
 

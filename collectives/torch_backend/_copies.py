@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from collectives._operations import copies, exchanges, shards
-from collectives.comm._base.errors import MismatchError
-from collectives.comm._group.agreement import DTYPE
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.base import MismatchError
+from collectives.comm._api.group import DTYPE, Backend
 
 from ._checks import (
     agree,

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor
@@ -16,15 +17,13 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from collectives._dynamo import shield
 from collectives._operations import copies
-from collectives.comm._base.errors import DistributedError
-from collectives.comm._group.communicator import Backend
-from collectives.comm._group.subgroup import subgroup
+from collectives.comm._api.base import DistributedError, UsageError
+from collectives.comm._api.group import Backend, MessageHandle, communicator_for
 
-from . import _copies, _lightning, _reductions
+from . import _copies, _lightning, _messages, _reductions
 from ._checks import agree
 from ._dispatcher import attach_backend
 from ._identity import Identity
-from ._messages import Messages
 from ._options import Options, read_options
 from ._tracers import refuse_tracers
 from ._work import Background, Finished, in_backward, profiled, seconds_of
@@ -59,7 +58,7 @@ class Group(Identity):
         super().__init__(comm, store, name, description)
         self._owns_comm = owns_comm
         self._backend = attach_backend(self)
-        self._messages = Messages(comm)
+        self._receives: WeakSet[MessageHandle[Any]] = WeakSet()  # the communicator keeps the open ones alive
         self._background_thread: threading.Thread | None = None
 
     @shield
@@ -69,6 +68,7 @@ class Group(Identity):
         """Run `body(comm, *args)`, which fills `results`."""
         refuse_tracers(call)
         comm, tensors, seconds = self._comm, _listed(results), seconds_of(options.timeout)
+        queue = self._group.queue
         self._collectives_started += 1
         if any(isinstance(x, FakeTensor) for x in tensors):  # a dry run, which one rank may make alone
             return Finished(tensors)
@@ -77,16 +77,16 @@ class Group(Identity):
         arguments = _awaited(list(args))
         with profiled(call, _listed(arguments)):
             if options.async_op and self._overlaps(tensors):
-                comm._endpoint.check(call)
+                self._group.check(call)
 
                 def later() -> None:
                     self._background_thread = threading.current_thread()
-                    self._within(seconds, body, arguments)
+                    queue.within(seconds or ..., body, comm, *arguments)
 
-                return Background(tensors, comm._queue.submit, later)
-            if not comm._queue.idle:
-                comm.sync()
-            self._within(seconds, body, arguments)
+                return Background(tensors, queue.submit_watched, later)
+            if not queue.idle:
+                queue.drain()
+            queue.within(seconds or ..., body, comm, *arguments)
         return Finished(tensors)
 
     def _overlaps(self, tensors: Tensors) -> bool:
@@ -99,14 +99,6 @@ class Group(Identity):
         # On one host a reduction is all CPU work, which a second thread only slows. Backward can afford
         # to wait for its peers; other code may have to move on before they can come.
         return not (comm.local_size == comm.size and in_backward())
-
-    def _within(self, seconds: float | None, body: Callable[..., object], args: Sequence[Any]) -> None:
-        rounds = self._comm._control
-        usual, rounds.timeout = rounds.timeout, seconds or rounds.timeout
-        try:
-            body(self._comm, *args)
-        finally:
-            rounds.timeout = usual
 
     def allreduce(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
         options = read_options(*args, **named)
@@ -206,12 +198,14 @@ class Group(Identity):
     def send(self, tensors: Tensors, dest: int, tag: int) -> dist.Work:
         refuse_tracers("send")
         with profiled("send", tensors):
-            return self._messages.send(_awaited(tensors), dest, tag)
+            return _messages.send(self._comm, _awaited(tensors), dest, tag)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> dist.Work:
         refuse_tracers("recv")
         with profiled("recv", tensors):
-            return self._messages.recv(_awaited(tensors), source, tag)
+            receive = _messages.recv(self._comm, _awaited(tensors), source, tag)
+        self._receives.add(receive.handle)
+        return receive
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, None, tag)
@@ -232,22 +226,26 @@ class Group(Identity):
         if comm.rank not in ranks:
             return None
         given = None if timeout == dist.default_pg_timeout else seconds_of(timeout)
-        child = subgroup(comm, [int(rank) for rank in ranks], given or comm._endpoint.timeout)
+        group = self._group.subgroup([int(rank) for rank in ranks], given or self._group.timeout)
+        child = communicator_for(type(comm), group)
         return Group(child, PrefixStore(f"{name}/", self._store), True, name, group_desc or "undefined")
 
     split_group = new_group
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._comm.sync()
-        self._comm._endpoint.timeout = self._comm._control.timeout = seconds_of(timeout)
+        self._group.queue.drain()
+        self._group.timeout = seconds_of(timeout)
 
     def shutdown(self) -> None:
-        self._messages.close()
         if self._owns_comm:
             self._comm.close()
         else:
-            self._comm.sync()
+            self._group.finish_background_calls()
+        for receive in list(self._receives):
+            receive.cancel(UsageError("recv: its process group has been destroyed"))
 
     def abort(self) -> None:
-        self._comm._endpoint.fail(DistributedError("the process group was aborted"))
+        error = DistributedError("the process group was aborted")
+        self._group.drop_background_calls(error)
+        self._group.fail(error)
         self.shutdown()

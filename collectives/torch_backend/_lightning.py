@@ -5,7 +5,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from collectives.comm._base.errors import LaunchError
+from collectives.comm._api.base import LaunchError
 
 _STRATEGIES = (
     "lightning.pytorch.strategies.",

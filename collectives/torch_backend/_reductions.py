@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from collectives._operations import reductions, shards
-from collectives.comm._group.agreement import Signature
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.group import Backend, Signature
 
 from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, signature_of
 

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 
 from collectives._operations.runner import refuse
-from collectives.comm._base.errors import BackendUnavailableError, UsageError
-from collectives.comm._group.communicator import Backend
-from collectives.comm._runtime.progress import PROGRESS
+from collectives.comm._api.base import BackendUnavailableError, UsageError
+from collectives.comm._api.group import PROGRESS, Backend
 
 _CALL = "torch_backend.init"
 _OLDEST_TORCH = (2, 8)  # as in setup.cfg

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from torch._C._distributed_c10d import FileStore, HashStore, Store
 
-from collectives.comm._base.errors import UsageError, name_ranks
-from collectives.comm._group.communicator import Backend
+from collectives.comm._api.base import UsageError, name_ranks
+from collectives.comm._api.group import Backend
 
 from ._checks import agree
 

@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from collectives.comm._base.errors import UsageError
+from collectives.comm._api.base import UsageError
 
 _in_jit_trace = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch._C._profiler import _RecordFunctionFast
 
-from collectives.comm._base.errors import CollectiveTimeoutError
-from collectives.comm._group.agreement import call_site
+from collectives.comm._api.base import CollectiveTimeoutError, untaken
+from collectives.comm._api.group import Handle, call_site
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -89,25 +89,28 @@ class Background(Finished):
                 raise
             future.set_result(tensors)
 
-        self._job = submit(run)
+        self._running = submit(run)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = seconds_of(timeout)
         with profiled("wait", self._tensors):
-            if seconds and not futures.wait([self._job], seconds).done:
+            if seconds and not futures.wait([self._running], seconds).done:
                 raise CollectiveTimeoutError(
                     f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
                 )
-            self._job.result()
+            Handle(self._running).wait()
         return True
 
     def is_completed(self) -> bool:
-        return self._job.done()
+        return self._running.done()
 
     def exception(self) -> BaseException | None:
-        return self._job.exception() if self._job.done() else None
+        if error := self._running.exception() if self._running.done() else None:
+            untaken.take(error)
+        return error
 
     def get_future(self) -> torch.futures.Future[Any]:
         if in_backward():  # DDP's C++ cannot read an error from a future, so raise it before DDP looks
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
+        self._running.add_done_callback(lambda _: self.exception())  # the future now carries the error
         return self._future

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collectives.comm._backends.mpi.process import start_mpi
+from collectives.comm._backends.mpi.process import load_mpi, start_mpi
 from collectives.comm._base.errors import BackendUnavailableError
 
 
@@ -16,6 +16,14 @@ class MPIFacts(NamedTuple):
     version: str
     standard: str
     thread_level: str
+
+
+def has_mpi_library() -> bool:
+    try:
+        load_mpi()
+    except BackendUnavailableError:
+        return False
+    return True
 
 
 def mpi_facts() -> MPIFacts:

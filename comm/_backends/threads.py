@@ -3,13 +3,17 @@
 import threading
 from typing import TYPE_CHECKING
 
-from collectives.comm._group.communicator import DEFAULT_TIMEOUT, Backend, initial_timeout
+from collectives.comm._base.arguments import DEFAULT_TIMEOUT
+from collectives.comm._bootstrap.interface import InProcess
+from collectives.comm._engines.engine_set import EngineSet
+from collectives.comm._group.communicator import Backend
+from collectives.comm._group.group import RankGroup
+from collectives.comm._runtime.endpoint import endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
-from collectives.comm._system.rank_info import RankInfo
 from collectives.comm._transport.threads import Hub, ThreadTransport, Wakeup
 
 if TYPE_CHECKING:
-    from collectives.comm._group.communicator import TopologySource
+    from collectives.comm._group.group import TopologySource
 
 
 class ThreadRank:
@@ -18,7 +22,7 @@ class ThreadRank:
     def __init__(self, hub: Hub, rank: int, timeout: float | None) -> None:
         self.progress = ProgressEngine(len(hub.wakeups))
         self.timeout = timeout  # for communicators that do not choose one
-        self.wakeup = hub.wakeups[rank]
+        self._wakeup = hub.wakeups[rank]
         self._transport = ThreadTransport(hub, rank)
 
     @classmethod
@@ -26,10 +30,37 @@ class ThreadRank:
         hub = Hub([Wakeup() for _ in range(size)])
         return [cls(hub, rank, timeout) for rank in range(size)]
 
-    def new_transport(self) -> ThreadTransport:
-        transport = self._transport.split(range(self._transport.size))
-        assert transport
-        return transport
+    def open_group(
+        self, device: str = "cpu", topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> RankGroup:
+        """Collective: a new group of all the job's ranks."""
+        self.progress.check_entry("init")
+        size = self._transport.size
+        return RankGroup(
+            InProcess(size),
+            self._transport.subgroup(range(size)),
+            EngineSet,
+            self.progress,
+            device=device,
+            topology=topology,
+            timeout=self.timeout if timeout is DEFAULT_TIMEOUT else timeout,
+        )
+
+    def finish(self) -> None:
+        """Wait for its communicators' background calls, and raise an error that nobody has taken."""
+        for group in list(self.progress.communicators):
+            group.finish_background_calls()
+
+    def leave(self, reason: str, error: BaseException | None = None) -> None:
+        """Close its communicators. `error` is what ended the rank."""
+        if error:
+            for group in list(self.progress.communicators):
+                group.drop_background_calls(error)
+        self.progress.leave(reason)
+
+    def activity(self) -> list[int]:
+        """Something that changes whenever the rank communicates, even if it is alone."""
+        return [self._wakeup.count, *(endpoint.steps for endpoint in endpoints_of(self.progress))]
 
 
 class _Current(threading.local):
@@ -41,18 +72,9 @@ current = _Current()
 
 
 class ThreadCommunicator(Backend):
-    backend = "threads"
-    _transport_path = "threads"
+    """What a rank of `testing.run` gets."""
 
-    def __init__(
-        self, rank: ThreadRank, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT
-    ) -> None:
-        if timeout is DEFAULT_TIMEOUT:
-            timeout = rank.timeout
-        transport = rank.new_transport()
-        rank_infos = [RankInfo(number, "localhost") for number in range(transport.size)]
-        self._open(transport, rank.progress, rank_infos, initial_timeout(timeout))
-        self._settle(topology, timeout)
+    backend = "threads"
 
 
 class NoOpCommunicator(ThreadCommunicator):
@@ -61,4 +83,4 @@ class NoOpCommunicator(ThreadCommunicator):
     backend = "noop"
 
     def __init__(self, *, topology: "TopologySource" = None, timeout: float | None = DEFAULT_TIMEOUT) -> None:
-        super().__init__(ThreadRank.job(1)[0], topology=topology, timeout=timeout)
+        super().__init__(ThreadRank.job(1)[0].open_group("cpu", topology, timeout))

@@ -7,6 +7,7 @@ from typing import Any
 from .errors import UsageError
 
 ALGORITHMS = ("ring", "tree", "all_to_all", "native")
+DEFAULT_TIMEOUT = 1800.0
 LAST_TAG = 32767  # of users; the package's own messages use higher ones
 
 
@@ -35,6 +36,14 @@ def checked_timeout(value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
         raise UsageError(f"timeout must be seconds, or None to wait for ever, not {value!r}")
     return float(value)
+
+
+def initial_timeout(value: Any) -> float | None:
+    """The deadline to start with. A bad one is refused later, in a way that reaches the other ranks."""
+    try:
+        return checked_timeout(value)
+    except UsageError:
+        return DEFAULT_TIMEOUT
 
 
 def checked_algorithm(value: Any) -> str | None:

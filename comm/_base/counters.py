@@ -53,9 +53,32 @@ class Counters:
         self._step = ""
         self._awaits_host = True
 
-    def count(self, call: str, nbytes: int) -> None:
+    def begin(self, call: str) -> Entry | None:
+        """This thread starts on an operation. Pass the result to `succeed` or `fail`."""
+        entry = Entry(call) if self.recorder else None
+        running.operation = self, entry
+        return entry
+
+    def succeed(self, call: str, entry: Entry | None, nbytes: int, path: str | None = None) -> None:
+        """`path` is that of an operation for which no engine has called `took`."""
         self.calls[call] += 1
         self.bytes[call] += nbytes
+        if path:
+            self.paths[path] += 1
+        if entry:
+            entry.nbytes, entry.path = nbytes, path or entry.path
+            self._record(entry)
+
+    def fail(self, entry: Entry | None, error: BaseException) -> None:
+        self.failures[type(error).__name__] += 1
+        if entry:
+            entry.failed = True
+            self._record(entry)
+
+    def _record(self, entry: Entry) -> None:
+        if recorder := self.recorder:
+            entry.end = perf_counter()
+            recorder(entry)
 
     def forget(self, call: str) -> None:
         """Leave out a call that only reads the counters."""

@@ -1,10 +1,13 @@
-"""The errors of communication, and the way their messages name a set of ranks."""
+"""The errors of communication, and the way their messages name a call and a set of ranks."""
 
 from collections.abc import Iterable
 from itertools import groupby
+from typing import TypeVar
 
 from collectives.topology._errors import DistributedError as DistributedError
 from collectives.topology._errors import UsageError as UsageError
+
+E = TypeVar("E", bound=BaseException)
 
 
 class MismatchError(DistributedError):
@@ -39,6 +42,47 @@ class LaunchError(DistributedError):
     """A launcher started several processes, but this one cannot join the others."""
 
     __module__ = "collectives"
+
+
+#: What one rank's fault causes on the others, from the most telling to the least.
+ECHOES = (MismatchError, CollectiveTimeoutError, PeerLostError)
+
+
+def in_call(call: str, error: E) -> E:
+    """Begin the error's message with the name of a call, in place of the name that it was given before."""
+    cause = vars(error).setdefault("_without_call", str(error))
+    error.args = (f"{call}: {cause}",)
+    return error
+
+
+def named(call: str, error: E) -> E:
+    """Give the name of the call to the error of an argument check, which does not know it."""
+    unnamed = isinstance(error, UsageError) and "_without_call" not in vars(error)
+    return in_call(call, error) if unnamed else error
+
+
+def is_from_call(error: BaseException, call_id: int) -> bool:
+    """Whether the error is that call's own. It belongs to the first call that asks as it passes through."""
+    return bool(vars(error).setdefault("_call_id", call_id) == call_id)
+
+
+def refuse_reentry(call: str) -> UsageError:
+    error = UsageError(
+        "called while this thread is inside another call of the package, as from a signal handler or a "
+        "destructor. Set a flag there, and make the call from the main loop: see "
+        '"Saving a checkpoint on SIGTERM" in docs/errors.md'
+    )
+    is_from_call(error, 0)  # it is not the interrupted call's
+    return in_call(call, error)
+
+
+def format_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def could_not_start(error: BaseException) -> str:
+    """Completes "rank 1 ..." in the other ranks' errors."""
+    return f"could not start: {format_error(error)}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

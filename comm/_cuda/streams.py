@@ -1,17 +1,17 @@
 """CUDA streams: working on one, waiting for one, and keeping memory alive until it has caught up."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
 import cupy
 
+from collectives.comm._base.threads import start_thread, this_thread
 from collectives.comm._runtime.progress import PROGRESS
-from collectives.comm._runtime.waiting import ARRIVAL, sleep_after
+from collectives.comm._runtime.waiting import poll_until
 
 _PER_THREAD = 2  # cudaStreamPerThread
 _RELEASE_EVERY = 2e-3
@@ -27,7 +27,7 @@ def selected(index: int) -> AbstractContextManager[Any]:
     Our own threads stay on it. They begin on GPU 0, and going back would make CUDA take memory there.
     """
     if current_index() != index:
-        if not threading.current_thread().name.startswith("collectives"):
+        if not this_thread.is_ours:
             return cupy.cuda.Device(index)  # type: ignore[no-any-return]
         cupy.cuda.Device(index).use()
     return nullcontext()
@@ -108,17 +108,13 @@ def foreign_stream(index: int, handle: int) -> DeviceStream:
 
 def wait_until(done: Callable[[], object]) -> None:
     """Unlike `synchronize`, this answers Ctrl-C and keeps MPI moving."""
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        PROGRESS.poll()
-        time.sleep(sleep_after(waited) if waited > ARRIVAL else 0)
+    poll_until(PROGRESS, done)
 
 
 @cache
 def _kept() -> SimpleQueue[_Held]:
     arrivals: SimpleQueue[_Held] = SimpleQueue()
-    threading.Thread(target=_release, args=(arrivals,), name="collectives-release", daemon=True).start()
+    start_thread("release", partial(_release, arrivals))
     return arrivals
 
 

@@ -12,7 +12,7 @@ from collectives.comm.protocol import Meanwhile, Transfers
 if TYPE_CHECKING:
     from collectives.topology import Schedule
 
-Transfer = Callable[[Transfers, Transfers, Meanwhile], None]
+RunTransfers = Callable[[Transfers, Transfers, Meanwhile], None]
 
 
 class Span(NamedTuple):
@@ -80,7 +80,9 @@ class Program:
         self._stages.append(Stage(sends, stores, reductions, needs_reductions))
         self._scratch = max(self._scratch, used)
 
-    def run(self, work: Buffer, transfer: Transfer, op: ReduceOp = ReduceOp.SUM, divisor: int = 1) -> None:
+    def run(
+        self, work: Buffer, transfer: RunTransfers, op: ReduceOp = ReduceOp.SUM, divisor: int = 1
+    ) -> None:
         """A stage's reductions run while the next stage's transfers are in flight, wherever they may."""
         scratches = [work.scratch(self._scratch) if self._scratch else work for _ in self._stages[:2]]
         pending: Meanwhile = None

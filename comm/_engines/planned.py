@@ -10,7 +10,7 @@ from collectives.comm._base.buffer import Buffer, even_counts
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, DType, ReduceOp
 
-from .executor import Program, Transfer
+from .executor import Program, RunTransfers
 from .interface import reduce_as, share_of
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class PlannedEngine:
         topology: "Topology",
         algorithm: str | None,
         rank: int,
-        transfer: Transfer,
+        transfer: RunTransfers,
         counters: Counters,
         path: str,
     ) -> None:

@@ -4,10 +4,9 @@ Blocks come from `memfd_create` and peers open them through /proc, so they need 
 and vanish with the last process that maps them.
 """
 
-import marshal
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -15,29 +14,34 @@ from typing import TYPE_CHECKING
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import OP_CODES, ReduceOp
-from collectives.comm._base.errors import MismatchError, name_ranks
+from collectives.comm._base.errors import MismatchError, in_call
 from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._base.gather import AllGather, all_gather_or_raise
 from collectives.comm._runtime.control_plane import ControlPlane
-from collectives.comm._system.rank_info import cache_bytes
+from collectives.comm._system.rank_info import RankTable, cache_bytes, is_oversubscribed
 
 if TYPE_CHECKING:
     from collectives.comm._core import Mapping, Segment
 
-AllGather = Callable[[bytes], list[bytes]]
-
 SWITCHED_OFF = "COLLECTIVES_SHARED_MEMORY is 0"
+NO_CORE = "the C core is not built (install a C compiler, then reinstall the package)"
 _ALL_REDUCE, _BROADCAST, _REDUCE_SCATTER, _ALL_GATHER = range(4)
 _CELL_BYTES = 4096  # the least of a slot that each peer gets
 
 
 class SharingError(Exception):
-    """Some rank cannot share memory. Every rank raises it, with the same text."""
+    """Some ranks cannot share memory, and every rank raises this. `problem` is `SWITCHED_OFF`, `NO_CORE`,
+    or what the system said."""
+
+    def __init__(self, ranks: str, problem: str) -> None:
+        super().__init__(f"on {ranks}, {problem}")
+        self.problem = problem
 
 
 def map_blocks(all_gather: AllGather, my_bytes: int, owners: Sequence[int]) -> "list[Mapping]":
     """Collective: make a zeroed block of `my_bytes` (if not 0), and map the blocks of `owners`."""
     with ExitStack() as stack:
-        offer: tuple[str, int, int] | str | None = None
+        offer, problem = None, ""
         try:
             if my_bytes:
                 descriptor = core.memfd_create()
@@ -45,15 +49,13 @@ def map_blocks(all_gather: AllGather, my_bytes: int, owners: Sequence[int]) -> "
                 os.ftruncate(descriptor, my_bytes)
                 offer = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, my_bytes
         except OSError as error:
-            offer = str(error)
-        offers = [marshal.loads(blob) for blob in all_gather(marshal.dumps(offer))]
-        _raise_any([offer if isinstance(offer, str) else "" for offer in offers])
-        mappings, problem = [], ""
+            problem = str(error)
+        offers = all_gather_or_raise(all_gather, offer, problem, SharingError)
         try:
             mappings = [_open(*offers[owner]) for owner in owners]
         except OSError as error:
             problem = str(error)
-        _raise_any([blob.decode() for blob in all_gather(problem.encode())])
+        all_gather_or_raise(all_gather, None, problem, SharingError)
     return mappings
 
 
@@ -65,34 +67,26 @@ def _open(path: str, inode: int, nbytes: int) -> "Mapping":
         return core.Mapping(file.fileno(), nbytes)
 
 
-def _raise_any(problems: list[str]) -> None:
-    if first := next(filter(None, problems), None):
-        raise SharingError(f"on {name_ranks(r for r, text in enumerate(problems) if text == first)}, {first}")
-
-
 def _reason_against() -> str:
     if os.environ.get("COLLECTIVES_SHARED_MEMORY") == "0":
         return SWITCHED_OFF
-    return "" if HAVE_CORE else "the C core is not built (install a C compiler, then reinstall the package)"
+    return "" if HAVE_CORE else NO_CORE
 
 
-def join_segments(
-    control: ControlPlane, rank: int, hosts: list[list[int]], oversubscribed: bool
-) -> "Segment | None":
+def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
     """Collective: give each host that has several ranks a segment, or raise SharingError."""
-    group = next(ranks for ranks in hosts if rank in ranks)
+    rank, group, hosts = ranks.rank, ranks.neighbours, ranks.hosts
+    oversubscribed = is_oversubscribed(ranks.core_share)
     private, shared = cache_bytes(2, 1 << 20), cache_bytes(3, 32 << 20)
     # Two slots of ours and two of a peer's fit in the private cache. Ranks that take turns on a core
     # cannot keep it anyway, and gain more from fewer rounds.
     fitting = min(private // (2 if oversubscribed else 4), 1 << 19)
     slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or fitting
-    views = [
-        marshal.loads(blob)
-        for blob in control.all_gather(marshal.dumps((_reason_against(), slot_bytes, oversubscribed)))
-    ]
-    _raise_any([view[0] for view in views])
-    slot_bytes = max(min(views[peer][1] for peer in group), _CELL_BYTES * len(group))
-    oversubscribed = any(views[peer][2] for peer in group)
+    views = all_gather_or_raise(
+        control.all_gather, (slot_bytes, oversubscribed), _reason_against(), SharingError
+    )
+    slot_bytes = max(min(views[peer][0] for peer in group), _CELL_BYTES * len(group))
+    oversubscribed = any(views[peer][1] for peer in group)
 
     owns = len(group) > 1 and rank == group[0]
     nbytes = core.segment_bytes(len(group), slot_bytes) if owns else 0
@@ -114,7 +108,7 @@ def join_segments(
 
 
 def warn_of_fallback(error: SharingError) -> None:
-    if not str(error).endswith(SWITCHED_OFF):
+    if error.problem != SWITCHED_OFF:
         text = f"collectives: without shared memory, data goes through MPI, which is slower: {error}"
         warnings.warn(text, RuntimeWarning, stacklevel=1)
 
@@ -150,4 +144,6 @@ class SegmentEngine:
         dtype = source.dtype
         offsets = [start * dtype.itemsize for start in accumulate(counts, initial=0)] if counts else None
         if not self._segment.run(call, source.owner, target.owner, dtype.id, OP_CODES[op], root, offsets):
-            raise MismatchError(f"{CORE_CALLS[call]}: ranks passed different buffers to the communicator")
+            raise in_call(
+                CORE_CALLS[call], MismatchError("ranks passed different buffers to the communicator")
+            )

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.errors import UsageError
+from collectives.comm._base.errors import UsageError, in_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,10 +52,8 @@ def buffers_only(method: F) -> F:
     def checked(*args: Any, **kwargs: Any) -> Any:
         for parameter, place, test in checks:
             if not test(args[place] if place < len(args) else kwargs.get(parameter)):
-                raise UsageError(
-                    f"{name}: comm.{name} is the back end's interface, and moves flat buffers. "
-                    f"For tensors, call {meant}"
-                )
+                problem = f"comm.{name} is the back end's interface, and moves flat buffers"
+                raise in_call(name, UsageError(f"{problem}. For tensors, call {meant}"))
         return method(*args, **kwargs)
 
     return cast(F, checked)

@@ -1,6 +1,6 @@
 """What `comm.stats()` reports: this rank's counters, and on request every rank's memory and load."""
 
-import pickle
+import marshal
 import resource
 import sys
 import time
@@ -13,30 +13,26 @@ from collectives.comm._base.extension import CORE_CALLS
 from collectives.comm._base.pool import POOL
 from collectives.comm._system.rank_info import usable_cores
 
+from .group import RankGroup
 from .work_queue import WorkItem
 
 if TYPE_CHECKING:
     from collectives.comm._system.inventory import DeviceInfo
 
-    from .communicator import Backend
 
-
-def stats(comm: "Backend", gather: object) -> dict[str, Any]:
+def stats(group: RankGroup, gather: object) -> dict[str, Any]:
     if gather is False:
-        return _counters(comm)
+        return _counters(group)
 
     def prepare() -> WorkItem:
         if gather is not True:
             raise UsageError(f"gather must be True or False, not {gather!r}")
-        comm._queue.drain()
-        piggyback = pickle.dumps(_usage(comm) | _counters(comm))
-        return WorkItem(
-            {}, lambda piggybacks: [pickle.loads(piggyback) for piggyback in piggybacks], piggyback
-        )
+        piggyback = marshal.dumps(_usage(group) | _counters(group))
+        return WorkItem({}, lambda piggybacks: list(map(marshal.loads, piggybacks)), piggyback)
 
-    ranks = comm._queue.run("stats", prepare)
-    comm._queue.counters.forget("stats")
-    return _counters(comm) | {"ranks": ranks}
+    ranks = group.queue.run("stats", prepare)
+    group.queue.counters.forget("stats")
+    return _counters(group) | {"ranks": ranks}
 
 
 def own_gpu(device: str) -> "DeviceInfo | None":
@@ -48,8 +44,8 @@ def own_gpu(device: str) -> "DeviceInfo | None":
     return next((gpu for gpu in gpus() if str(gpu.device) == device), None)
 
 
-def _counters(comm: "Backend") -> dict[str, Any]:
-    counters, segment = comm._queue.counters, comm._endpoint.segment
+def _counters(group: RankGroup) -> dict[str, Any]:
+    counters, segment = group.queue.counters, group.endpoint.segment
     calls, nbytes, paths = Counter(counters.calls), Counter(counters.bytes), Counter(counters.paths)
     for call, (count, total) in zip(CORE_CALLS, segment.counters() if segment else (), strict=False):
         calls[call] += count
@@ -66,18 +62,18 @@ def _counters(comm: "Backend") -> dict[str, Any]:
     }
 
 
-def _usage(comm: "Backend") -> dict[str, Any]:
+def _usage(group: RankGroup) -> dict[str, Any]:
     import psutil
 
-    counters, host, gpu = comm._queue.counters, psutil.virtual_memory(), own_gpu(comm.device)
+    counters, host, gpu = group.queue.counters, psutil.virtual_memory(), own_gpu(group.ranks.me.device)
     resident = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     then, cpu_then = counters.last_sample
     now, cpu_now = counters.last_sample = time.perf_counter(), time.process_time()
     return {
-        "rank": comm.rank,
-        "host": comm._rank_infos[comm.rank].host,
-        "device": comm.device,
+        "rank": group.ranks.rank,
+        "host": group.ranks.me.host,
+        "device": group.ranks.me.device,
         "cores": sorted(usable_cores()),
         "memory": {
             "resident": resident,

@@ -1,32 +1,31 @@
 """Runs one communicator's checked collectives: in call order, each after its agreement round."""
 
-import pickle
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from collectives.comm._base.counters import Counters, Entry, running
-from collectives.comm._base.errors import MismatchError, UsageError
+from collectives.comm._base.counters import Counters
+from collectives.comm._base.errors import UsageError, named, refuse_reentry
+from collectives.comm._base.untaken import UntakenErrors
+from collectives.comm._engines.engine_set import EngineSet
+from collectives.comm._runtime.waiting import poll_until
 from collectives.comm.protocol import Timeout
 
-from .agreement import (
-    FAST_PATH,
-    FINGERPRINT_BYTES,
-    LOCAL_ERROR,
-    CallInfo,
-    Signature,
-    call_site,
-    describe_mismatch,
-    fingerprint_of,
-)
+from .agreement import FAST_PATH, Signature, agree, call_site, report_local_error
+from .control import Control
+from .guard import Attempt, Guard
+from .handles import Handle
+from .message_calls import MessageCalls
+from .worker import Worker
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    from collectives.comm._core import Segment
+    from concurrent.futures import Future
 
 T = TypeVar("T")
+
+_INLINE_BYTES = 1 << 15  # in all ranks' piggybacks together
 
 
 class WorkItem:
@@ -36,7 +35,7 @@ class WorkItem:
     rank's piggyback. It may raise UsageError or MismatchError only on a verdict that all reach from those.
     """
 
-    __slots__ = ("nbytes", "piggyback", "run", "signature", "timeout")
+    __slots__ = ("may_be_stale", "nbytes", "piggyback", "run", "signature", "timeout")
 
     def __init__(
         self,
@@ -46,130 +45,141 @@ class WorkItem:
         nbytes: int = 0,
         timeout: Timeout = ...,
     ) -> None:
-        self.signature, self.run, self.piggyback, self.nbytes, self.timeout = (
-            signature,
-            run,
-            piggyback,
-            nbytes,
-            timeout,
-        )
+        self.signature, self.run, self.piggyback = signature, run, piggyback
+        self.nbytes, self.timeout = nbytes, timeout
+        #: Set it if preparing has copied tensors that a queued collective may still write. It is then
+        #: prepared again when its turn comes.
+        self.may_be_stale = False
 
 
-class Handle(Generic[T]):
-    """A collective that is running in the background."""
-
-    def __init__(self, future: "Future[T]") -> None:
-        self._future = future
-
-    def wait(self) -> T:
-        """The call's result, or its error."""
-        return self._future.result()
-
-    def done(self) -> bool:
-        return self._future.done()
-
-
-class Control(Protocol):
-    """Where the agreement round takes place."""
-
-    call: str | None
-    calls_made: int
-    timeout: float | None
-
-    def check(self, call: str) -> None: ...
-    def all_gather(self, blob: bytes) -> list[bytes]: ...
-    def describe(self) -> str: ...
-    def fail(self, error: BaseException) -> None: ...
+Prepare = Callable[..., WorkItem]
 
 
 class WorkQueue:
-    def __init__(self, control: Control, threads_allowed: bool = True) -> None:
-        self.counters = Counters()
-        self.fast_path: Segment | None = None  # must be held off while Python holds the lock
-        self.device: str | None = None  # whose buffers the back end takes besides the host's
-        self.inline_bytes = 0  # a tensor up to this size travels in the piggyback
-        self.inline_path = self.message_path = "custom"  # what `stats` calls the two paths
+    """The way into a communicator for every operation: collectives here, and messages through `messages`.
+
+    It is idle, or has background work that its one thread runs in order. A blocking call first waits for
+    that work. Whichever thread runs a collective holds the guard's `collective_lock`, and holds the fast
+    path off. `engines` is None on a user's own communicator.
+    """
+
+    def __init__(self, control: Control, counters: Counters, engines: EngineSet | None = None) -> None:
+        self._control, self.counters, self._engines = control, counters, engines
+        self.guard = Guard(control)
+        self.errors = UntakenErrors(control.rank)
+        self._segment = engines.segment if engines else None
+        self._thread_safe = engines is None or engines.transport.thread_safe
+        #: The device whose buffers the back end takes besides the host's.
+        self.device = engines.device if engines else None
+        #: A tensor up to this size travels in the piggyback.
+        self.inline_bytes = _INLINE_BYTES // engines.ranks.size if engines else 0
+        self.inline_path = engines.inline_path if engines else "custom"
+        messages, path = (engines.messages, engines.transport.name) if engines else (None, "custom")
+        self.messages = MessageCalls(self.guard, counters, self.errors, messages, path)
         self.backward_calls = 0  # of differentiable collectives, which mix the ranks' gradients
-        self._control = control
-        self._threads_allowed = threads_allowed
-        self._lock = threading.RLock()
-        self._worker: ThreadPoolExecutor | None = None
-        self._queued: set[Future[Any]] = set()
+        self.worker = Worker(control.progress.lock, self._segment)
+        self._queued = self.worker.queued
 
     @property
     def idle(self) -> bool:
         return not self._queued
 
-    def run(self, call: str, prepare: Callable[..., WorkItem], *args: Any) -> Any:
+    def run(self, call: str, prepare: Prepare, *args: Any) -> Any:
         """Check the arguments with `prepare(*args)`, agree with the other ranks, and run the work item."""
-        self._control.check(call)
-        try:
-            item: WorkItem | Exception = prepare(*args)
-        except Exception as error:
-            item = named(call, error)
+        return self.guard.run(call, True, self._run, call, prepare, args)
+
+    def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
+        self._admit(call)
         if self._queued:
             self.drain()
-        return self._execute(call, item, None)
+        return self._execute(attempt, call, _prepared(call, prepare, args), None)
 
-    def start(self, call: str, prepare: Callable[..., WorkItem], *args: Any) -> Handle[Any]:
+    def start(self, call: str, prepare: Prepare, *args: Any) -> Handle[Any]:
         """The same in the background. A usage error is raised here, and still reaches the other ranks."""
+        return self.guard.run(call, True, self._start, call, prepare, args)
+
+    def _start(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Handle[Any]:
+        self._admit(call)
+        item, site = _prepared(call, prepare, args), call_site()
+        if isinstance(item, Exception):
+            self.submit(self.guard.run, call, True, self._execute, call, UsageError(str(item)), site)
+            attempt.has_effect = False
+            raise item
+
+        def execute(attempt: Attempt) -> Any:
+            return self._execute(
+                attempt, call, _prepared(call, prepare, args) if item.may_be_stale else item, site
+            )
+
+        return Handle(self.submit_watched(self.guard.run, call, True, execute))
+
+    def _admit(self, call: str) -> None:
+        if self._segment and self._segment.running == threading.get_ident():
+            raise refuse_reentry(call)
         self._control.check(call)
+
+    def _execute(self, attempt: Attempt, call: str, item: WorkItem | Exception, site: str | None) -> Any:
+        control, counters, segment = self._control, self.counters, self._segment
+        with self.guard.collective_lock:
+            entry = counters.entry = counters.begin(call)
+            if segment:
+                segment.holds += 1
+            try:
+                if segment and segment.running:  # another thread is on the fast path
+                    poll_until(control.progress, lambda: not segment.running)
+                control.call = call
+                if isinstance(item, Exception):
+                    report_local_error(control, call, item, site)
+                    attempt.has_effect = False
+                    raise item
+                piggybacks = self.within(
+                    item.timeout, agree, control, call, item.signature, item.piggyback, site
+                )
+                if entry:
+                    entry.met = time.perf_counter()
+                run = item.run
+                del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
+                result = run(piggybacks)
+            except BaseException as error:
+                counters.fail(entry, error)
+                raise
+            finally:
+                control.call = counters.entry = None
+                control.calls_made += 1
+                if segment:
+                    segment.holds -= 1
+            counters.succeed(call, entry, item.nbytes)
+            return result
+
+    def within(self, timeout: Timeout, action: Callable[..., T], *args: Any) -> T:
+        """Run `action` with that deadline for its collectives."""
+        if timeout is ...:
+            return action(*args)
+        usual, self._control.timeout = self._control.timeout, timeout
         try:
-            item = prepare(*args)
-        except Exception as error:
-            local_error = named(call, error)
-            self.submit(self._execute, call, local_error, call_site())
-            raise local_error from None
-        return Handle(self.submit(self._execute, call, item, call_site()))
+            return action(*args)
+        finally:
+            self._control.timeout = usual
 
-    def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
-        """Queue work behind this communicator's earlier collectives. It may itself make collective calls."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        if self._worker is None:
-            self._worker = ThreadPoolExecutor(1, "collectives", _mark_worker, (id(self),))
-        self.hold(1)
-        future = self._worker.submit(function, *args)
-        self._queued.add(future)
-        future.add_done_callback(self._dequeue)
-        if not self._threads_allowed:
-            self.drain()
-        return future
-
-    def _dequeue(self, future: "Future[Any]") -> None:
-        self._queued.discard(future)
-        self.hold(-1)
-
-    def drain(self) -> None:
-        """Wait for the background collectives. Their errors belong to their handles."""
-        if getattr(_thread, "works_for", None) != id(self):
-            for future in self._queued.copy():
-                future.exception()
-
-    def stop(self) -> None:
-        if self._worker:
-            self._worker.shutdown(wait=False)
-            self._worker = None
-
-    def hold(self, change: int) -> None:
-        """Keep the fast path from running ahead of Python, or let it again."""
-        if self.fast_path:
-            self.fast_path.holds += change
+    def all_gather(self, blob: bytes) -> list[bytes]:
+        """Within a work item: every rank's bytes."""
+        return self._control.all_gather(blob)
 
     def agree_on_fast_path(self, fingerprint: bytes, data: bytes) -> list[bytes] | None:
         """The agreement round of a small all_reduce that the fast path has checked. None sends the
         call to Python, and on every rank once anything has been gathered."""
-        control, counters, head = self._control, self.counters, FAST_PATH + fingerprint
-        if self._queued or counters.recorder or len(data) > self.inline_bytes:
+        if self._queued or self.counters.recorder or len(data) > self.inline_bytes:
             return None
-        with self._lock:
-            if control.call:
-                return None
+        return self.guard.run("all_reduce", True, self._gather_inline, FAST_PATH + fingerprint, data)
+
+    def _gather_inline(self, attempt: Attempt, head: bytes, data: bytes) -> list[bytes] | None:
+        control = self._control
+        with self.guard.collective_lock:
             control.call = "all_reduce"
             try:
                 blobs = control.all_gather(head + data)
             except BaseException as error:
-                counters.failures[type(error).__name__] += 1
+                self.counters.fail(None, error)
                 raise
             finally:
                 control.call = None
@@ -177,86 +187,39 @@ class WorkQueue:
                 if not blob.startswith(head):
                     return None
             control.calls_made += 1
-            counters.count("all_reduce", len(data))
-            counters.paths[self.inline_path] += 1
+            self.counters.succeed("all_reduce", None, len(data), self.inline_path)
             return blobs
 
-    def _execute(self, call: str, item: WorkItem | Exception, site: str | None) -> Any:
-        control, counters, fast_path = self._control, self.counters, self.fast_path
-        with self._lock:
-            if control.call or (fast_path and fast_path.running == threading.get_ident()):
-                raise UsageError(f"{call}: called while this thread is inside another collective")
-            timeout = control.timeout
-            entry = counters.entry = Entry(call) if counters.recorder else None
-            running.operation = counters, entry
-            if fast_path:
-                fast_path.holds += 1
+    # Background work
+
+    def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+        """Queue work behind this communicator's earlier collectives. It may itself make collective calls.
+        Its error is the caller's to deal with."""
+        work = partial(function, *args)
+        future = self._engines.submit(self.worker.submit, work) if self._engines else self.worker.submit(work)
+        if not self._thread_safe:
+            self.drain()
+        return future
+
+    def submit_watched(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+        """The same, but its error is among the untaken `errors` until someone takes it."""
+
+        def watched() -> T:
             try:
-                while fast_path and fast_path.running:  # another thread is on the fast path
-                    time.sleep(1e-4)
-                control.call = call
-                if isinstance(item, Exception):
-                    self._gather_fingerprints(LOCAL_ERROR)
-                    self._gather_call_infos(CallInfo(call, {}, site or call_site(), str(item)))
-                    raise item
-                if item.timeout is not ...:
-                    control.timeout = item.timeout
-                piggybacks = self._agree(call, item, site)
-                if entry:
-                    entry.met = time.perf_counter()
-                run = item.run
-                del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
-                result = run(piggybacks)
-                if entry:
-                    entry.nbytes = item.nbytes
-                counters.count(call, item.nbytes)
-                return result
+                return function(*args)
             except BaseException as error:
-                counters.failures[type(error).__name__] += 1
-                if entry:
-                    entry.failed = True
-                if error is not item and not isinstance(error, (UsageError, MismatchError)):
-                    control.fail(error)
+                self.errors.add(error)
                 raise
-            finally:
-                control.call, control.timeout = None, timeout
-                control.calls_made += 1
-                if fast_path:
-                    fast_path.holds -= 1
-                if entry and (recorder := counters.recorder):
-                    entry.end, counters.entry = time.perf_counter(), None
-                    recorder(entry)
 
-    def _agree(self, call: str, item: WorkItem, site: str | None) -> list[bytes]:
-        fingerprint = fingerprint_of(call, item.signature)
-        blobs = self._gather_fingerprints(fingerprint + item.piggyback)
-        piggybacks = [blob[FINGERPRINT_BYTES:] for blob in blobs if blob.startswith(fingerprint)]
-        if len(piggybacks) < len(blobs):
-            infos = self._gather_call_infos(CallInfo(call, item.signature, site or call_site()))
-            raise describe_mismatch(self._control.describe(), infos)
-        return piggybacks
+        return self.submit(watched)
 
-    def _gather_fingerprints(self, mine: bytes) -> list[bytes]:
-        """A rank that came by the fast path sees that we did not, and comes again this way."""
-        blobs = self._control.all_gather(mine)
-        for blob in blobs:
-            if blob.startswith(FAST_PATH):
-                return self._control.all_gather(mine)
-        return blobs
-
-    def _gather_call_infos(self, mine: CallInfo) -> list[CallInfo]:
-        return [pickle.loads(blob) for blob in self._control.all_gather(pickle.dumps(mine))]
+    def drain(self) -> None:
+        """Wait for the background collectives. Their errors belong to their handles."""
+        self.worker.drain()
 
 
-_thread = threading.local()
-
-
-def _mark_worker(queue: int) -> None:
-    _thread.works_for = queue
-
-
-def named(call: str, error: Exception) -> Exception:
-    """Argument checks leave out the name of the call."""
-    if isinstance(error, UsageError) and not str(error).startswith(("send", "recv", call)):
-        error.args = (f"{call}: {error}",)
-    return error
+def _prepared(call: str, prepare: Prepare, args: Any) -> WorkItem | Exception:
+    try:
+        return prepare(*args)
+    except Exception as error:
+        return named(call, error)

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from collectives.comm._transport.interface import CONTROL_TAG, DATA_TAG, PIECE_BYTES, Request, post_pieces
-from collectives.comm.protocol import Meanwhile, Transfers
+from collectives.comm._base.pool import Bytes
+from collectives.comm._transport.interface import CONTROL_TAG, DATA_TAG, PIECE_BYTES, Transfer, post_pieces
+from collectives.comm.protocol import Meanwhile, Timeout, Transfers
 
 from .endpoint import Endpoint
-from .waiting import ARRIVAL, TRANSFER, Wait, spin
+from .point_to_point import TRANSFER
+from .waiting import ARRIVAL, Wait, spin
 
 if TYPE_CHECKING:
     from collectives.comm._core import Segment
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
+
+_Parts = Sequence[tuple[int, Bytes | bytes | memoryview]]  # a peer, and memory
 
 _INBOX_BYTES = 1 << 16
 _PIECE_SECONDS, _SHORTEST_PIECE = 250e-6, 1 << 15
@@ -30,20 +34,26 @@ class ControlPlane:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._transport = endpoint.transport
+        self.rank, self.progress = endpoint.transport.rank, endpoint.progress
         self._inbox = np.empty(_INBOX_BYTES, np.uint8).data
-        self.timeout = endpoint.timeout  # of the current call
-        self.call: str | None = None  # its name
+        self.call: str | None = None  # the name of the call that is running
+        self.timeout: Timeout = ...  # and its deadline, if that is not the communicator's
         self.calls_made = 0
-        self.check = endpoint.check
-        self.fail = endpoint.fail
-        self._pieces = [PIECE_BYTES] * self._transport.size  # by peer
+        self._longest_pieces = [PIECE_BYTES] * self._transport.size
+        self._pieces = self._longest_pieces[:]  # of data, by peer
         self.regroup([[rank] for rank in range(self._transport.size)], None)
+
+    def check(self, call: str) -> None:
+        self.endpoint.check(call)
+
+    def fail(self, error: BaseException) -> None:
+        self.endpoint.fail(error)
 
     def regroup(self, groups: Sequence[Sequence[int]], segment: "Segment | None") -> None:
         """Let each group of ranks meet in its segment, and only its first rank use the transport."""
-        self._endpoint.segment = self._segment = segment
+        self.endpoint.segment = self._segment = segment
         self._one_group = len(groups) == 1
         mine = next(index for index, group in enumerate(groups) if self._transport.rank in group)
         self._leads = groups[mine][0] == self._transport.rank
@@ -62,13 +72,13 @@ class ControlPlane:
         """Send short pieces over slow links. MPI shakes hands before a long one, and on a slow link
         the handshake queues behind the data."""
         me = self._transport.rank
-        for peer in self._endpoint.peers:
+        for peer in self.endpoint.peers:
             if bandwidth := max(topology.bandwidth(me, peer), topology.bandwidth(peer, me)):
                 self._pieces[peer] = min(max(int(bandwidth * _PIECE_SECONDS), _SHORTEST_PIECE), PIECE_BYTES)
 
     def step(self, action: Callable[[*Ts], T], *args: *Ts) -> T:
         """Run one collective step. If it breaks off, so does the communicator."""
-        endpoint = self._endpoint
+        endpoint = self.endpoint
         endpoint.check(self.call or "collective")
         endpoint.in_collective = True
         try:
@@ -106,68 +116,64 @@ class ControlPlane:
 
     def _swap(self, outgoing: bytes, dest: int, source: int) -> memoryview:
         """Send and receive bytes of any length. A long message is announced by its length."""
-        transport, inbox = self._transport, self._inbox
-        fits = len(outgoing) < _INBOX_BYTES
+        inbox, fits = self._inbox, len(outgoing) < _INBOX_BYTES
         first = b"\0" + outgoing if fits else b"\1" + len(outgoing).to_bytes(8, "little")
-        recvs, sends = (
-            [transport.irecv(inbox, source, CONTROL_TAG)],
-            [transport.isend(first, dest, CONTROL_TAG)],
-        )
-        self._complete(recvs, sends, first, ARRIVAL)
+        self._move([(dest, first)], [(source, inbox)], CONTROL_TAG, ARRIVAL)
         if fits and not inbox[0]:
             return inbox[1:]
-        incoming = np.empty(int.from_bytes(inbox[1:9], "little") if inbox[0] else 0, np.uint8)
-        sends = (
-            [] if fits else post_pieces(transport.isend, np.frombuffer(outgoing, np.uint8), dest, CONTROL_TAG)
+        incoming = np.empty(int.from_bytes(inbox[1:9], "little"), np.uint8).data if inbox[0] else None
+        sends, recvs = (
+            [] if fits else [(dest, memoryview(outgoing))],
+            [(source, incoming)] if incoming else [],
         )
-        recvs = post_pieces(transport.irecv, incoming, source, CONTROL_TAG) if inbox[0] else []
-        self._complete(recvs, sends, (outgoing, incoming), TRANSFER)
-        return incoming.data if inbox[0] else inbox[1:]
+        self._move(sends, recvs, CONTROL_TAG, TRANSFER)
+        return incoming or inbox[1:]
 
     def transfer(self, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
         """Within a step: start all transfers of host buffers, call `meanwhile`, then wait."""
-        transport = self._transport
-        incoming: list[Request] = []
-        outgoing: list[Request] = []
-        for peer, buffer in recvs:
-            if buffer.count:
-                incoming += post_pieces(transport.irecv, buffer.memory(), peer, DATA_TAG, self._pieces[peer])
-        for peer, buffer in sends:
-            if buffer.count:
-                outgoing += post_pieces(transport.isend, buffer.memory(), peer, DATA_TAG, self._pieces[peer])
-        self._complete(incoming, outgoing, (sends, recvs), TRANSFER, meanwhile)
+        outgoing = [(peer, buffer.memory()) for peer, buffer in sends if buffer.count]
+        incoming = [(peer, buffer.memory()) for peer, buffer in recvs if buffer.count]
+        self._move(outgoing, incoming, DATA_TAG, TRANSFER, meanwhile)
 
-    def _complete(
-        self,
-        recvs: list[Request],
-        sends: list[Request],
-        memory: object,
-        awake: float,
-        meanwhile: Meanwhile = None,
+    def _move(
+        self, sends: _Parts, recvs: _Parts, tag: int, awake: float, meanwhile: Meanwhile = None
     ) -> None:
-        requests = sends + recvs
+        transport, pieces = self._transport, self._pieces if tag == DATA_TAG else self._longest_pieces
+        incoming: list[Transfer] = []
+        outgoing: list[Transfer] = []
         try:
+            for peer, memory in recvs:
+                post_pieces(incoming, transport.irecv, memory, peer, tag, pieces[peer])
+            for peer, memory in sends:
+                post_pieces(outgoing, transport.isend, memory, peer, tag, pieces[peer])
             if meanwhile:
                 meanwhile()
-            if not spin(requests, self._transport):
-                self.wait(awake).for_requests(requests)
+            if not spin(transfers := outgoing + incoming, transport):
+                self.wait(awake).for_transfers(transfers)
         except BaseException:
-            self._endpoint.abandon(recvs, sends, (memory, self._inbox))
+            self.endpoint.abandon(incoming, outgoing, (sends, recvs))
             raise
 
     def describe(self, call: str | None = None) -> str:
-        number = self.calls_made + self._endpoint.fast_path_calls + 1
+        number = self.calls_made + self.endpoint.fast_path_calls + 1
         name = call or self.call
         return f"{name} (collective #{number})" if name else "a collective"
 
     def wait(self, awake: float = ARRIVAL, call: str | None = None) -> Wait:
-        return Wait(self._endpoint, self.describe(call), self.timeout, awake=awake)
+        timeout = self.endpoint.timeout if self.timeout is ... else self.timeout
+        return Wait(self.endpoint, self.describe(call), timeout, awake=awake)
 
     def watch(self, call: str | None) -> Callable[[], float]:
         """The segment's wait has become long. `call` is set if it is on the fast path."""
-        wait, endpoint = self.wait(awake=0, call=call), self._endpoint
+        wait, endpoint, segment = self.wait(awake=0, call=call), self.endpoint, self._segment
+        assert segment
+        last_round = segment.round
 
         def tick() -> float:
+            nonlocal last_round
+            if segment.round != last_round:
+                last_round = segment.round
+                wait.progressed()
             was_inside, endpoint.in_collective = endpoint.in_collective, True
             seconds = wait.tick()
             endpoint.in_collective = was_inside

@@ -4,14 +4,23 @@ Every rank counts the collective steps it has completed. A close notice holds th
 can tell a peer that left after doing its part from one that never will.
 """
 
+import marshal
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
-from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, UsageError
-from collectives.comm._transport.interface import Request, Transport
+from collectives.comm._base.errors import (
+    CollectiveTimeoutError,
+    DistributedError,
+    PeerLostError,
+    UsageError,
+    format_error,
+    in_call,
+)
+from collectives.comm._transport.interface import Transfer, Transport
 
-from .matching import Matcher
+from .point_to_point import PointToPoint
 from .progress import ProgressEngine
 
 if TYPE_CHECKING:
@@ -21,8 +30,7 @@ IN_CHILD = (
     "this process is a child of a rank (a DataLoader worker?), and only the rank itself can communicate. "
     "Pass the rank and size to the child as plain numbers"
 )
-NOT_STARTED = "could not start"
-_LONGEST_REASON = 1000  # characters; a control message must fit in one packet
+_LONGEST_REASON = _MOST_MISSING = 1000  # characters and ranks; a control message must fit in one packet
 
 _forks = 0
 
@@ -35,18 +43,15 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
-def could_not_start(error: BaseException) -> str:
-    """Completes "rank 1 ..." in the other ranks' errors."""
-    return f"{NOT_STARTED}: {type(error).__name__}: {error}".removesuffix(": ")
-
-
 class CloseNotice(NamedTuple):
     steps: int
     reason: str  # completes "rank 1 ..."
     failed: bool = False
-    final: bool = True  # nothing follows it. After a failure, or on the control connection, that is at exit
+    #: The sender will send nothing more. A failed endpoint and the control connection say so only at exit.
+    final: bool = True
     exiting: bool = False
     missing: Sequence[int] = ()  # the ranks that a collective timed out on
+    started: bool = True  # False if its constructor raised
 
 
 class StatusProbe(NamedTuple):
@@ -58,6 +63,14 @@ class StatusReply(NamedTuple):
     steps: int
     in_collective: bool
     activity: str
+    still_for: float  # the seconds since it last saw a collective's data move
+
+
+_CONTROL_MESSAGES: tuple[type[CloseNotice | StatusProbe | StatusReply], ...] = (
+    CloseNotice,
+    StatusProbe,
+    StatusReply,
+)
 
 
 class Endpoint:
@@ -65,10 +78,12 @@ class Endpoint:
 
     - Open: `check` passes.
     - Failed (`failure` is set): the peers have been told why, and `check` raises it. It may still be closed.
-    - Closed: the peers have been told, and messages are dropped. The progress engine keeps polling it until
-      every peer's final notice has come, and it then frees its transport.
+    - Closed: the peers have been told. The progress engine keeps polling it until every peer's final notice
+      has come, and it then frees its transport.
 
-    The progress engine's lock guards the changes of state, the peer table and the matcher. `check` takes no
+    Only an open one receives messages.
+
+    The progress engine's lock guards the changes of state, the peer table and the messages. `check` takes no
     lock, since a state never goes back. The first endpoint of all the job's ranks is the control connection:
     it outlasts `close`, to tell of the ranks' exits.
     """
@@ -86,12 +101,15 @@ class Endpoint:
         self.timed_out_ranks: set[int] = set()  # the ranks that missed a deadline
         self.outlived = False  # since the failure, all its ranks have met on another communicator
         self.closed = False
+        #: Set by a thread that has found a fault but may not call the transport. `check` calls it.
+        self.report_fault: Callable[[], None] | None = None
         self.in_collective = False
         self.steps_in_python = 0
+        self.moved_at = -inf  # when a wait last saw a collective's data move
         self.still_open = set(self.peers)
         self._forks = _forks
         self._probes_sent = 0
-        self._said_final = False
+        self._said_final = self._said_failed = False
         self._failures_seen: dict[Endpoint, int] = {}  # others that failed, with our steps back then
         with progress.lock:
             self.is_control_connection = (
@@ -101,7 +119,7 @@ class Endpoint:
             for endpoint in self._other_endpoints():
                 if endpoint.failure:
                     self._note_failure(endpoint)
-            self.matcher = Matcher(transport, progress, self._hear)
+            self.point_to_point = PointToPoint(transport, progress, self._hear, self.fail)
             progress.poll()  # frees what earlier communicators have finished with
             progress.endpoints.append(self)
 
@@ -117,17 +135,27 @@ class Endpoint:
     def in_child(self) -> bool:
         return self._forks != _forks
 
+    @property
+    def has_open_requests(self) -> bool:
+        return not self.closed and (self.point_to_point.is_moving or self.point_to_point.matcher.has_receives)
+
+    def check_process(self, call: str) -> None:
+        if self._forks != _forks:
+            raise in_call(call, UsageError(IN_CHILD))
+
     def check(self, call: str) -> None:
         """Raise unless the communicator can be used."""
-        if self._forks != _forks:
-            raise UsageError(f"{call}: {IN_CHILD}")
+        self.check_process(call)
+        self.progress.check_entry(call)
+        if self.report_fault:
+            self.report_fault()
         if self.failure is not None:
-            text = f"{call}: this communicator has failed and cannot be used again. {self.failure}"
+            text = f"this communicator has failed and cannot be used again. {self.failure}"
             if isinstance(self.failure, CollectiveTimeoutError):
-                raise CollectiveTimeoutError(text, self.failure.missing_ranks)
-            raise type(self.failure)(text)
+                raise in_call(call, CollectiveTimeoutError(text, self.failure.missing_ranks))
+            raise in_call(call, type(self.failure)(text))
         if self.closed:
-            raise UsageError(f"{call}: the communicator is closed")
+            raise in_call(call, UsageError("the communicator is closed"))
 
     def probe_status(self, ranks: Sequence[int], closed_too: bool = False) -> None:
         """Ask ranks where they are. Those that are waiting, on any communicator, reply. On the
@@ -138,46 +166,41 @@ class Endpoint:
             for rank in ranks:
                 listens = rank in self.still_open if closed_too else rank not in self.close_notices
                 if listens and not self._said_final:
-                    self.matcher.send_control(rank, StatusProbe(self._probes_sent))
+                    self._send(rank, StatusProbe(self._probes_sent))
 
     def fail(self, error: BaseException) -> None:
-        """Give up on the communicator, and tell the peers why."""
+        """Give up on the communicator, and tell the peers why. If that is interrupted, call it again."""
         with self.progress.lock:
-            if self.failure is not None or self.closed:
+            if self._said_failed or self.closed:
                 return
-            text = f"{type(error).__name__}: {error}".removesuffix(": ")
-            timed_out = isinstance(error, CollectiveTimeoutError)
-            if isinstance(error, CollectiveTimeoutError):  # a copy, which holds no frames and so no tensors
-                self.failure = CollectiveTimeoutError(str(error), error.missing_ranks)
-            elif isinstance(error, PeerLostError):
-                self.failure = PeerLostError(str(error))
-            else:
-                self.failure = DistributedError(f"A call was interrupted by {text}")
+            self.failure = self.failure or _as_failure(error)
+            if isinstance(error, CollectiveTimeoutError):
+                self.timed_out_ranks = set(error.missing_ranks)
             if self.segment:
                 self.segment.holds += 1
+            self.point_to_point.stop(abandon_moving=True)
             for endpoint in self._other_endpoints():
                 endpoint._note_failure(self)
-            missing = (
-                sorted(self.timed_out_ranks)[:_LONGEST_REASON] if timed_out and self.in_collective else ()
-            )
-            self._tell(
-                CloseNotice(self.steps, f"gave up after {text}", failed=True, final=False, missing=missing)
-            )
+            missing = sorted(self.timed_out_ranks)[:_MOST_MISSING] if self.in_collective else []
+            reason = f"gave up after {format_error(error)}"
+            self._tell(CloseNotice(self.steps, reason, failed=True, final=False, missing=missing))
+            self._said_failed = True
 
-    def abandon(self, recvs: Sequence[Request], sends: Sequence[Request], memory: object) -> None:
-        """Stop waiting for requests. MPI may still use their memory, so it is kept."""
+    def abandon(self, recvs: list[Transfer], sends: list[Transfer], memory: object) -> None:
+        """Stop waiting for a collective's transfers. The transport may still use their memory."""
         with self.progress.lock:
-            for request in recvs:
-                if not request.Test():
-                    request.Cancel()
-            for request in (*recvs, *sends):
-                self.matcher.detach(request, memory)
+            self.point_to_point.detach(recvs + sends, memory)
+            self.point_to_point.cancel_transfers(recvs)
 
-    def close(self, reason: str, exiting: bool = False) -> None:
+    def close(self, reason: str, exiting: bool = False, started: bool = True) -> None:
+        """Tell the peers, with a `reason` that completes "rank 1 ...". Messages that an exiting rank has
+        started to send can still be received."""
         with self.progress.lock:
+            self.point_to_point.stop(abandon_moving=not exiting)
             if not self._said_final and (exiting or not (self.failure or self.closed)):
-                self._said_final = exiting or not self.is_control_connection
-                self._tell(CloseNotice(self.steps, reason, final=self._said_final, exiting=exiting))
+                final = exiting or not self.is_control_connection
+                self._tell(CloseNotice(self.steps, reason, final=final, exiting=exiting, started=started))
+                self._said_final = final
             while self._failures_seen:
                 endpoint, steps_then = self._failures_seen.popitem()
                 endpoint.outlived |= self.steps > steps_then and not self.failure
@@ -188,25 +211,17 @@ class Endpoint:
                 self.poll()
 
     def poll(self) -> bool:
-        self.matcher.collect()
-        settled = self.matcher.settled()
-        if not self.closed:
-            return self.matcher.buffer_unexpected()
-        self.matcher.drop_messages()
+        busy = self.point_to_point.poll()
         # MPI reuses the ids of freed communicators, so nothing may be left in the transport.
-        if self._said_final and not self.still_open:
+        if self.closed and self._said_final and not self.still_open:
             self.transport.discard()
-            if settled:
-                self.transport.free()
+            if self.point_to_point.is_settled:
                 self.progress.endpoints.remove(self)
-        return False
+                self.transport.free()
+        return busy
 
     def _other_endpoints(self) -> "list[Endpoint]":
-        return [
-            endpoint
-            for endpoint in self.progress.endpoints
-            if isinstance(endpoint, Endpoint) and endpoint is not self
-        ]
+        return [endpoint for endpoint in endpoints_of(self.progress) if endpoint is not self]
 
     def _note_failure(self, endpoint: "Endpoint") -> None:
         if not self.closed and set(endpoint.ids) <= set(self.ids):
@@ -214,9 +229,16 @@ class Endpoint:
 
     def _tell(self, notice: CloseNotice) -> None:
         for rank in self.peers:
-            self.matcher.send_control(rank, notice._replace(reason=notice.reason[:_LONGEST_REASON]))
+            self._send(rank, notice._replace(reason=notice.reason[:_LONGEST_REASON]))
 
-    def _hear(self, source: int, message: CloseNotice | StatusProbe | StatusReply) -> None:
+    def _send(self, rank: int, message: CloseNotice | StatusProbe | StatusReply) -> None:
+        self.point_to_point.send_control(
+            rank, marshal.dumps((_CONTROL_MESSAGES.index(type(message)), *message))
+        )
+
+    def _hear(self, source: int, encoded: bytes) -> None:
+        kind, *fields = marshal.loads(encoded)
+        message = _CONTROL_MESSAGES[kind](*fields)
         if isinstance(message, CloseNotice):
             self.close_notices.setdefault(source, message)
             if message.final:
@@ -227,5 +249,20 @@ class Endpoint:
             if message.number == self._probes_sent:
                 self.replies[source] = message
         elif not self._said_final:
-            reply = StatusReply(message.number, self.steps, self.in_collective, self.progress.activity)
-            self.matcher.send_control(source, reply)
+            activity, still_for = self.progress.activity, self.progress.clock() - self.moved_at
+            self._send(
+                source, StatusReply(message.number, self.steps, self.in_collective, activity, still_for)
+            )
+
+
+def _as_failure(error: BaseException) -> DistributedError:
+    """A copy, which holds no frames and so no tensors."""
+    if isinstance(error, CollectiveTimeoutError):
+        return CollectiveTimeoutError(str(error), error.missing_ranks)
+    if isinstance(error, PeerLostError):
+        return PeerLostError(str(error))
+    return DistributedError(f"A call was interrupted by {format_error(error)}")
+
+
+def endpoints_of(progress: ProgressEngine) -> list[Endpoint]:
+    return [each for each in progress.endpoints[:] if isinstance(each, Endpoint)]

@@ -1,128 +1,193 @@
-"""Blocking point-to-point calls over the matcher."""
+"""Starting requests, and waiting for them. A blocking message is a request that is waited for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.errors import UsageError
-from collectives.comm._transport.interface import Request
+from collectives.comm._base.errors import PeerLostError, UsageError, in_call
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
 from .endpoint import Endpoint
-from .matching import Message
-from .waiting import TRANSFER, Wait, spin
+from .point_to_point import TRANSFER
+from .requests import Receive, Request, Send
+from .waiting import Wait
+
+_MOST_TAGS_SHOWN = 16
 
 
-def send(endpoint: Endpoint, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
-    endpoint.check("send")
-    with endpoint.progress.lock:
-        endpoint.matcher.collect()
-        gone = dest in endpoint.close_notices
-        requests, payload_tag = ([], 0) if gone else endpoint.matcher.post(header, data, dest, tag)
-    if gone:
-        _raise_loss(endpoint, f"send to rank {dest} (tag {tag})", dest)
-    try:
-        if meanwhile:
-            meanwhile()
-    except BaseException:
-        if endpoint.failure:
-            _give_up_sending(endpoint, requests, data, dest, payload_tag)
-            requests = []
-        raise
-    finally:
-        if not spin(requests, endpoint.transport):
+class Messages:
+    """One endpoint's messages of host data. It has no state of its own, and any thread may call it.
+
+    It takes the progress engine's lock for each look at a request, and waits without it.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._point_to_point, self._lock = endpoint.point_to_point, endpoint.progress.lock
+
+    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
+        self.endpoint.check("send")
+        request, error = Send(dest, tag), None
+        try:
+            self._start_send(request, header, data)
+            if meanwhile and not request.abandoned:
+                try:
+                    meanwhile()
+                except Exception as raised:  # the message is on its way, and is seen to its end first
+                    if self.endpoint.failure or isinstance(raised, TimeoutError):
+                        raise
+                    error = raised
+            if not request.ended:
+                self.wait(request, self.endpoint.timeout)
+        except BaseException as raised:
+            self.give_up(request, raised)
+            raise
+        if error:
+            raise error
+
+    def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
+        self.endpoint.check("recv")
+        request = Receive(source, tag, accept)
+        try:
+            self.wait(request, timeout)
+        except BaseException as error:
+            self.give_up(request, error)
+            raise
+        if request.error:
             try:
-                what = f"send to rank {dest} (tag {tag})"
-                Wait(endpoint, what, endpoint.timeout, [dest], TRANSFER).for_requests(requests)
-            except BaseException as error:
-                _give_up_sending(endpoint, requests, data, dest, payload_tag)
-                endpoint.fail(error)
-                raise
+                raise request.error
+            finally:
+                request.error = None  # its traceback holds the request, and with it the user's tensor
+        return request.envelope
 
+    def isend(self, header: bytes, data: Buffer, dest: int, tag: int) -> Send:
+        self.endpoint.check("send")
+        request = Send(dest, tag)
+        try:
+            self._start_send(request, header, data)
+            self._keep_moving(request)
+        except BaseException as error:
+            self.give_up(request, error)
+            raise
+        return request
 
-def _give_up_sending(
-    endpoint: Endpoint, requests: list[Request], data: Buffer, dest: int, payload_tag: int
-) -> None:
-    with endpoint.progress.lock:
-        if not all(request.Test() for request in requests):
-            endpoint.abandon([], requests, data)
-            if payload_tag and not endpoint.closed:
-                endpoint.matcher.cancel(dest, payload_tag)
+    def irecv(
+        self, source: int | None, tag: int | None, accept: Accept, on_error: Callable[[BaseException], None]
+    ) -> Receive:
+        """Any thread may call `accept`, with the lock held. If that raises, `on_error` is called too."""
+        request = Receive(source, tag, accept)
+        self._post(request, on_error)
+        return request
 
+    def peek(self, source: int | None, tag: int | None) -> Envelope | None:
+        """The envelope of the message that `recv` would get, if that has arrived."""
+        self.endpoint.check("poll")
+        with self._lock:
+            self.endpoint.progress.poll()
+            self._point_to_point.catch_up()
+            message = self._point_to_point.matcher.oldest_message(source, tag)
+        return message.envelope if message else None
 
-def _raise_loss(endpoint: Endpoint, what: str, peer: int) -> None:
-    _wait_for_message(endpoint, what, None, [peer], lambda: None)
+    def _start_send(self, request: Send, header: bytes, data: Buffer) -> None:
+        with self._lock:
+            self._point_to_point.collect()
+            if request.peer in self.endpoint.close_notices:
+                request.abandoned = True  # the wait for it says what became of the peer
+            else:
+                self._point_to_point.start_send(request, header, data)
 
+    def _post(self, request: Receive, on_error: Callable[[BaseException], None]) -> None:
+        self.endpoint.check("recv")
+        request.on_error = on_error
+        with self._lock:
+            self._point_to_point.post_receive(request)
+        self._keep_moving(request)
 
-def recv(
-    endpoint: Endpoint, source: int | None, tag: int | None, accept: Accept, timeout: float | None
-) -> Envelope:
-    endpoint.check("recv")
-    matcher, lock, polls = endpoint.matcher, endpoint.progress.lock, endpoint.transport.spins
-    while True:
-        with lock:
-            if message := matcher.find(source, tag):
-                into = accept(message.envelope)
-                if into is None:
-                    return message.envelope
-                requests = matcher.claim(message, into)
-                break
-        if polls:
-            polls -= 1
-            endpoint.transport.pause(0)
-        else:
-            _await_arrival(endpoint, source, tag, timeout)
+    def _keep_moving(self, request: Request) -> None:
+        if not request.ended and self.endpoint.transport.thread_safe and self.endpoint.peers:
+            with self._lock:
+                self.endpoint.progress.poll_in_background()
 
-    if not spin(requests, endpoint.transport):
-        _finish_receiving(endpoint, message, requests, into if message.data is None else message.data)
-    if message.payload_tag:
-        with lock:
-            spoiled = matcher.was_cancelled(message)
-        if spoiled:
-            sender, its_tag, _, _ = message.envelope
-            _raise_loss(endpoint, _describe_recv(sender, its_tag), sender)
-    if message.data is not None:
-        into.memory().data[:] = message.data  # type: ignore[assignment]
-    return message.envelope
+    def test(self, request: Request) -> bool:
+        """Whether the request has ended."""
+        with self._lock:
+            if self.endpoint.closed:  # the transport may be gone
+                return request.ended
+            if self._point_to_point.test(request):
+                return True
+            if isinstance(request, Send):  # its receiver may be sending to us, and waiting likewise
+                self._point_to_point.poll()
+            return request.ended
 
+    def is_over(self, request: Request) -> bool:
+        """Whether a wait for it would soon return or raise, as far as the last poll knows."""
+        endpoint = self.endpoint
+        if request.ended or endpoint.closed or endpoint.failure:
+            return True
+        if not endpoint.close_notices:
+            return False
+        peers = self.peers_of(request)
+        return bool(peers) and all(peer in endpoint.close_notices for peer in peers)
 
-def _describe_recv(source: int | None, tag: int | None) -> str:
-    sender = "any rank" if source is None else f"rank {source}"
-    return f"recv from {sender} ({'any tag' if tag is None else f'tag {tag}'})"
+    def peers_of(self, request: Request) -> list[int]:
+        """The other ranks that could end it."""
+        message = request.message if isinstance(request, Receive) else None
+        peer = message.envelope.source if message else request.peer
+        return self.endpoint.peers if peer is None else [peer] * (peer != self.endpoint.transport.rank)
 
+    def wait(
+        self, request: Request, timeout: float | None, enough: Callable[[], object] | None = None
+    ) -> None:
+        """Until the request has ended, or `enough()`. If it raises, the request is still open.
 
-def _await_arrival(endpoint: Endpoint, source: int | None, tag: int | None, timeout: float | None) -> None:
-    what = _describe_recv(source, tag)
-    senders = [rank for rank in endpoint.peers if source in (None, rank)]
-    if not senders:
-        raise UsageError(f"{what}: this rank has sent itself no such message, so none can ever come")
+        `timeout` is for a message to arrive. Data that is under way has the communicator's deadline.
+        """
+        transport = self.endpoint.transport
+        for _ in range(transport.spins):
+            if self.test(request) or (enough and enough()):
+                return
+            transport.pause(0)
+        while not (self.test(request) or (enough and enough())):
+            self._wait_for_change(request, timeout, enough)
 
-    def arrived() -> Message | None:
-        with endpoint.progress.lock:
-            return endpoint.matcher.find(source, tag)
+    def _wait_for_change(
+        self, request: Request, timeout: float | None, enough: Callable[[], object] | None
+    ) -> None:
+        def stage() -> tuple[bool, bool, int]:
+            message = request.message if isinstance(request, Receive) else None
+            return request.begun, message is not None and not message.cancelled, len(request.transfers)
 
-    _wait_for_message(endpoint, what, timeout, senders, arrived)
+        endpoint, peers, what, before = self.endpoint, self.peers_of(request), str(request), stage()
+        begun, sent, _ = before
+        if not peers:
+            endpoint.check(what)
+            if self.test(request):  # another thread has just sent it
+                return
+            raise in_call(
+                what, UsageError("this rank has sent itself no such message, so none can ever come")
+            )
+        wait = (
+            Wait(endpoint, what, endpoint.timeout, peers, TRANSFER, sent)
+            if begun
+            else Wait(endpoint, what, timeout, peers)
+        )
+        try:
+            wait.until(lambda: self.test(request) or stage() != before or (enough and enough()))
+        except BaseException as error:
+            if not begun:
+                self._note_waiting_tags(error, peers)
+            raise
 
-
-def _wait_for_message(
-    endpoint: Endpoint, what: str, timeout: float | None, peers: Sequence[int], done: Callable[[], object]
-) -> None:
-    try:
-        Wait(endpoint, what, timeout, peers).until(done)
-    except BaseException as error:
-        with endpoint.progress.lock:
-            tags = sorted({message.tag for message in endpoint.matcher.pending() if message.source in peers})
+    def _note_waiting_tags(self, error: BaseException, peers: list[int]) -> None:
+        with self._lock:
+            tags = sorted(
+                {each.tag for each in self._point_to_point.matcher.envelopes() if each.source in peers}
+            )
         if tags:
-            error.add_note(f"Messages not yet received from there have tags {tags[:16]}.")
-        endpoint.fail(error)
-        raise
+            error.add_note(f"Messages not yet received from there have tags {tags[:_MOST_TAGS_SHOWN]}.")
 
-
-def _finish_receiving(endpoint: Endpoint, message: Message, requests: list[Request], memory: object) -> None:
-    sender = message.envelope.source
-    what = _describe_recv(sender, message.envelope.tag)
-    try:
-        Wait(endpoint, what, endpoint.timeout, [sender], TRANSFER, sent=True).for_requests(requests)
-    except BaseException as error:
-        endpoint.abandon(requests, [], memory)
-        endpoint.fail(error)
-        raise
+    def give_up(self, request: Request, error: BaseException) -> None:
+        """Drop a request. A message that has begun cannot be taken back, so the communicator then fails."""
+        with self._lock:
+            self._point_to_point.abandon(request)
+            if request.begun or isinstance(error, PeerLostError):
+                self.endpoint.fail(error)

@@ -1,46 +1,90 @@
 """All the communicators of one rank, so that a wait on any of them keeps the others moving."""
 
 import threading
-from typing import TYPE_CHECKING, Protocol
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
 from weakref import WeakSet
 
-if TYPE_CHECKING:
-    from collectives.comm._group.communicator import Backend
+from collectives.comm._base.errors import refuse_reentry
+from collectives.comm._base.threads import start_thread
+
+_THREAD_SLEEP = 1e-3  # seconds
+_THREAD_POLLS = 16  # for each waking; MPI moves only a little data in one
+_THREAD_LINGERS = 500  # wakings with nothing to do
 
 
 class Polled(Protocol):
     """One communicator's end, which stays here after `close` until its peers have closed too."""
 
+    @property
+    def has_open_requests(self) -> bool: ...
     def poll(self) -> bool: ...
     def close(self, reason: str, exiting: bool = False) -> None: ...
 
 
-class ProgressEngine:
-    """Polls a rank's endpoints. It has no thread: whoever waits calls `poll`.
+class HasBackgroundCalls(Protocol):
+    def finish_background_calls(self) -> None: ...
+    def drop_background_calls(self, error: BaseException) -> None: ...
 
-    Its one reentrant lock guards every endpoint, and is never held across a wait for another rank.
+
+class ProgressEngine:
+    """Polls a rank's endpoints. Whoever waits calls `poll`, and a thread does so while requests are open.
+
+    Its one lock guards every endpoint, and is never held across a wait for another rank. A thread that holds
+    it is in the middle of an update, so a signal handler's call is refused there.
     """
 
-    def __init__(self, job_size: int = 0) -> None:
-        self.job_size = job_size
+    def __init__(self, job_size: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
+        self.job_size, self.clock = job_size, clock
         self.has_control_connection = False
         self.lock = threading.RLock()
         self.endpoints: list[Polled] = []
-        self.communicators: WeakSet[Backend] = WeakSet()
-        self.orphans: list[Polled] = []  # their communicators were garbage collected, at any moment
+        self.communicators: WeakSet[HasBackgroundCalls] = WeakSet()
+        #: What destructors and signal handlers could not do at once. Each is tried until it returns True.
+        self.deferred: list[Callable[[], bool]] = []
         self.exited: set[int] = set()  # the job-wide ids of the ranks that said they are exiting
         self.activity = "a collective"  # the latest long wait, for status replies
         self.buffered_bytes = 0
+        self.packets = 0  # how many have been taken in
+        self._has_thread = False
+
+    def check_entry(self, call: str) -> None:
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise refuse_reentry(call)
 
     def poll(self) -> bool:
         """Take in packets on every endpoint. True while a transfer needs us to keep calling."""
         with self.lock:
-            while self.orphans:
-                self.orphans.pop().close("dropped the communicator")
+            for action in self.deferred[:]:
+                if action():
+                    self.deferred.remove(action)
             busy = False
             for endpoint in self.endpoints[:]:
                 busy |= endpoint.poll()
             return busy
+
+    def poll_in_background(self) -> None:
+        """Keep open requests moving while the user's code runs. Call it with the lock held."""
+        if not self._has_thread:
+            with suppress(RuntimeError):  # Python is exiting, and requests move only when waited for
+                start_thread("progress", self._poll_while_needed)
+                self._has_thread = True
+
+    def _poll_while_needed(self) -> None:
+        idle = 0
+        while True:
+            time.sleep(_THREAD_SLEEP)
+            with self.lock:
+                idle = 0 if any(endpoint.has_open_requests for endpoint in self.endpoints) else idle + 1
+                if idle > _THREAD_LINGERS:
+                    self._has_thread = False
+                    return
+                with suppress(Exception):  # it has failed its endpoint, whose next call raises it
+                    for _ in range(0 if idle else _THREAD_POLLS):
+                        if not self.poll():
+                            break
 
     def leave(self, reason: str) -> None:
         with self.lock:

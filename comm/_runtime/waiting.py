@@ -1,39 +1,71 @@
-"""The one wait policy: spin, yield, then sleep in slices, with `tick` between them."""
+"""The one wait policy: spin, yield, then sleep in slices, with `tick` between them.
+
+A deadline counts only the time in which this rank was running and no rank was seen to make progress.
+"""
 
 import os
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
+from math import inf
 
-from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
-from collectives.comm._transport.interface import Request, Transport
+from collectives.comm._base.clock import RunningClock
+from collectives.comm._base.errors import (
+    CollectiveTimeoutError,
+    DistributedError,
+    PeerLostError,
+    in_call,
+    name_ranks,
+)
+from collectives.comm._transport.interface import Transfer, Transport
 
-from .endpoint import NOT_STARTED, CloseNotice, Endpoint
+from .endpoint import CloseNotice, Endpoint
+from .progress import ProgressEngine
 
 WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
 
-#: How long to stay awake without progress. MPI moves data only while it is called, so a wait for a
-#: transfer that is under way stays awake much longer than a wait for a rank to arrive.
-ARRIVAL, TRANSFER = 1e-3, 0.1
+#: How long to stay awake for a rank to arrive, or after any packet. A transfer gets much longer.
+ARRIVAL = 1e-3
 
 _LONGEST_SLEEP = 2e-3
 _SLEEP_PER_ENDPOINT = 2e-4
 _PROGRESS_EVERY = 2e-4
+_SCAN_EVERY = 0.05
 _PROBE_SECONDS = 0.3
 _CLOSE_GRACE = 0.1  # what a peer sent before its close notice may still be landing
 _CLOSE_POLLS = 16  # seconds alone would run out while this process is off its core
 
 
-def sleep_after(idle: float, endpoints: int = 1) -> float:
+def sleep_after(idle: float, endpoints: int) -> float:
     """How long to sleep after `idle` seconds of nothing: waking late adds a small part to any wait.
     Every waking polls all the rank's `endpoints`, so many of them mean longer sleeps."""
     return min(idle / 16, _LONGEST_SLEEP + endpoints * _SLEEP_PER_ENDPOINT)
 
 
+def poll_until(
+    progress: ProgressEngine,
+    done: Callable[[], object],
+    watch: Callable[[float], None] | None = None,
+    leisure: float = 1,
+) -> None:
+    """Wait for something that no peer sends, and keep the rank's communicators moving meanwhile.
+    `watch` gets the seconds waited so far, and may raise. `leisure` lengthens the sleeps."""
+    clock, seconds = RunningClock(progress.clock), 0.0
+    while not done():
+        waited, busy = clock.read(seconds), progress.poll()
+        if watch:
+            watch(waited)
+        seconds = 0 if busy or waited < ARRIVAL else leisure * sleep_after(waited, len(progress.endpoints))
+        time.sleep(seconds)
+
+
 class Wait:
-    """One wait that has outlasted its first spins. `peers` is None in a collective; otherwise the wait
-    can end as long as one of them is there. With `sent`, the peer has done its part unless it failed."""
+    """One thread's wait for other ranks, once it has outlasted its first spins. It holds no lock.
+
+    `peers` is None in a collective; otherwise the wait can end as long as one of them is there. With `sent`,
+    the peer has done its part unless it failed. It stays `awake` that many seconds after any progress.
+    """
 
     def __init__(
         self,
@@ -46,28 +78,37 @@ class Wait:
     ) -> None:
         self._endpoint, self._what, self._timeout = endpoint, what, timeout
         self._peers, self._awake, self._sent = peers, awake, sent
+        self._clock = RunningClock(endpoint.progress.clock)  # all the times below are its readings
+        self._now = self._since = self._polled = self._slept = 0.0
+        self._asked: float | None = None  # when the status probe went out
+        self._lost_at: float | None = None
+        self._packets, self._packet_at = endpoint.progress.packets, -inf
         self._busy = self._warned = False
         self._polls_left = _CLOSE_POLLS
-        self.progressed()
-        self._polled = self._since
 
     def progressed(self) -> None:
         """Deadlines count from the last progress, so a long transfer never runs into one."""
-        self._since = monotonic()
-        self._asked: float | None = None
-        self._lost_at: float | None = None
+        self._since = self._clock.read()
+        self._asked = self._lost_at = None
+        if self._peers is None:
+            self._endpoint.moved_at = self._endpoint.progress.clock()
 
     def until(self, done: Callable[[], object]) -> None:
         pause = self._endpoint.transport.pause
         while not done():
             pause(self.tick())
 
-    def for_requests(self, requests: Sequence[Request]) -> None:
-        pending = deque(requests)
+    def for_transfers(self, transfers: Sequence[Transfer]) -> None:
+        pending, scanned = deque(transfers), 0.0
 
         def done() -> bool:
+            nonlocal pending, scanned
+            before = len(pending)
             while pending and pending[0].Test():
                 pending.popleft()
+            if self._now - max(scanned, self._since) > _SCAN_EVERY:  # another peer's may be moving
+                pending, scanned = deque(each for each in pending if not each.Test()), self._now
+            if len(pending) < before:
                 self.progressed()
             return not pending
 
@@ -75,16 +116,23 @@ class Wait:
 
     def tick(self) -> float:
         """Serve the other ranks and watch the clock. Returns the seconds to sleep, or raises."""
-        endpoint, now = self._endpoint, monotonic()
-        idle = now - self._since
+        progress = self._endpoint.progress
+        now = self._now = self._clock.read(self._slept)
         if self._busy or now - self._polled >= _PROGRESS_EVERY:
             self._polled = now
-            endpoint.progress.activity = self._what
-            self._busy = endpoint.progress.poll()
-            endpoint.check(self._what)
+            progress.activity = self._what
+            moving = progress.poll()
+            if progress.packets != self._packets:  # their sender may be waiting for room to send more
+                self._packets, self._packet_at = progress.packets, now
+            self._busy = moving or now - self._packet_at < ARRIVAL
+            self._endpoint.check(self._what)
             self._look_for_losses(now)
-            self._watch_clock(now, idle)
-        return 0 if self._busy or idle < self._awake else sleep_after(idle, len(endpoint.progress.endpoints))
+            self._watch_clock(now)
+        awake = self._busy or now - self._since < self._awake
+        self._slept = (
+            0 if awake else sleep_after(now - max(self._since, self._packet_at), len(progress.endpoints))
+        )
+        return self._slept
 
     def _look_for_losses(self, now: float) -> None:
         lost = self._lost()
@@ -122,11 +170,12 @@ class Wait:
         verb = (
             first.reason.replace("has ", "have ", 1) if len(alike) > 1 and not first.failed else first.reason
         )
-        explained = first.failed or first.reason.startswith(NOT_STARTED)
+        explained = first.failed or not first.started
         advice = "" if explained or self._peers else ". Every rank must make the same collective calls"
-        return PeerLostError(f"{self._what}: {name_ranks(alike)} {verb}{advice}")
+        return in_call(self._what, PeerLostError(f"{name_ranks(alike)} {verb}{advice}"))
 
-    def _watch_clock(self, now: float, idle: float) -> None:
+    def _watch_clock(self, now: float) -> None:
+        idle = now - self._since
         warns = not self._warned and (self._timeout is None or self._timeout > WARN_AFTER)
         limit = WARN_AFTER if warns else self._timeout
         if limit is None or self._lost_at is not None or idle < max(limit - _PROBE_SECONDS, limit / 2):
@@ -136,6 +185,9 @@ class Wait:
             self._endpoint.probe_status(self._endpoint.peers if self._peers is None else self._peers)
         missing = self._known_missing()
         if idle < limit or (missing is None and now - self._asked < _PROBE_SECONDS):
+            return
+        if (moved_at := self._asked - self._peers_still_for()) > self._since + limit / 10:
+            self._since, self._asked = moved_at, None
             return
         if missing is None:
             missing = self._missing_by_probe()
@@ -150,6 +202,11 @@ class Wait:
             RuntimeWarning,
             stacklevel=1,
         )
+
+    def _peers_still_for(self) -> float:
+        """The ranks that we wait for may be busy with each other, as the root of a long gather is."""
+        with self._endpoint.progress.lock:
+            return min((reply.still_for for reply in self._endpoint.replies.values()), default=inf)
 
     def _known_missing(self) -> Sequence[int] | None:
         endpoint = self._endpoint
@@ -175,17 +232,16 @@ class Wait:
         return "".join(f" Rank {rank} is waiting in {replies[rank].activity}." for rank in busy)
 
     def _timeout_error(self, missing: Sequence[int], when: str) -> CollectiveTimeoutError:
-        self._endpoint.timed_out_ranks = set(missing)
-        text = f"{self._what}: {name_ranks(missing)} did not arrive {when}.{self._whereabouts(missing)}"
+        text = f"{name_ranks(missing)} did not arrive {when}.{self._whereabouts(missing)}"
         advice = " If that is only slow, raise `timeout`; otherwise look for a call that was skipped."
-        return CollectiveTimeoutError(text + advice, missing)
+        return in_call(self._what, CollectiveTimeoutError(text + advice, missing))
 
 
-def spin(requests: Sequence[Request], transport: Transport) -> bool:
-    """Whether the requests end within a few polls, as most do."""
+def spin(transfers: Sequence[Transfer], transport: Transport) -> bool:
+    """Whether the transfers end within a few polls, as most do."""
     polls = transport.spins
-    for request in requests:
-        while not request.Test():
+    for transfer in transfers:
+        while not transfer.Test():
             if not polls:
                 return False
             polls -= 1

@@ -41,12 +41,21 @@ def cache_bytes(level: int, default: int) -> int:
     return default
 
 
-def by_host(rank_infos: Sequence[RankInfo]) -> list[list[int]]:
-    """The ranks of each host, in the order of their first ranks."""
-    hosts: dict[str, list[int]] = {}
-    for rank, info in enumerate(rank_infos):
-        hosts.setdefault(info.host, []).append(rank)
-    return list(hosts.values())
+class RankTable:
+    """A communicator's ranks, as one of them sees them.
+
+    `core_share` is this rank's share of its cores. A part of a job is given that of the whole, because the
+    ranks that are left out still run there.
+    """
+
+    def __init__(self, rank: int, infos: Sequence[RankInfo], core_share: float | None = None) -> None:
+        self.rank, self.size, self.infos, self.me = rank, len(infos), infos, infos[rank]
+        by_host: dict[str, list[int]] = {}
+        for peer, info in enumerate(infos):
+            by_host.setdefault(info.host, []).append(peer)
+        self.hosts = list(by_host.values())  # the ranks of each, in the order of their first ranks
+        self.neighbours = by_host[self.me.host]  # this rank is one of them
+        self.core_share = cores_per_rank(infos, self.me) if core_share is None else core_share
 
 
 def cores_per_rank(rank_infos: Sequence[RankInfo], me: RankInfo) -> float:

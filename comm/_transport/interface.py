@@ -4,6 +4,7 @@ Everything else (messages, deadlines, agreement, algorithms) is written once, ab
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 from collectives.comm._base.pool import Bytes
@@ -19,25 +20,33 @@ PAYLOAD_TAGS = range(16, 32768)  # one for each long message in flight
 PIECE_BYTES = 2 << 20
 
 
-class Request(Protocol):
-    """Named as in mpi4py, whose requests are used as they are."""
+class Transfer(Protocol):
+    """Bytes on their way. The methods are named as in mpi4py, whose requests are used as they are."""
 
     def Test(self) -> Any: ...
     def Cancel(self) -> None: ...
 
 
-Post = Callable[[Any, int, int], Request]
+Post = Callable[[Any, int, int], Transfer]
 
 
 class Transport(Protocol):
+    name: str  # of its path in `stats`
     rank: int
     size: int
+    thread_safe: bool  # whether any thread may call it
+    #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
+    #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
+    shares_core: bool
     spins: int  # how many polls are worth making before a `Wait` is set up
     isend: Post  # (memory, peer, tag)
     irecv: Post  # the memory may be longer than the message
 
     def poll(self, memory: memoryview) -> bool:
-        """Receive a message with PACKET_TAG, from any rank, if one has arrived."""
+        """Receive a message with PACKET_TAG, from any rank, if one has arrived.
+
+        If an exception interrupts it, the message is either in `memory` or still to be had.
+        """
 
     def pause(self, seconds: float) -> None:
         """Let others run, for about this long or until something arrives."""
@@ -45,13 +54,29 @@ class Transport(Protocol):
     def split(self, members: Sequence[int]) -> "Transport | None":
         """Collective: a new transport among `members`, in that order. No members opts out."""
 
+    def subgroup(self, members: Sequence[int]) -> "Transport":
+        """The same, but only the members call it."""
+
     def discard(self) -> None:
         """Drop whatever has arrived and will never be received."""
 
     def free(self) -> None: ...
 
 
-def post_pieces(post: Post, memory: Bytes, peer: int, tag: int, piece: int = PIECE_BYTES) -> list[Request]:
+def post_pieces(
+    transfers: list[Transfer],
+    post: Post,
+    memory: Bytes | bytes | memoryview,
+    peer: int,
+    tag: int,
+    piece: int = PIECE_BYTES,
+) -> None:
+    """Start the transfers of `memory`, and add them to `transfers`.
+
+    `extend` and `map` run no bytecode, so no exception can come between starting a transfer and noting it.
+    """
     if len(memory) <= piece:
-        return [post(memory, peer, tag)]
-    return [post(memory[at : at + piece], peer, tag) for at in range(0, len(memory), piece)]
+        transfers.extend(map(post, (memory,), (peer,), (tag,)))
+    else:
+        pieces = [memory[at : at + piece] for at in range(0, len(memory), piece)]
+        transfers.extend(map(post, pieces, repeat(peer), repeat(tag)))

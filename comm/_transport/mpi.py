@@ -2,20 +2,22 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mpi4py import MPI
 
-from .interface import PACKET_TAG, Post
+from collectives.comm._base.errors import BackendUnavailableError
+
+from .interface import PACKET_TAG, SUBGROUP_TAG, Post
 
 _IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
 _IDLE_SLEEP = 5e-4
 
 
 class MPITransport:
+    name = "mpi"
     spins = 64  # enough for a round trip on a local network
-    #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
-    #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
     shares_core = False
     _resumed = 0.0
 
@@ -23,15 +25,16 @@ class MPITransport:
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
+        self.thread_safe = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._status = MPI.Status()
         self.isend: Post = comm.Isend
         self.irecv: Post = comm.Irecv
 
     def poll(self, memory: memoryview) -> bool:
         # Not a standing Irecv: MPICH 5.0 loses messages when shared memory and UCX race to match one.
-        message = self.comm.Improbe(MPI.ANY_SOURCE, PACKET_TAG)
-        if message is None:
+        if not self.comm.Iprobe(MPI.ANY_SOURCE, PACKET_TAG, self._status):
             return False
-        message.Recv(memory)
+        self.comm.Recv(memory, self._status.source, PACKET_TAG)
         return True
 
     def pause(self, seconds: float) -> None:
@@ -45,10 +48,20 @@ class MPITransport:
             os.sched_yield()
 
     def split(self, members: Sequence[int]) -> "MPITransport | None":
-        if not members:
-            self.comm.Split(MPI.UNDEFINED)
-            return None
-        return MPITransport(MPI.Intracomm(self.comm.Split(members[0], members.index(self.rank))))
+        color, key = (members[0], members.index(self.rank)) if members else (MPI.UNDEFINED, 0)
+        with making_a_communicator():
+            comm = self.comm.Split(color, key)
+        return MPITransport(MPI.Intracomm(comm)) if members else None
+
+    def subgroup(self, members: Sequence[int]) -> "MPITransport":
+        everyone = self.comm.Get_group()
+        group = everyone.Incl(members)
+        try:
+            with making_a_communicator():
+                return MPITransport(MPI.Intracomm(self.comm.Create_group(group, SUBGROUP_TAG)))
+        finally:
+            group.Free()
+            everyone.Free()
 
     def discard(self) -> None:
         status = MPI.Status()
@@ -57,3 +70,16 @@ class MPITransport:
 
     def free(self) -> None:
         self.comm.Free()
+
+
+@contextmanager
+def making_a_communicator() -> Iterator[None]:
+    """MPI has a limited number of communicators, and no error class for having run out."""
+    try:
+        yield
+    except MPI.Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise BackendUnavailableError(
+            f"MPI could not make another communicator ({cause}). It allows only so many at a time, and each "
+            "of ours takes two: close those that are no longer needed, on all their ranks"
+        ) from None

@@ -1,7 +1,7 @@
 """A transport between the threads of one process."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from .interface import PACKET_TAG, Post
 _ANYONE = -1
 
 
-class _Request:
+class _Transfer:
     def __init__(self, memory: memoryview | None) -> None:
         self.memory = memory  # None once done
 
@@ -30,9 +30,9 @@ class Hub:
 
     def __init__(self, wakeups: Sequence[Wakeup]) -> None:
         self.wakeups = wakeups
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.unread: dict[tuple[int, int, int], deque[bytes]] = {}
-        self.waiting: dict[tuple[int, int, int], deque[_Request]] = {}
+        self.waiting: dict[tuple[int, int, int], deque[_Transfer]] = {}
         self._children: dict[Hashable, tuple[Hub, set[int]]] = {}
 
     def child(self, key: Hashable, ranks: Sequence[int], rank: int) -> "Hub":
@@ -55,45 +55,50 @@ def _pop(queues: dict[Any, deque[Any]], key: Hashable) -> Any:
 
 
 class ThreadTransport:
+    name = "threads"
+    thread_safe = True
+    shares_core = False
     spins = 0  # nothing can arrive while we hold the GIL
 
     def __init__(self, hub: Hub, rank: int) -> None:
         self._hub, self.rank, self.size = hub, rank, len(hub.wakeups)
-        self._splits = 0
+        self._children: Counter[tuple[int, ...]] = Counter()  # how many each list of members has made
         self.isend: Post = self._send
         self.irecv: Post = self._receive
 
-    def _send(self, memory: Any, peer: int, tag: int) -> _Request:
+    def _send(self, memory: Any, peer: int, tag: int) -> _Transfer:
         hub, key = self._hub, (_ANYONE if tag == PACKET_TAG else self.rank, peer, tag)
         with hub.lock:
-            while request := _pop(hub.waiting, key):
-                if (target := request.memory) is not None:  # else it was cancelled
+            while transfer := _pop(hub.waiting, key):
+                if (target := transfer.memory) is not None:  # else it was cancelled
                     target[: len(memory)] = memory
-                    request.memory = None
+                    transfer.memory = None
                     break
             else:
                 hub.unread.setdefault(key, deque()).append(bytes(memory))
         wakeup = hub.wakeups[peer]
         wakeup.count += 1
         wakeup.set()
-        return _Request(None)
+        return _Transfer(None)
 
-    def _receive(self, memory: Any, peer: int, tag: int) -> _Request:
+    def _receive(self, memory: Any, peer: int, tag: int) -> _Transfer:
         hub, key, view = self._hub, (peer, self.rank, tag), memoryview(memory)
         with hub.lock:
             data = _pop(hub.unread, key)
             if data is None:
-                hub.waiting.setdefault(key, deque()).append(request := _Request(view))
-                return request
+                hub.waiting.setdefault(key, deque()).append(transfer := _Transfer(view))
+                return transfer
         view[: len(data)] = data
-        return _Request(None)
+        return _Transfer(None)
 
     def poll(self, memory: memoryview) -> bool:
         with self._hub.lock:
-            data = _pop(self._hub.unread, (_ANYONE, self.rank, PACKET_TAG))
-        if data is not None:
-            memory[: len(data)] = data
-        return data is not None
+            unread, key = self._hub.unread, (_ANYONE, self.rank, PACKET_TAG)
+            if not (packets := unread.get(key)):
+                return False
+            memory[: len(packets[0])] = packets[0]
+            packets.popleft()
+            return True
 
     def pause(self, seconds: float) -> None:
         wakeup = self._hub.wakeups[self.rank]
@@ -101,10 +106,12 @@ class ThreadTransport:
         wakeup.clear()
 
     def split(self, members: Sequence[int]) -> "ThreadTransport | None":
-        self._splits += 1
-        if not members:
-            return None
-        hub = self._hub.child((self._splits, *members), members, self.rank)
+        return self.subgroup(members) if members else None
+
+    def subgroup(self, members: Sequence[int]) -> "ThreadTransport":
+        key = tuple(members)
+        self._children[key] += 1
+        hub = self._hub.child((key, self._children[key]), members, self.rank)
         return ThreadTransport(hub, members.index(self.rank))
 
     def discard(self) -> None:

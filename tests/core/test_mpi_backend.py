@@ -41,7 +41,7 @@ PATHS = """
         assert cc.all_reduce(comm, np.ones(length)).min() == 2
     if comm.rank == 0:
         paths = {path: count for path, count in comm.stats()["paths"].items() if count}
-        print(paths, comm._endpoint.fast_path_calls)
+        print(paths, comm._group.endpoint.fast_path_calls)
 """
 
 

@@ -43,7 +43,7 @@ def data(comm, count=8):
 def hasty(comm):
     """A communicator with a short deadline, which its start-up on a busy machine is spared."""
     new = cc.init()
-    new._endpoint.timeout = new._control.timeout = SHORT
+    new._group.timeout = SHORT
     cc.barrier(comm)
     return new
 

@@ -66,8 +66,8 @@ def test_a_rank_without_descriptors_is_named(ran):
 
 
 STAGES = {
-    "comm._group.communicator.ControlPlane": ("init", "split"),
-    "comm._backends.mpi.communicator.cores_per_rank": ("init",),
+    "comm._group.group.ControlPlane": ("init", "split"),
+    "comm._system.rank_info.cores_per_rank": ("init",),
     "comm._engines.shared_memory.cache_bytes": ("init", "split"),
     "comm._core.Mapping": ("init", "split"),
     "comm._core.Segment": ("init", "split"),

@@ -44,7 +44,7 @@ def test_a_healthy_run(run):
     found = run(
         2,
         """
-        from collectives.comm._group.subgroup import subgroup
+        from collectives.comm._group.communicator import communicator_for
 
         comm = cc.init()
         early, x = comm.split(0), np.ones(1 << 16)
@@ -52,7 +52,7 @@ def test_a_healthy_run(run):
             late = comm.split(0)
             family = [comm, comm.host, early, late, late.host]
             cc.all_reduce(late.host, x[:0])
-            family.append(subgroup(comm, [1, 0], 60))
+            family.append(communicator_for(type(comm), comm._group.subgroup([1, 0], 60)))
             for each in family:
                 time.sleep(0.2)
                 cc.all_reduce(each, x)
@@ -65,15 +65,15 @@ def test_a_healthy_run(run):
             pass
         for each in family:
             cc.all_reduce(each, x)
-        shortcuts = [each._endpoint.fast_path_calls for each in family]
-        report(advice=profile.advice(), totals=profile.totals(), shortcuts=shortcuts, stats=late.stats())
+        fast = [each._group.endpoint.fast_path_calls for each in family]
+        report(advice=profile.advice(), totals=profile.totals(), fast=fast, stats=late.stats())
         """,
     )[1]
     assert found["advice"] == []
     assert [(r["communicator"], r["path"]) for r in found["totals"] if r["rank"] == 0 and r["bytes"]] == [
         (name, "shared_memory") for name in ("comm", "host", "split 1", "split 2", "split 2.host", "split 3")
     ]
-    assert found["shortcuts"] == [1] * 6
+    assert found["fast"] == [1] * 6
     assert found["stats"]["operations"]["all_reduce"] == {"calls": 2, "bytes": 1 << 20}
     assert {path: n for path, n in found["stats"]["paths"].items() if n} == {"shared_memory": 3}
 
@@ -180,7 +180,8 @@ def test_binding(run, ranks, cores, shares):
         comm = cc.init(bind=True)
         threads = {cpu for tid in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(tid))}
         known = [[sorted(member.cores) for member in each._rank_infos] for each in (comm, comm.host)]
-        report(threads=sorted(threads), known=known, share=comm._core_share, calls=comm.stats()["calls"])
+        share = comm._group.ranks.core_share
+        report(threads=sorted(threads), known=known, share=share, calls=comm.stats()["calls"])
         """,
         first=f"import os; os.sched_setaffinity(0, {allowed})",
     )

@@ -76,7 +76,7 @@ def test_derived_communicators_are_recorded_and_others_are_not():
             for length, each in enumerate(family, 1):
                 if each:
                     cc.all_reduce(each, np.ones(length))
-        assert not any(each._queue.counters.recorder for each in [comm, *family] if each)
+        assert not any(each._group.queue.counters.recorder for each in [comm, *family] if each)
         return profile
 
     profile = cc.testing.run(2, rank)[0]
@@ -199,7 +199,7 @@ def test_all_ranks_must_enter():
             cc.barrier(comm) if comm.rank else cc.profile(comm).__enter__()
         with pytest.raises(cc.UsageError if comm.rank else cc.MismatchError, match="max_events"):
             cc.profile(comm, max_events=-comm.rank).__enter__()
-        return comm._queue.counters.recorder
+        return comm._group.queue.counters.recorder
 
     assert cc.testing.run(2, rank) == [None, None]
 
@@ -238,7 +238,7 @@ def test_a_users_own_communicator():
 
 def test_the_table():
     def rank(comm):
-        comm._rank_infos = [member._replace(host="[red]node[/red]") for member in comm._rank_infos]
+        comm._group.ranks.me = comm._group.ranks.me._replace(host="[red]node[/red]")
         with cc.profile(comm) as profile:
             for length in (300, 400, 500):
                 cc.all_reduce(comm, np.ones(length), algorithm="tree")

@@ -69,7 +69,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(comm):
 def test_a_tensor_that_is_resized_while_its_call_is_queued_is_not_touched(comm):
     torch = pytest.importorskip("torch")
     x, resized = torch.ones(4), threading.Event()
-    comm._queue.submit(resized.wait)
+    comm._group.queue.submit(resized.wait)
     handle = cc.all_reduce(comm, x, async_op=True)
     x.resize_(4096)
     resized.set()

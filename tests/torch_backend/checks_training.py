@@ -87,7 +87,7 @@ def check_ddp_overlaps_between_hosts_only(comm):
     loss, pending = model(torch.arange(3)).sum(), []
 
     def at_first_layer(_):
-        pending.append(not comm._queue.idle)
+        pending.append(not comm._group.queue.idle)
         if apart:
             dist.send(torch.ones(1), 1)
 

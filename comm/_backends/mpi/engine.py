@@ -1,4 +1,4 @@
-"""The engine behind algorithm="native": the MPI library's own collectives."""
+"""The MPI back end's engines. It adds algorithm="native": the MPI library's own collectives."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +9,9 @@ from mpi4py import MPI
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, ReduceOp
-from collectives.comm._engines.interface import reduce_as, share_of
+from collectives.comm._engines.engine_set import SharedMemoryEngineSet
+from collectives.comm._engines.interface import Engine, reduce_as, share_of
+from collectives.comm._transport.mpi import MPITransport
 
 _OPS = {ReduceOp.SUM: MPI.SUM, ReduceOp.PROD: MPI.PROD, ReduceOp.MIN: MPI.MIN, ReduceOp.MAX: MPI.MAX}
 _MOST = 1 << 30  # bytes in one call: before MPI 4, counts and displacements are 32-bit
@@ -75,3 +77,11 @@ class NativeEngine:
     def _broadcast(self, buffer: Buffer, root: int) -> None:
         for piece in _pieces(buffer):
             self._comm.Bcast(piece.memory(), root)
+
+
+class MPIEngineSet(SharedMemoryEngineSet):
+    def _make_engine(self, algorithm: str | None) -> Engine:
+        if algorithm != "native":
+            return super()._make_engine(algorithm)
+        assert isinstance(self.transport, MPITransport)
+        return NativeEngine(self.transport.comm, self._counters)

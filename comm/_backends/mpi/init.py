@@ -10,10 +10,9 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from collectives.comm._base.errors import name_ranks
+from collectives.comm._base.last_words import OUTPUT_DELAY, announce
 from collectives.comm._runtime.waiting import WARN_AFTER
 from collectives.comm._system.launchers import HYDRA, OPEN_MPI, Launcher
-
-from .ending import announce
 
 _LOOK_EVERY = 1.0  # seconds
 _LEAST_TIMEOUT = 60  # processes start at very different speeds
@@ -92,7 +91,7 @@ def _watch(launcher: Launcher, timeout: float | None, over: threading.Event) -> 
             continue
         if not over.is_set():  # nothing can be raised inside MPI_Init
             announce(launcher.rank, f"collectives.{error}; ending the job")
-            time.sleep(0.2)
+            time.sleep(OUTPUT_DELAY)
             os._exit(1)
 
 

@@ -5,18 +5,15 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
+from collectives.comm._base.arguments import DEFAULT_TIMEOUT
 from collectives.comm._base.errors import BackendUnavailableError, LaunchError, UsageError
-from collectives.comm._group.communicator import DEFAULT_TIMEOUT
 from collectives.comm._runtime.endpoint import IN_CHILD
 from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._system import launchers
 
-from .ending import Ending
-
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-NO_LIBRARY = "no MPI library could be loaded"
 _RANK_PID = "COLLECTIVES_RANK_PID"  # children inherit it along with the launcher's variables
 
 
@@ -24,9 +21,8 @@ def refuse_in_child(call: str) -> None:
     launcher = launchers.detect()
     if launcher is None or not launcher.starts_mpi:
         return
-    if launchers.in_multiprocessing_child() or os.environ.get(_RANK_PID, str(os.getpid())) != str(
-        os.getpid()
-    ):
+    pid = str(os.getpid())
+    if launchers.in_multiprocessing_child() or os.environ.get(_RANK_PID, pid) != pid:
         raise UsageError(f"{call}: {IN_CHILD}")
 
 
@@ -43,7 +39,7 @@ def start_mpi(timeout: float | None = DEFAULT_TIMEOUT) -> "MPI.Intracomm":
     launcher = launchers.detect()
     if launcher and launcher.name == launchers.TORCHRUN:
         raise no_mpi_job(launcher)
-    finalizes = _load_mpi()
+    finalizes = load_mpi()
     from mpi4py import MPI
 
     if MPI.Is_finalized():
@@ -73,7 +69,7 @@ def _wrong_launcher(launcher: launchers.Launcher, library: str) -> LaunchError:
 
 
 @cache
-def _load_mpi() -> bool:
+def load_mpi() -> bool:
     """Import mpi4py without starting MPI. Returns whether finalising it falls to us."""
     if "mpi4py.MPI" in sys.modules:
         return False
@@ -92,7 +88,8 @@ def _load_mpi() -> bool:
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise BackendUnavailableError(
-            f"{NO_LIBRARY} ({reason}). Load your site's MPI, or `pip install 'tensor-collectives[mpich]'`"
+            f"no MPI library could be loaded ({reason}). "
+            "Load your site's MPI, or `pip install 'tensor-collectives[mpich]'`"
         ) from error
     return usual["finalize"] is not False and not overruled
 
@@ -103,7 +100,8 @@ def _guard_process(finalizes: bool) -> int:
     from mpi4py import MPI
 
     from .init import finalize_last
+    from .shutdown import MPIShutdown
 
     PROGRESS.job_size = MPI.COMM_WORLD.size
-    Ending(PROGRESS, finalize_last if finalizes else None)
+    MPIShutdown(PROGRESS, finalize_last if finalizes else None)
     return os.getpid()

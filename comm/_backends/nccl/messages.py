@@ -18,8 +18,9 @@ from collectives.comm._base.buffer import Buffer, bytes_buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
 from collectives.comm._cuda.streams import wait_until
-from collectives.comm._runtime import messages
 from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._runtime.messages import Messages
+from collectives.comm._runtime.requests import Receive, Request, Send
 from collectives.comm._transport.interface import READY_TAG
 from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
 from collectives.topology._estimates import ESTIMATES
@@ -49,10 +50,20 @@ class _Undecided(threading.local):
     offer: _Offer | None = None  # of a `send_recv`, whose halves must go in one NCCL group
 
 
-class GpuMessages:
+class _PostedReceive(Receive):
+    """It never answers an offer, so the data of one comes through the host, under `decision`."""
+
+    decision: int | None = None
+
+
+class GpuMessages(Messages):
+    """A thread's undecided offer is its own. The progress engine's lock guards the answers."""
+
     def __init__(self, endpoint: Endpoint, counters: Counters) -> None:
+        super().__init__(endpoint)
+        self._host = Messages(endpoint)
         self.watchdog: Watchdog | None = None
-        self._endpoint, self._counters = endpoint, counters
+        self._counters = counters
         self._serials = count()
         self._undecided = _Undecided()
         self._answers: dict[tuple[int, int], bool] = {}  # for each open offer's receiver and tag
@@ -61,19 +72,17 @@ class GpuMessages:
         """Background collectives could be enqueued before the message on one rank, and after on another."""
         return self.watchdog is not None and order.is_quiet()
 
-    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile) -> None:
-        endpoint = self._endpoint
-        (self.watchdog or endpoint).check("send")
+    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
+        endpoint = self.endpoint
+        endpoint.check("send")
         if not isinstance(data, GpuBuffer):
-            return messages.send(endpoint, header, data, dest, tag, meanwhile)
+            return self._host.send(header, data, dest, tag, meanwhile)
         if data.nbytes <= _SMALL_BYTES or dest == endpoint.transport.rank or not self._can_enqueue():
-            return messages.send(endpoint, header, data.to_host(), dest, tag, meanwhile)
+            return self._host.send(header, data.to_host(), dest, tag, meanwhile)
         deadline = monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
         offer = _Offer(data, dest, _FIRST_TAG + next(self._serials) % _TAGS, deadline)
         self._answers[dest, offer.tag] = False
-        messages.send(
-            endpoint, _OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None
-        )
+        self._host.send(_OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None)
         self._undecided.offer = offer
         try:
             if meanwhile:
@@ -84,8 +93,8 @@ class GpuMessages:
             self._undecided.offer = None
 
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
-        endpoint = self._endpoint
-        (self.watchdog or endpoint).check("recv")
+        endpoint = self.endpoint
+        endpoint.check("recv")
         if (offer := self._undecided.offer) and not self._arrives_first(source, tag, offer):
             received: list[Envelope] = []
 
@@ -103,10 +112,7 @@ class GpuMessages:
 
         def open_first(first: Envelope) -> Buffer | None:
             nonlocal envelope, into, landing, decision
-            envelope, decision = first, None
-            if first.header.startswith(_MARK):
-                _, decision, nbytes = _OFFER.unpack_from(first.header)
-                envelope = first._replace(header=first.header[_OFFER.size :], nbytes=nbytes)
+            envelope, decision = _unwrap(first)
             into = accept(envelope)
             if into is None:
                 return None
@@ -123,10 +129,10 @@ class GpuMessages:
                 return landing or _NOTHING
 
             assert into is not None
-            messages.recv(endpoint, envelope.source, decision, open_second, endpoint.timeout)
+            self._host.recv(envelope.source, decision, open_second, endpoint.timeout)
             self._transfer(sends, [] if landing else [(envelope.source, into)])
 
-        messages.recv(endpoint, source, tag, open_first, timeout)
+        self._host.recv(source, tag, open_first, timeout)
         if into is None:
             return envelope
         if decision is not None:
@@ -136,6 +142,35 @@ class GpuMessages:
         if landing is not None and landing is not into:
             into.assign(landing)
         return envelope
+
+    def isend(self, header: bytes, data: Buffer, dest: int, tag: int) -> Send:
+        """Nobody waits to decide on an offer, so GPU data goes through the host."""
+        return super().isend(header, data.to_host() if isinstance(data, GpuBuffer) else data, dest, tag)
+
+    def irecv(
+        self, source: int | None, tag: int | None, accept: Accept, on_error: Callable[[BaseException], None]
+    ) -> Receive:
+        """`accept` must give host memory."""
+
+        def open_first(first: Envelope) -> Buffer | None:
+            envelope, decision = _unwrap(first)
+            into = accept(envelope)
+            if into is None or decision is None:
+                return into
+            request.decision, request.accept = decision, lambda _: into
+            return _NOTHING
+
+        request = _PostedReceive(source, tag, open_first)
+        self._post(request, on_error)
+        return request
+
+    def test(self, request: Request) -> bool:
+        with self._lock:
+            if super().test(request) and isinstance(request, _PostedReceive) and request.decision is not None:
+                request.peer, request.tag = request.envelope.source, request.decision
+                request.decision, request.ended = None, False
+                self._point_to_point.post_receive(request)
+            return request.ended
 
     def _decide(self, then: Callable[[Transfers], None]) -> None:
         """Settle this thread's offer, if it has one, and call `then` with the NCCL send that is now due."""
@@ -150,14 +185,14 @@ class GpuMessages:
 
         payload = self._guarded(choose)
         sends = [(dest, data)] if payload is _NOTHING else []
-        messages.send(self._endpoint, b"", payload, dest, tag, lambda: then(sends))
+        self._host.send(b"", payload, dest, tag, lambda: then(sends))
 
     def _guarded(self, action: Callable[[], Any]) -> Any:
         """A message that is half delivered cannot be taken back."""
         try:
             return action()
         except BaseException as error:
-            self._endpoint.fail(error)
+            self.endpoint.fail(error)
             raise
 
     def _transfer(self, sends: Transfers, recvs: Transfers = ()) -> None:
@@ -169,27 +204,36 @@ class GpuMessages:
         """Whether the message is here by the time that our own offer must be settled."""
 
         def arrived() -> bool:
-            with self._endpoint.progress.lock:
-                return self._endpoint.matcher.find(source, tag) is not None
+            with self._lock:
+                self._point_to_point.collect()
+                return self._point_to_point.matcher.oldest_message(source, tag) is not None
 
         wait_until(lambda: arrived() or self._is_answered(offer) or monotonic() > offer.deadline)
         return arrived()
 
     def _answer(self, sender: int, tag: int) -> None:
-        endpoint, word = self._endpoint, tag.to_bytes(8, "little")
-        with endpoint.progress.lock:
-            endpoint.matcher.detach(endpoint.transport.isend(word, sender, READY_TAG), word)
+        endpoint, word = self.endpoint, tag.to_bytes(8, "little")
+        with self._lock:
+            self._point_to_point.detach([endpoint.transport.isend(word, sender, READY_TAG)], word)
 
     def _is_answered(self, offer: _Offer) -> bool:
         """Answers that come too late are dropped here, or with the transport."""
-        transport: Any = self._endpoint.transport
+        transport: Any = self.endpoint.transport
         word = bytearray(8)
-        with self._endpoint.progress.lock:
-            while not self._endpoint.closed and (answer := transport.comm.Improbe(offer.dest, READY_TAG)):
+        with self._lock:
+            while not self.endpoint.closed and (answer := transport.comm.Improbe(offer.dest, READY_TAG)):
                 answer.Recv(word)
                 if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
                     self._answers[key] = True
         return self._answers[offer.dest, offer.tag]
+
+
+def _unwrap(first: Envelope) -> tuple[Envelope, int | None]:
+    """The envelope that the user's message has, and the tag of the decision if it came as an offer."""
+    if not first.header.startswith(_MARK):
+        return first, None
+    _, decision, nbytes = _OFFER.unpack_from(first.header)
+    return first._replace(header=first.header[_OFFER.size :], nbytes=nbytes), decision
 
 
 def _landing_for(into: Buffer) -> Buffer:

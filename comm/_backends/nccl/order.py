@@ -21,16 +21,14 @@ class _Item(threading.local):
 _item = _Item()
 
 
-def submit_in_order(
-    key: object, submit: Callable[..., Future[Any]], function: Callable[..., Any], *args: Any
-) -> Future[Any]:
-    """`submit(function, *args)`, noting which work items came before it."""
+def submit_in_order(key: object, submit: Callable[..., Future[Any]], work: Callable[[], Any]) -> Future[Any]:
+    """`submit(work)`, noting which work items came before it."""
     earlier = _earlier()
 
     def item() -> Any:
         _item.earlier = earlier
         try:
-            return function(*args)
+            return work()
         finally:
             _item.earlier = None
             earlier.clear()

@@ -4,13 +4,18 @@ import ctypes
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
 
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import BackendUnavailableError, UsageError, name_ranks
-from collectives.comm._system import inventory
-from collectives.comm._system.rank_info import RankInfo
+from collectives.comm._base.gather import AllGather, all_gather_values
+from collectives.comm._system import inventory, nvml
+from collectives.comm._system.rank_info import RankInfo, RankTable
+
+#: The label of the link between two GPUs of a host, by their ranks' ids.
+Links = dict[tuple[int, int], str]
 
 _INSTALL = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver"
 
@@ -71,6 +76,20 @@ def judge(reports: Sequence[Report], rank_infos: Sequence[RankInfo]) -> str:
                 "Start as many ranks on a host as it has GPUs, and check CUDA_VISIBLE_DEVICES and `device`"
             )
     return ""
+
+
+def survey(all_gather: AllGather, ranks: RankTable, report: Report) -> Links:
+    """Collective: check every rank's GPU, and learn the links between them."""
+    reports = [Report(*fields) for fields in all_gather_values(all_gather, tuple(report))]
+    if reason := judge(reports, ranks.infos):
+        raise BackendUnavailableError(reason)
+    links = {}
+    if ranks.rank == ranks.neighbours[0]:
+        ids = [ranks.infos[rank].id for rank in ranks.neighbours]
+        with suppress(BackendUnavailableError, UsageError):  # without NVML, links count as PCIe
+            rows = nvml.links([reports[rank].pci_id for rank in ranks.neighbours])
+            links = {(a, b): rows[i][j].label for i, a in enumerate(ids) for j, b in enumerate(ids)}
+    return {pair: label for found in all_gather_values(all_gather, links) for pair, label in found.items()}
 
 
 def make_current(device: Device) -> None:

@@ -14,7 +14,9 @@ from typing import Any
 import cupy
 from cupy.cuda import nccl
 
+from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
+from collectives.comm._base.threads import start_thread
 from collectives.comm._cuda.buffer import GpuBuffer
 from collectives.comm._cuda.streams import DeviceStream, current_index, new_event, selected, wait_until
 from collectives.comm._runtime.control_plane import ControlPlane
@@ -43,24 +45,30 @@ def describe_status(error: Exception) -> str:
 
 
 class Watchdog:
-    """The rank's progress engine polls it like an endpoint, so a rank that exits waits for its GPU work."""
+    """The rank's progress engine polls it like an endpoint, so a rank that exits waits for its GPU work.
 
-    def __init__(self, comm: Any, index: int, control: ControlPlane, threads_allowed: bool) -> None:
+    It is sound until it has an `_error`, and NCCL is then aborted for good. Its thread ends NCCL once the
+    endpoint is closed and no work is pending. `_lock` guards NCCL's communicator and the pending work.
+    """
+
+    has_open_requests = False
+
+    def __init__(self, comm: Any, index: int, control: ControlPlane) -> None:
         self.nccl = comm
-        self._index, self._control, self._threads_allowed = index, control, threads_allowed
-        self._endpoint = endpoint = control._endpoint
-        self._lock = threading.Lock()  # NCCL's communicator is not thread-safe
+        self._index, self._control = index, control
+        self._endpoint = endpoint = control.endpoint
+        self._lock = threading.Lock()
         self._pending: deque[tuple[Any, str | None, object]] = deque()  # event, call, buffers
         self._spare_events: list[Any] = []
         self._unswept = 0
-        self._progressed = monotonic()
+        self._clock = RunningClock()
+        self._progressed = 0.0
         self._error: DistributedError | None = None
         self._reported = False
         self._exiting: int | None = None  # the thread that is ending the process
         self._ending_since: float | None = None
         self._wake = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="collectives-nccl", daemon=True)
-        self._watcher.start()
+        self._watcher = start_thread("nccl", self._watch)
         with endpoint.progress.lock:
             endpoint.progress.endpoints.append(self)
 
@@ -93,13 +101,13 @@ class Watchdog:
                 event.record(stream)
                 _last[self._index] = device_stream, event
                 if not self._pending:
-                    self._progressed = monotonic()
+                    self._progressed = self._clock.read()
                 self._pending.append((event, self._control.call, buffers))
                 self._unswept += first.count * first.dtype.itemsize + _LEAST_BYTES
                 if self._unswept > _SWEEP_BYTES:
                     self._sweep()
         if self._error:
-            self.check(self._control.call or "message")
+            self._endpoint.check(self._control.call or "message")
         if others:
             for other in others.values():
                 other.follow(device_stream)
@@ -122,19 +130,18 @@ class Watchdog:
         try:
             while pending and pending[0][0].done:
                 self._spare_events.append(pending.popleft()[0])
-                self._progressed = monotonic()
+                self._progressed = self._clock.read()
         except cupy.cuda.runtime.CUDARuntimeError as error:  # from anyone's kernel; the GPU runs no more
             self._abort(DistributedError(f"{self._oldest()}: CUDA failed: {error}"))
             pending.clear()
 
-    def check(self, call: str) -> None:
-        """Raise unless the communicator can be used."""
-        if error := self._error:
-            self._reported = True
-            self._endpoint.fail(error)
-            if self._endpoint.failure is None:  # it was closed first
-                raise error
-        self._endpoint.check(call)
+    def _report_fault(self) -> None:
+        """The endpoint's `check` calls this once NCCL has been aborted, and then raises."""
+        assert self._error
+        self._reported = True
+        self._endpoint.fail(self._error)
+        if self._endpoint.failure is None:  # it was closed first
+            raise self._error
 
     def wait(self, call: str) -> None:
         """Wait for the work enqueued so far, and raise if some was lost without the user hearing of it."""
@@ -147,7 +154,7 @@ class Watchdog:
         with selected(self._index):
             wait_until(ended)
         if self._error and not self._reported:
-            self.check(call)
+            self._endpoint.check(call)
 
     # The watcher's side
 
@@ -162,8 +169,8 @@ class Watchdog:
                 fault = None if self._error else self._find_fault()
                 if fault:
                     self._abort(fault)
-                stalled = self._pending and monotonic() - self._progressed > _WATCH_EVERY
-            if self._threads_allowed and (fault or stalled):
+                stalled = self._pending and self._clock.read() - self._progressed > _WATCH_EVERY
+            if endpoint.transport.thread_safe and (fault or stalled):
                 endpoint.progress.poll()  # tells the peers, or hears from them
             if fault:
                 text = f"collectives: rank {endpoint.transport.rank} aborted NCCL. {fault}"
@@ -205,7 +212,7 @@ class Watchdog:
         self._sweep()
         if not self._pending:
             return None
-        stalled, timeout = monotonic() - self._progressed, self._endpoint.timeout
+        stalled, timeout = self._clock.read() - self._progressed, self._endpoint.timeout
         if timeout is not None and stalled > timeout:
             return CollectiveTimeoutError(
                 f"{self._oldest()}: the GPU did not finish it within {timeout:g} s, though every rank made "
@@ -226,7 +233,7 @@ class Watchdog:
         if self._pending:
             error.args = (f"{error}. The results of unfinished GPU calls are undefined",)
         self._error = self._error or error
-        self._control.check = self.check  # type: ignore[method-assign, unused-ignore]
+        self._endpoint.report_fault = self._report_fault
         self.nccl.abort()
 
     # The progress engine's side

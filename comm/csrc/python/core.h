@@ -75,6 +75,8 @@ static inline uint64_t mix(uint64_t digest, uint64_t word) {
 /* segment.c. Between `begin` and `end` the GIL may be released. */
 void begin(Segment *segment, PyObject *call, size_t nbytes);
 Outcome end(Segment *segment, Outcome outcome);
+/* Passes the exception that is being raised to a method of `receiver`, and leaves it raised. */
+void report_error(PyObject *receiver, const char *method);
 
 /* region.c */
 PyObject *new_region(Segment *segment, PyObject *mappings);

@@ -73,9 +73,16 @@ static PyObject *try_fast_path(FastPathFunction *self, PyObject *const *args, Py
 static PyObject *function_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     FastPathFunction *self = (FastPathFunction *)object;
     PyObject *result = try_fast_path(self, args, PyVectorcall_NARGS(flagged_count), keywords);
-    if (result || PyErr_Occurred())
-        return result;
-    return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
+    if (!result && !PyErr_Occurred())
+        result = PyObject_Vectorcall(self->function, args, flagged_count, keywords);
+    /* A signal that came during the call would be raised in the caller, who could not tell that the call
+     * has been made. So its handler runs here, where an exception can fail the communicator. */
+    if (result && PyErr_CheckSignals()) {
+        Py_CLEAR(result);
+        if (PyVectorcall_NARGS(flagged_count) && PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
+            report_error(args[0], "_fail");
+    }
+    return result;
 }
 
 static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {

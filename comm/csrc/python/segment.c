@@ -36,17 +36,21 @@ void begin(Segment *self, PyObject *call, size_t nbytes) {
         release_gil(&self->group);
 }
 
+void report_error(PyObject *receiver, const char *method) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethod(receiver, method, "O", error));
+    PyErr_Restore(type, error, traceback);
+}
+
 Outcome end(Segment *self, Outcome outcome) {
     take_gil(self);
     Py_CLEAR(self->watch);
     self->running = 0;
     if (outcome == ABORTED) {
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        PyErr_NormalizeException(&type, &error, &traceback);
         self->holds++;
-        Py_XDECREF(PyObject_CallMethod(self->wait_handler, "fail", "O", error));
-        PyErr_Restore(type, error, traceback);
+        report_error(self->wait_handler, "fail");
     }
     return outcome;
 }
@@ -254,6 +258,7 @@ PyTypeObject SegmentType = {
     .tp_members = (PyMemberDef[]){
         {"holds", T_PYSSIZET, offsetof(Segment, holds), 0, NULL},
         {"running", T_ULONG, offsetof(Segment, running), READONLY, NULL},
+        {"round", T_ULONGLONG, offsetof(Segment, group.round), READONLY, NULL},
         {"size", T_INT, offsetof(Segment, group.size), READONLY, NULL},
         {0},
     },

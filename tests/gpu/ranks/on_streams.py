@@ -134,7 +134,7 @@ def test_communicators_enqueue_in_call_order(comm):
     with comm.split(0) as other:
         x, y = ready(counting(comm.rank, 7)), ready(counting(comm.rank, 9))
         jobs = [
-            each._queue.submit(all_reduce_after, delay, each, wrap(array).read(True))
+            each._group.queue.submit(all_reduce_after, delay, each, wrap(array).read(True))
             for each, array, delay in [(comm, x, comm.rank % 2 / 10), (other, y, (1 - comm.rank % 2) / 10)]
         ]
         for job in jobs:
@@ -206,10 +206,10 @@ def test_staging_reuses_pinned_memory(comm):
 
 def test_the_host_communicator_starts_nccl_when_it_first_needs_it(comm):
     x = ready(counting(comm.rank, (1, 3)))  # so that most ranks have nothing to move
-    assert comm.host._channel is None
+    assert comm.host._group.engines._watchdog is None
     joined = cc.gather(comm.host, x if comm.local_rank == 1 else x[:0])
     if comm.local_rank == 0 < comm.local_size - 1:
-        assert_same(joined.get(), counting(comm._neighbours[1], (1, 3)))
+        assert_same(joined.get(), counting(comm._group.ranks.neighbours[1], (1, 3)))
         assert comm.host.stats()["paths"]["nccl"] == 1
 
 

@@ -1,0 +1,44 @@
+"""Errors, dtypes, buffers, counters and the protocol."""
+
+from collectives.comm._base import untaken
+from collectives.comm._base.arguments import (
+    DEFAULT_TIMEOUT,
+    checked_algorithm,
+    checked_int,
+    checked_rank,
+    checked_tag,
+    checked_timeout,
+)
+from collectives.comm._base.buffer import Buffer, bytes_buffer, even_counts, host_scratch, pinned_scratch
+from collectives.comm._base.counters import CopyKind, Entry, Listener, note_copy
+from collectives.comm._base.device import Device
+from collectives.comm._base.dtypes import (
+    DTYPES,
+    FLOAT32,
+    OP_CODES,
+    UINT8,
+    DType,
+    ReduceOp,
+    checked_op,
+    dtype_named,
+    dtype_of,
+)
+from collectives.comm._base.errors import (
+    ECHOES,
+    BackendUnavailableError,
+    CollectiveTimeoutError,
+    DistributedError,
+    LaunchError,
+    MismatchError,
+    PeerLostError,
+    UsageError,
+    in_call,
+    name_ranks,
+    named,
+)
+from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._base.gather import all_gather_values
+from collectives.comm._base.last_words import announce
+from collectives.comm._base.pool import Bytes, empty_pool
+from collectives.comm._base.reduce import reduce_into
+from collectives.comm.protocol import Communicator, Envelope, Timeout

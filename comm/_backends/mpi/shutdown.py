@@ -1,0 +1,78 @@
+"""What MPI and mpi4py add to the end of a rank's process."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from collectives.comm._base.last_words import OUTPUT_DELAY, announce, flush_output
+from collectives.comm._bootstrap.mpi import MPIBootstrap
+from collectives.comm._runtime.progress import ProgressEngine
+from collectives.comm._runtime.shutdown import Shutdown, uncaught_error
+
+
+class MPIShutdown(Shutdown):
+    """`finalize` is None if finalising MPI is left to mpi4py or the user."""
+
+    def __init__(self, progress: ProgressEngine, finalize: Callable[[], None] | None) -> None:
+        self._finalize = finalize
+        self._child_status: object = None
+        self._abort_status = 0
+        super().__init__(progress, MPIBootstrap(MPI.COMM_WORLD))
+        if self._job.size > 1:
+            self._watch_abort_status()
+        if finalize is None:
+            os.register_at_fork(after_in_child=self._watch_child_status)
+        on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        MPI.COMM_SELF.Set_attr(on_finalize, True)
+
+    def _is_in_job(self) -> bool:
+        return super()._is_in_job() and not MPI.Is_finalized()
+
+    def _on_exit(self, really: bool) -> None:
+        if really and os.getpid() != self._pid and self._finalize is None and not MPI.Is_finalized():
+            self._end_child()
+        super()._on_exit(really)
+
+    def _exit(self) -> None:
+        if self._abort_status:  # mpi4py aborts the job after Python's last destructor
+            announce(self._job.rank, f"exits with status {self._abort_status}; ending the job")
+            time.sleep(OUTPUT_DELAY)
+            return
+        super()._exit()
+        if self._finalize:
+            self._finalize()
+
+    def _watch_abort_status(self) -> None:
+        """Under `python -m mpi4py`, a non-zero exit status ends the job, so the rank must wait for nobody.
+        mpi4py has no way to read that status back, so this listens as it is set."""
+        usual = MPI._set_abort_status
+
+        def set_abort_status(status: int) -> None:
+            if os.getpid() != self._pid:  # a forked child must not end its parent's job
+                return
+            self._abort_status = status
+            usual(status)
+            if status and not MPI.Is_finalized():
+                for comm in list(self._progress.communicators):
+                    comm.drop_background_calls(SystemExit(status))
+
+        MPI._set_abort_status = set_abort_status
+
+    def _watch_child_status(self) -> None:
+        usual_exit = sys.exit
+
+        def exit(status: str | int | None = None, /) -> NoReturn:
+            self._child_status = status
+            usual_exit(status)
+
+        sys.exit = exit
+
+    def _end_child(self) -> NoReturn:
+        """mpi4py is about to finalise the parent's MPI from this forked child, which breaks the job."""
+        status = 1 if uncaught_error() else self._child_status
+        flush_output()
+        os._exit(status if isinstance(status, int) else int(status is not None))

@@ -1,0 +1,127 @@
+"""The NCCL back end's engines: NCCL's for GPU buffers, and the MPI back end's for the rest."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property, partial
+from typing import Any, Self
+
+import cupy
+from cupy.cuda import nccl
+
+from collectives import topology as planning
+from collectives.comm._backends.mpi.engine import MPIEngineSet
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.device import Device
+from collectives.comm._base.errors import BackendUnavailableError
+from collectives.comm._base.gather import all_gather_or_raise, all_gather_values
+from collectives.comm._cuda.streams import selected
+from collectives.comm._engines.engine_set import Context
+from collectives.comm._engines.interface import Engine
+from collectives.comm._engines.planned import PlannedEngine
+from collectives.comm.protocol import Transfers
+
+from . import order
+from .engine import NCCLEngine, transfer
+from .messages import GpuMessages
+from .startup import Links
+from .watchdog import NCCL_ERRORS, Watchdog, describe_status
+
+_START_ERRORS = (*NCCL_ERRORS, cupy.cuda.runtime.CUDARuntimeError)
+
+
+class NCCLEngineSet(MPIEngineSet):
+    """Starting NCCL takes time and GPU memory, so a `host` communicator does it only on first use."""
+
+    messages: GpuMessages
+
+    def __init__(self, context: Context, parent: Self | None, links: Links) -> None:
+        super().__init__(context, parent)
+        self._links, self.device = links, self.ranks.me.device
+        self._watchdog: Watchdog | None = None
+        self._gpu_engines: dict[str | None, Engine] = {}
+        self.messages = GpuMessages(self._control.endpoint, self._counters)
+
+    def for_child(self, context: Context) -> Self:
+        return type(self)(context, self, self._links)
+
+    def start(self) -> None:
+        self._started()
+
+    def _started(self) -> Watchdog:
+        """Collective. Starting NCCL cannot be interrupted, so it comes only after an agreement round."""
+        if not self._watchdog:
+            index = Device(self.ranks.me.device).index or 0
+            order.await_turn(self._control)
+            self._watchdog = self.messages.watchdog = Watchdog(self._join(index), index, self._control)
+        return self._watchdog
+
+    def _join(self, index: int) -> Any:
+        all_gather, ranks = self._control.all_gather, self.ranks
+        unique_id, comm, problem = None, None, ""
+        try:
+            unique_id = None if ranks.rank else nccl.get_unique_id()
+        except _START_ERRORS as error:
+            problem = describe_status(error)
+        unique_id = all_gather_or_raise(all_gather, unique_id, problem, _did_not_start)[0]
+        try:
+            with selected(index):
+                comm = nccl.NcclCommunicator(ranks.size, unique_id, ranks.rank)
+        except _START_ERRORS as error:
+            problem = describe_status(error)
+        try:
+            all_gather_or_raise(all_gather, None, problem, _did_not_start)
+        except BackendUnavailableError:
+            if comm:
+                comm.abort()
+            raise
+        return comm
+
+    @cached_property
+    def _detected_topology(self) -> planning.Topology:
+        infos, labels = self.ranks.infos, {}
+        for ranks in self.ranks.hosts:
+            first, ids = infos[ranks[0]], [infos[rank].id for rank in ranks]
+            if (first.id, first.id) in self._links:
+                labels[first.host] = [[self._links[a, b] for b in ids] for a in ids]
+        places = [planning.Place(info.host, info.numa, info.device) for info in infos]
+        return planning.Topology.from_places(places, gpu_links=labels)
+
+    def choose(self, algorithm: str | None, buffer: Buffer) -> Engine:
+        if type(buffer) is Buffer:
+            return super().choose(algorithm, buffer)
+        if algorithm not in self._gpu_engines:
+            self._gpu_engines[algorithm] = self._make_gpu_engine(algorithm)
+        return self._gpu_engines[algorithm]
+
+    def _make_gpu_engine(self, algorithm: str | None) -> Engine:
+        watchdog, counters, rank = self._started(), self._counters, self.ranks.rank
+        plan = None if algorithm == "native" else algorithm
+        planned = PlannedEngine(self.topology, plan, rank, partial(transfer, watchdog), counters, "nccl")
+        return NCCLEngine(
+            watchdog, rank, self.ranks.size, algorithm, counters, planned, self._make_engine(plan)
+        )
+
+    def exchange(self, sends: Transfers, recvs: Transfers) -> None:
+        on_gpu = any(buffer.device != "cpu" for _, buffer in (*sends, *recvs))
+        # A rank with nothing to move cannot tell by itself that NCCL is needed.
+        if not self._watchdog and any(all_gather_values(self._control.all_gather, on_gpu)):
+            self._started()
+        if not on_gpu:
+            return super().exchange(sends, recvs)
+        self._counters.took("nccl", "all_to_all")
+        self._control.step(transfer, self._started(), sends, recvs)
+
+    def submit(self, submit: Callable[..., Future[Any]], work: Callable[[], Any]) -> Future[Any]:
+        return order.submit_in_order(self._control, submit, work)
+
+    def sync(self) -> None:
+        if self._watchdog:
+            self._watchdog.wait("sync")
+
+    def close(self) -> None:
+        super().close()
+        self._gpu_engines.clear()
+
+
+def _did_not_start(ranks: str, problem: str) -> BackendUnavailableError:
+    return BackendUnavailableError(f"NCCL did not start on {ranks}: {problem}")

@@ -1,0 +1,83 @@
+"""The one guard round every public call.
+
+An exception can arrive between any two bytecodes, and a signal handler or a destructor can call back into the
+package there. The guard makes two promises:
+
+- A call that something unforeseen breaks off has either had no effect, or failed the communicator.
+- A call never runs inside a half-finished update. It is refused there.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from collectives.comm._base.errors import MismatchError, UsageError, is_from_call, refuse_reentry
+
+from .control import Control
+
+T = TypeVar("T")
+
+
+class Attempt:
+    """One call in progress. Its body sets `has_effect` before it does anything that cannot be undone."""
+
+    __slots__ = ("has_effect", "thread")
+
+    def __init__(self, has_effect: bool) -> None:
+        self.has_effect, self.thread = has_effect, threading.get_ident()
+
+
+class Guard:
+    """Guards the calls of one communicator.
+
+    It tells a half-finished update by the locks that the calling thread holds: the progress engine's, under
+    which no call may run, and `collective_lock`, under which no collective of this communicator may.
+    """
+
+    def __init__(self, control: Control) -> None:
+        self._control, self._progress = control, control.progress
+        self._update_lock: Any = control.progress.lock  # the stubs of `RLock` lack `_is_owned`
+        self.collective_lock: Any = threading.RLock()
+        self.attempts: set[Attempt] = set()
+
+    @property
+    def is_reentered(self) -> bool:
+        """Whether this thread is in the middle of an update, or of a call on this communicator."""
+        me = threading.get_ident()
+        return self._update_lock._is_owned() or any(each.thread == me for each in self.attempts.copy())
+
+    def run(self, call: str, is_collective: bool, body: Callable[..., T], *args: Any) -> T:
+        """Return `body(attempt, *args)`. A collective has an effect from the start: the other ranks make
+        the call whatever happens here, so leaving it out would put this rank out of step."""
+        if self._update_lock._is_owned() or (is_collective and self.collective_lock._is_owned()):
+            raise refuse_reentry(call)
+        attempt = Attempt(is_collective)
+        try:
+            try:
+                if self._progress.deferred:
+                    self._progress.poll()
+                self.attempts.add(attempt)
+                result = body(attempt, *args)
+                self.attempts.discard(attempt)
+                if self._progress.deferred:
+                    self._progress.poll()
+                return result
+            except BaseException as error:
+                self._recover(attempt, is_collective, error)
+                raise
+        except BaseException as error:  # the first recovery may itself have been interrupted
+            self._recover(attempt, is_collective, error)
+            raise
+
+    def _recover(self, attempt: Attempt, is_collective: bool, error: BaseException) -> None:
+        # An exception just as a `with` block ends can leave its lock held.
+        for lock in (self._update_lock, self.collective_lock)[: 1 + is_collective]:
+            while lock._is_owned():
+                lock.release()
+        # These two errors leave the ranks in step, unless a handler's call raised them in the middle of ours.
+        foreseen = isinstance(error, UsageError | MismatchError) and is_from_call(error, id(attempt))
+        if attempt.has_effect and not foreseen:
+            self._control.fail(error)
+        self.attempts.discard(attempt)
+        if self._progress.deferred:
+            self._progress.poll()

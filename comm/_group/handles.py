@@ -1,0 +1,87 @@
+"""What a call with `async_op=True` returns, and waiting for several of them."""
+
+from collections.abc import Iterable
+from math import inf
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from collectives.comm._base import untaken
+from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, in_call
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+
+
+class Handle(Generic[T]):
+    """A collective or a message that is running in the background."""
+
+    def __init__(self, future: "Future[T]") -> None:
+        self._future = future
+
+    def wait(self) -> T:
+        """The call's result, or its error."""
+        try:
+            return self._future.result()
+        except BaseException as error:
+            untaken.take(error)
+            raise
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._future.done()
+
+    # What `wait_any` needs. A collective runs on a thread, which watches its deadline.
+
+    def _is_over(self) -> bool:
+        return self._future.done()
+
+    def _urgency(self) -> tuple[int, float]:
+        """The handle with the lowest one does the waiting."""
+        return 1, inf
+
+    def _wait_until(self, others: "list[Handle[Any]]") -> None:
+        """Until this one or one of the others is over."""
+        from concurrent.futures import FIRST_COMPLETED, wait
+
+        wait([each._future for each in others if each._urgency() == self._urgency()], None, FIRST_COMPLETED)
+
+
+def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
+    """The handles' results, in their order. If some have failed, it raises the first one's error."""
+    results, errors = [], []
+    for handle in _checked("wait_all", handles):
+        try:
+            results.append(handle.wait())
+        except Exception as error:
+            if not handle.done():  # it came from a signal handler
+                raise
+            errors.append(error)
+            if isinstance(error, CollectiveTimeoutError):  # the rest would each wait as long again
+                break
+    if errors:
+        raise errors[0]
+    return results
+
+
+def wait_any(handles: Iterable[Handle[Any]]) -> int:
+    """The index of a handle that has ended. Its `wait` gives the result or the error."""
+    checked = _checked("wait_any", handles)
+    if not checked:
+        raise in_call("wait_any", UsageError("there are no handles, so none can ever end"))
+    while True:
+        for index, handle in enumerate(checked):
+            if handle._is_over() and handle.done():
+                return index
+        min(checked, key=lambda handle: handle._urgency())._wait_until(checked)
+
+
+def _checked(call: str, handles: Any) -> list[Handle[Any]]:
+    if not isinstance(handles, Iterable):
+        raise in_call(call, UsageError(f"handles must be a list of handles, not {type(handles).__name__}"))
+    listed = list(handles)
+    for index, handle in enumerate(listed):
+        if not isinstance(handle, Handle):
+            problem = f"handles[{index}] must be what a call with async_op=True returns"
+            raise in_call(call, UsageError(f"{problem}, not {type(handle).__name__}"))
+    return listed

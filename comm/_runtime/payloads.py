@@ -1,0 +1,97 @@
+"""The data of long messages, which follows their packets under transport tags of its own."""
+
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.pool import POOL
+from collectives.comm._transport.interface import Transfer, Transport, post_pieces
+
+from .progress import ProgressEngine
+from .requests import Message
+
+#: A waiting rank takes in another payload while it holds less than this.
+BUFFER_LIMIT = 1 << 30
+
+
+class Payloads:
+    """The payloads that one endpoint has been offered, and that no receive has finished with.
+
+    A payload waits at its sender, until a receive claims it or this rank buffers it. Buffering frees the
+    sender, so that two ranks which both send first do not wait for each other. Call everything with the
+    progress engine's lock held.
+    """
+
+    def __init__(self, transport: Transport, progress: ProgressEngine) -> None:
+        self._transport, self._progress = transport, progress
+        self._by_tag: dict[tuple[int, int], Message] = {}  # by source and payload tag
+        self._at_sender: dict[Message, None] = {}  # those that may be buffered, oldest first
+        self._arriving: dict[Message, None] = {}
+        self._buffered: set[Message] = set()  # the arriving ones too
+
+    @property
+    def need_polling(self) -> bool:
+        return bool(self._at_sender or self._arriving)
+
+    def announce(self, message: Message) -> None:
+        """Payload tags come round again. The transport keeps the order of one tag's data, so an older
+        payload with the same tag must be asked for first."""
+        key = message.envelope.source, message.payload_tag
+        if (older := self._by_tag.get(key)) and older.data is None and not older.claimed:
+            self._buffer(older)
+        self._by_tag[key] = message
+        self._at_sender[message] = None
+
+    def find(self, source: int, payload_tag: int) -> Message | None:
+        return self._by_tag.get((source, payload_tag))
+
+    def claim(self, message: Message, into: Buffer, transfers: list[Transfer]) -> None:
+        """Add the transfers that bring the payload: to `message.data` if that is set, or else to `into`."""
+        message.claimed = True
+        if message.data is None:
+            post_pieces(
+                transfers, self._transport.irecv, into.memory(), message.envelope.source, message.payload_tag
+            )
+        else:
+            transfers += message.buffering
+        self._unlist(message)
+
+    def release(self, message: Message) -> None:
+        """The message has been received or cancelled."""
+        self._unlist(message)
+        key = message.envelope.source, message.payload_tag
+        if self._by_tag.get(key) is message:
+            del self._by_tag[key]
+
+    def unclaimed(self) -> list[Message]:
+        return [message for message in {*self._by_tag.values(), *self._buffered} if not message.claimed]
+
+    def poll(self) -> bool:
+        """Buffer the payloads that nobody has asked for. True while one is arriving."""
+        for message in list(self._at_sender) if self._progress.buffered_bytes < BUFFER_LIMIT else ():
+            if not message.noticed:
+                message.noticed = True  # a `recv` that is waiting for it gets one turn first
+            elif self._progress.buffered_bytes < BUFFER_LIMIT:
+                try:
+                    self._buffer(message)
+                except MemoryError:  # it waits for its receive, which may need no copy
+                    del self._at_sender[message]
+        for message in list(self._arriving):
+            while message.buffering and message.buffering[0].Test():
+                del message.buffering[0]
+            if not message.buffering:
+                del self._arriving[message]
+        return bool(self._arriving)
+
+    def _buffer(self, message: Message) -> None:
+        source, _, _, nbytes = message.envelope
+        message.data = space = POOL.scratch(nbytes)
+        self._at_sender.pop(message, None)
+        self._buffered.add(message)
+        self._progress.buffered_bytes += nbytes
+        self._arriving[message] = None
+        post_pieces(message.buffering, self._transport.irecv, space, source, message.payload_tag)
+
+    def _unlist(self, message: Message) -> None:
+        self._at_sender.pop(message, None)
+        if message in self._buffered:
+            self._buffered.remove(message)
+            self._progress.buffered_bytes -= message.envelope.nbytes
+            self._arriving.pop(message, None)

@@ -1,0 +1,281 @@
+"""Moves one endpoint's messages. Nothing here waits.
+
+A packet is a fixed front, a header and, if it is short, the data. Longer data follows as a rendezvous
+payload. Control messages are packets too. All packets have one transport tag, so a rank's close notice
+arrives after its messages.
+"""
+
+import struct
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+from math import inf
+
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._transport.interface import PACKET_TAG, PAYLOAD_TAGS, Transfer, Transport, post_pieces
+from collectives.comm.protocol import Envelope
+
+from .matching import Matcher, patterns_of
+from .payloads import Payloads
+from .progress import ProgressEngine
+from .requests import Message, Receive, Request, Send
+
+_FRONT = struct.Struct("<IiiIIQ")  # kind, source, tag, header length, payload tag or 0, data length
+_NO_PACKET, _MESSAGE, _CONTROL, _CANCELLATION = range(4)  # the kinds
+_EAGER_BYTES = 3 << 10  # with its header, a packet is then short enough for any MPI to send at once
+_PACKET_BYTES = 1 << 16
+_TESTS_PER_POLL = 64
+
+# MPI works through a backlog one packet a probe, so a rank that has been away must look many times.
+_AWAY_SECONDS, _PROBES, _PROBES_WHEN_AWAY = 0.05, 2, 32
+
+#: How long to stay awake for a transfer that has stopped moving. MPI moves data only while it is called.
+TRANSFER = 0.1
+
+
+class PointToPoint:
+    """Starts requests, takes in packets, and hands each message to its receive or to the matcher.
+
+    Call everything with the progress engine's lock held. Any wait of the rank polls it, so an exception that
+    is meant for another call can break off an update here. It then calls `fail`.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        progress: ProgressEngine,
+        on_control: Callable[[int, bytes], None],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._transport, self._progress, self._on_control, self._fail = transport, progress, on_control, fail
+        self.matcher = Matcher()
+        self._payloads = Payloads(transport, progress)
+        self._payload_tags = cycle(PAYLOAD_TAGS)
+        self._packet = memoryview(bytearray(_PACKET_BYTES))  # its kind is cleared once it is dealt with
+        self._moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
+        self._detached: list[tuple[list[Transfer], object]] = []
+        self._stopped = False
+        self._moved_at = self._caught_up_at = -inf
+
+    @property
+    def is_moving(self) -> bool:
+        return bool(self._moving)
+
+    # Requests
+
+    def start_send(self, send: Send, header: bytes, data: Buffer) -> None:
+        transport, dest, nbytes = self._transport, send.peer, data.nbytes
+        send.begun = True
+        if dest == transport.rank:
+            self._deliver(Message(Envelope(dest, send.tag, header, nbytes), 0, data.memory().copy()), None)
+            send.ended = True
+            return
+        if nbytes > _EAGER_BYTES:
+            send.payload_tag = next(self._payload_tags)
+        packet = (
+            _FRONT.pack(_MESSAGE, transport.rank, send.tag, len(header), send.payload_tag, nbytes) + header
+        )
+        if not send.payload_tag:
+            packet += data.owner.tobytes()
+        send.memory = packet, data
+        post_pieces(send.transfers, transport.isend, packet, dest, PACKET_TAG)
+        if send.payload_tag:
+            post_pieces(send.transfers, transport.isend, data.memory(), dest, send.payload_tag)
+        if not self.test(send):
+            self._set_moving(send)
+
+    def post_receive(self, receive: Receive) -> None:
+        """Give it the oldest message that matches, now or when that arrives."""
+        if not self._take_unexpected(receive):
+            self.matcher.add_receive(receive)
+
+    def test(self, request: Request) -> bool:
+        """Whether it has ended. A receive that is not posted looks for its message here, so its `accept`
+        runs on its own thread. An interrupted test can be repeated."""
+        if request.ended or request.abandoned:
+            return request.ended
+        receive = request if isinstance(request, Receive) else None
+        if receive and not receive.message:
+            if receive.on_error or not self._take_unexpected(receive):
+                self.collect(receive)
+            if receive.ended or not receive.message:
+                return receive.ended
+        transfers = request.transfers
+        while transfers and transfers[0].Test():
+            del transfers[0]
+            self._moved_at = self._progress.clock()
+        if transfers or (receive and not self._land_payload(receive)):
+            return False
+        self._moving.pop(request, None)
+        request.ended, request.memory = True, None
+        return True
+
+    def abandon(self, request: Request) -> None:
+        """Give up on a request. A payload that is still on offer is cancelled, because the user may now write
+        to its memory."""
+        if request.ended or request.abandoned:
+            return
+        if isinstance(request, Receive):
+            self.matcher.remove_receive(request)
+            self.cancel_transfers(request.transfers)
+        elif isinstance(request, Send) and request.payload_tag and not self._stopped:
+            self._send_packet(_CANCELLATION, request.peer, b"", request.payload_tag)
+        self.detach(request.transfers, request.memory)
+        self._moving.pop(request, None)
+        request.abandoned, request.memory = True, None
+
+    def stop(self, abandon_moving: bool) -> None:
+        """Receive nothing more. Requests that are moving may be left to end by themselves."""
+        for request in list(self._moving) if abandon_moving else ():
+            if isinstance(request, Receive) or not self.test(request):
+                self.abandon(request)
+        self._stopped = True
+        self.matcher.clear()
+        for message in self._payloads.unclaimed():
+            self._drop(message)
+
+    def _set_moving(self, request: Request) -> None:
+        self._moving[request] = None
+        self._moved_at = self._progress.clock()
+
+    # Packets
+
+    def send_control(self, dest: int, message: bytes) -> None:
+        self._send_packet(_CONTROL, dest, message)
+
+    def _send_packet(self, kind: int, dest: int, header: bytes, payload_tag: int = 0) -> None:
+        packet = _FRONT.pack(kind, self._transport.rank, 0, len(header), payload_tag, 0) + header
+        self.detach(transfers := list[Transfer](), packet)
+        post_pieces(transfers, self._transport.isend, packet, dest, PACKET_TAG)
+
+    def collect(self, waiting: Receive | None = None) -> None:
+        """Take in the packets that have arrived, or as many as it takes to find `waiting` its message."""
+        packet = self._packet
+        try:
+            while packet[0] != _NO_PACKET or self._transport.poll(packet):
+                self._take_in(packet, waiting)
+                packet[0] = _NO_PACKET
+                if waiting and (waiting.ended or waiting.message):
+                    return
+        except BaseException as error:
+            if packet[0] != _NO_PACKET:  # the next call takes it in again, in case it is a close notice
+                self._fail(error)
+            raise
+
+    def catch_up(self) -> None:
+        """Take in everything that a peer sent before the last data that we have had from it."""
+        then, self._caught_up_at = self._caught_up_at, self._progress.clock()
+        for _ in range(_PROBES_WHEN_AWAY if self._caught_up_at - then > _AWAY_SECONDS else _PROBES):
+            self.collect()
+
+    def _take_in(self, packet: memoryview, waiting: Receive | None) -> None:
+        kind, source, tag, header_bytes, payload_tag, nbytes = _FRONT.unpack_from(packet)
+        end = _FRONT.size + header_bytes
+        header = packet[_FRONT.size : end].tobytes()
+        self._progress.packets += 1
+        if kind == _CONTROL:
+            self._on_control(source, header)
+        elif kind == _CANCELLATION:
+            if cancelled := self._payloads.find(source, payload_tag):
+                self._drop(cancelled)
+        elif not self._stopped:
+            data = None if payload_tag else packet[end : end + nbytes].tobytes()
+            message = Message(Envelope(source, tag, header, nbytes), payload_tag, data)
+            if payload_tag:
+                self._payloads.announce(message)
+            self._deliver(message, waiting)
+
+    def _drop(self, message: Message) -> None:
+        message.cancelled = True
+        self.matcher.remove_message(message)
+        self._payloads.release(message)
+        if not message.claimed:
+            self.detach(message.buffering, message.data)
+
+    # Matching
+
+    def _deliver(self, message: Message, waiting: Receive | None) -> None:
+        """Offer a new message to the posted receives, then to the one that is waiting. Or else it stays."""
+        while receive := self.matcher.oldest_receive(message.envelope):
+            self.matcher.remove_receive(receive)
+            if self._offer(receive, message):
+                return
+        fits = (
+            waiting and not waiting.on_error and (waiting.peer, waiting.tag) in patterns_of(message.envelope)
+        )
+        if not (waiting and fits and self._offer(waiting, message)):
+            self.matcher.add_message(message)
+
+    def _take_unexpected(self, receive: Receive) -> bool:
+        """Offer the receive the oldest unexpected message that matches it, if there is one."""
+        message = self.matcher.oldest_message(receive.peer, receive.tag)
+        if message and self._offer(receive, message):
+            self.matcher.remove_message(message)
+        return message is not None
+
+    def _offer(self, receive: Receive, message: Message) -> bool:
+        """Whether the receive takes the message. If it does not, it has ended."""
+        receive.envelope = message.envelope
+        try:
+            into = receive.accept(message.envelope)
+        except Exception as error:
+            into, receive.error = None, error
+            if receive.on_error:
+                receive.on_error(error)
+        if into is None:
+            receive.ended = True
+            return False
+        receive.begun = True
+        if message.payload_tag:
+            receive.message, receive.into, receive.memory = message, into, (message, into)
+            self._payloads.claim(message, into, receive.transfers)
+            self._set_moving(receive)
+        else:
+            into.memory().data[:] = message.data  # type: ignore[assignment]
+            receive.ended = True
+        return True
+
+    def _land_payload(self, receive: Receive) -> bool:
+        """False if the sender has cancelled it, since it may then have been overwritten on the way."""
+        self.catch_up()
+        message, into = receive.message, receive.into
+        assert message and into
+        if message.cancelled or receive.abandoned:
+            return False
+        if message.data is not None:
+            into.memory().data[:] = message.data  # type: ignore[assignment]
+        self._payloads.release(message)
+        return True
+
+    # Polling
+
+    def poll(self) -> bool:
+        """Move everything along. True while a transfer needs us to keep calling."""
+        self.collect()
+        if self._detached:
+            self._detached = [each for each in self._detached if not all(t.Test() for t in each[0])]
+        if not (self._moving or self._payloads.need_polling):
+            return False
+        try:
+            for request in list(islice(self._moving, _TESTS_PER_POLL)):
+                if not self.test(request) and request in self._moving:
+                    self._moving.move_to_end(request)
+            arriving = self._payloads.poll()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        return arriving or (bool(self._moving) and self._progress.clock() - self._moved_at < TRANSFER)
+
+    def cancel_transfers(self, receiving: Sequence[Transfer]) -> None:
+        for transfer in receiving:
+            if not transfer.Test():
+                transfer.Cancel()
+
+    def detach(self, transfers: list[Transfer], memory: object) -> None:
+        """Keep the memory of transfers that nobody will wait for, until they end."""
+        self._detached.append((transfers, memory))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the transport has finished with all our memory."""
+        return not (self._detached or self._moving)

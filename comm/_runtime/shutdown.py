@@ -1,0 +1,130 @@
+"""How a rank's process ends, in a way that leaves no other rank waiting."""
+
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from collectives.comm._base import untaken
+from collectives.comm._base.errors import ECHOES, name_ranks
+from collectives.comm._base.last_words import OUTPUT_DELAY, AfterAtexit, announce, flush_output
+from collectives.comm._bootstrap.interface import ProcessBootstrap
+
+from .endpoint import endpoints_of
+from .progress import ProgressEngine
+from .waiting import poll_until
+
+_ECHO_DELAY = 0.7  # an error that another rank caused waits longer, so that the cause gets printed
+_LEISURE = 5  # an exiting rank sleeps this many times longer than one that waits in a call
+_TIMED_OUT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
+_HEALTHY_GRACE = 60  # and the least that it gives the others, which may be saving their work
+
+
+class Shutdown:
+    """Hooks into the ways out of a rank's process.
+
+    An uncaught exception, or a background call's error that nobody took, ends the whole job. Any other exit
+    sends close notices, and waits for those of the other ranks. In a forked child the hooks do nothing.
+    """
+
+    def __init__(self, progress: ProgressEngine, job: ProcessBootstrap) -> None:
+        self._progress, self._job, self._pid = progress, job, os.getpid()
+        self._previous_hook = sys.excepthook
+        if job.size > 1:
+            sys.excepthook = self._on_exception
+        AfterAtexit(self._on_exit)
+
+    def _is_in_job(self) -> bool:
+        return os.getpid() == self._pid
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if not self._is_in_job():
+            self._previous_hook(kind, error, traceback)
+        elif self._previous_hook is sys.__excepthook__ or isinstance(error, KeyboardInterrupt):
+            self._end_job(error, _report(error))
+        else:
+            try:
+                self._previous_hook(kind, error, traceback)
+            except BaseException:
+                self._end_job(error, _report(error))
+            self._end_job(error)
+
+    def _on_exit(self, really: bool) -> None:
+        if not self._is_in_job():
+            return
+        if self._job.size > 1 and (error := uncaught_error()):  # a later hook has replaced ours
+            self._end_job(error)
+        if self._job.size > 1 and (report := untaken.report()):
+            self._abort(report)
+        self._exit()
+
+    def _exit(self) -> None:
+        self._leave()
+
+    def _end_job(self, error: BaseException, report: str = "") -> NoReturn:
+        self._abort(
+            report or f"uncaught {type(error).__name__}; ending the job",
+            128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
+            _ECHO_DELAY if isinstance(error, ECHOES) else OUTPUT_DELAY,
+        )
+
+    def _abort(self, text: str, status: int = 1, delay: float = OUTPUT_DELAY) -> NoReturn:
+        """Print `text` and end every rank."""
+        try:
+            announce(self._job.rank, text)
+            time.sleep(delay)
+        finally:
+            self._job.abort(status)
+
+    def _leave(self) -> None:
+        """Send close notices, and wait for the others': without limit, unless a communicator has failed."""
+        progress = self._progress
+        if os.getpid() != self._pid:
+            return
+        flush_output()  # another rank may end the job while this one waits
+        endpoints = endpoints_of(progress)
+
+        def watch(waited: float) -> None:
+            with progress.lock:
+                awaited = {each.ids[peer] for each in endpoints for peer in each.still_open}
+            if waited > (_TIMED_OUT_GRACE if awaited and awaited <= timed_out_ranks else limit):
+                still = f", and {name_ranks(awaited)} did not exit" if awaited else ""
+                self._abort(f"ending the job, as a communicator failed{still}. {failed[0].failure}")
+
+        try:
+            progress.leave("has exited")
+            failed = [each for each in endpoints if each.failure and not each.outlived]
+            timed_out_ranks = {each.ids[peer] for each in failed for peer in each.timed_out_ranks}
+            limit = max([_HEALTHY_GRACE, *(each.timeout or 0 for each in failed)])
+            poll_until(progress, lambda: not progress.endpoints, watch if failed else None, _LEISURE)
+        except BaseException as error:  # from a signal handler, say; the others must not wait for us
+            self._end_job(error, _report(error))
+        # A rank that missed a deadline and then closed the communicator may still never exit.
+        if timed_out_ranks - progress.exited:
+            signal.alarm(2 * _TIMED_OUT_GRACE)
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception that is ending the program. Shells and pytest also record ones that they survive."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+def _report(error: BaseException) -> str:
+    from traceback import format_exception, walk_tb
+
+    if not isinstance(error, KeyboardInterrupt):
+        return "".join(format_exception(error))
+    places = [
+        f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0]
+        not in ("collectives", "concurrent", "threading")
+    ]
+    return f"KeyboardInterrupt{places[-1] if places else ''}"
