@@ -66,7 +66,7 @@ def contenders(comm: Backend, nbytes: int) -> dict[str, tuple[Call, Call]]:
 
 
 def general_contenders(comm: Backend, nbytes: int) -> dict[str, tuple[Call, Call]]:
-    """The same for calls that have no C entry point. MPI also allocates its result where we do."""
+    """The same for calls that have no fast path. MPI also allocates its result where we do."""
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD

@@ -55,12 +55,12 @@ def measure(comm: Backend) -> Topology:
     within = [[pair for pairs in each for pair in pairs] for each in zip_longest(*local, fillvalue=())]
     mine: Figures = {}
     with ExitStack() as stack:
-        wire = stack.enter_context(cc.init("mpi")) if comm.backend == "nccl" else comm
+        over_mpi = stack.enter_context(cc.init("mpi")) if comm.backend == "nccl" else comm
         step = stack.enter_context(terminal.progress(len(between) + len(within)))
         for rounds, remote in ((between, True), (within, False)):
             for pairs in rounds:
                 step(f"timing {units.count(len(pairs), 'link')} {'between' if remote else 'within'} hosts")
-                mine |= _time_round(wire, pairs, remote)
+                mine |= _time_round(over_mpi, pairs, remote)
     figures = {pair: found for each in cc.all_gather_object(comm, mine) for pair, found in each.items()}
     return _assemble(detected, figures)
 

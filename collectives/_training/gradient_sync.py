@@ -162,8 +162,8 @@ class GradientSync:
         watch, counted, several = self._watch, is_count(amount), self._comm.size > 1
         try:
             kinds = self._checked_kinds(gradients, several or counted)
-        except UsageError as refusal:
-            self._refuse(refusal)
+        except UsageError as local_error:
+            self._refuse(local_error)
         doubts = [watch.edited_gradient() if several else None, watch.divided_again() if counted else None]
         try:
             scaling, suspects = self._average(amount + kinds, gradients)
@@ -179,10 +179,10 @@ class GradientSync:
 
     def _leave_after(self, error: BaseException) -> None:
         if isinstance(error, Exception):
-            refusal = UsageError(f"{CALL}: the block raised {type(error).__name__}: {error}")
+            local_error = UsageError(f"{CALL}: the block raised {type(error).__name__}: {error}")
             if not isinstance(error, DistributedError):  # all ranks meet one of those in the same call
-                self._model.norms.refuse(CALL, refusal)
-            self._give_up(refusal)
+                self._model.norms.refuse(CALL, local_error)
+            self._give_up(local_error)
             return
         if self._overlap:
             self._overlap.interrupt()

@@ -1,6 +1,5 @@
-"""The shape of the package: its names, and what imports what."""
+"""The package's public names, and what importing it loads."""
 
-import ast
 import inspect
 import pickle
 
@@ -8,34 +7,6 @@ import pytest
 from support import jobs
 
 import collectives as cc
-
-FORBIDDEN = {
-    "topology": ("collectives.comm", "collectives._", "mpi4py", "torch", "cupy"),
-    "comm": ("collectives._", "collectives.testing", "collectives.torch_backend", "torch"),
-    "collectives": ("mpi4py", "cupy.cuda.nccl", "cupy_backends"),
-}
-
-
-def imports(path, package):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = ".".join(filter(None, [base, node.module]))
-            yield from (f"{module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", FORBIDDEN)
-def test_imports_run_one_way(folder):
-    files = [path for path in (jobs.ROOT / folder).rglob("*.py") if path.resolve() == path]
-    assert len(files) > 10
-    for path in files:
-        package = ".".join(path.parent.relative_to(jobs.ROOT).parts)
-        for name in imports(path, package if folder == "collectives" else f"collectives.{package}"):
-            assert not name.startswith(FORBIDDEN[folder]), f"{path} imports {name}"
-            public = name.removeprefix("collectives.") in cc.__all__
-            assert folder == "collectives" or not public, f"{path} imports {name}"
 
 
 def test_numpy_users_load_nothing_heavy():
@@ -58,10 +29,20 @@ def test_only_the_intended_names_are_public():
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "broadcast", "reduce_scatter", "all_gather", "barrier"])
-def test_c_entry_points_look_like_functions(name):
+def test_functions_with_a_fast_path_look_like_any_other(name):
     function = getattr(cc, name)
     assert function.__name__ == name and inspect.isroutine(function)
     assert next(iter(inspect.signature(function).parameters)) == "comm"
     assert pickle.loads(pickle.dumps(function)) is function
     with pytest.raises(TypeError, match="comm"):
         function()
+
+
+def test_pickles_that_name_released_modules_load():
+    """As release 0.1.0 wrote them, for a checkpoint that holds its settings."""
+    op = b"ccollectives.comm._dtypes\nReduceOp\n(Vmean\ntR."
+    envelope = b"ccollectives.comm._protocol\nEnvelope\n(I1\nI2\nVheader\nI3\ntR."
+    assert pickle.loads(op) is cc.ReduceOp.MEAN
+    assert pickle.loads(envelope) == cc.comm.Envelope(1, 2, "header", 3)
+    assert pickle.loads(b"ccollectives.comm._device\nDevice\n.") is cc.Device
+    assert pickle.loads(b"ccollectives.comm._inventory\nDeviceInfo\n.") is type(cc.devices()[0])

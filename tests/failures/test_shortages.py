@@ -18,7 +18,7 @@ ATTEMPT = """
                     new = make()
                 result = f"sum {cc.all_reduce(new, RANK + 1)}"
             except Exception as error:
-                kept.append(error)  # and with it the unfinished communicator, which so says no goodbye
+                kept.append(error)  # and with it the unfinished communicator, which so sends no notice
                 result = f"{type(error).__name__}: {error}"
         say(RANK, label, result, *(warning.message for warning in caught))
         cc.barrier(comm)

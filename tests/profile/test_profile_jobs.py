@@ -40,7 +40,7 @@ def about(word, advice):
 
 @two_cores
 def test_a_healthy_run(run):
-    """The C entry points record nothing, so a call that took one would be missing."""
+    """The fast path records nothing, so a call that took it would be missing."""
     found = run(
         2,
         """

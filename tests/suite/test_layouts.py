@@ -130,7 +130,7 @@ def test_the_root_of_a_broadcast_may_be_read_only(comm):
 
 def test_lazily_negated_and_conjugated_tensors(comm):
     torch = pytest.importorskip("torch")
-    cc.all_reduce(comm, torch.zeros(1))  # so that the C entry point knows torch
+    cc.all_reduce(comm, torch.zeros(1))  # so that the fast path knows torch
     mine = torch.from_numpy(counting(comm.rank, 3) * (1 + 2j))
     lazy = comm.rank % 2 == 0
     x = mine.conj().resolve_conj().conj() if lazy else mine.clone()

@@ -59,7 +59,7 @@ def test_no_reference_to_an_array_stays_behind(comm, name):
 
 def test_a_tensor_whose_storage_was_freed_is_refused(comm):
     torch = pytest.importorskip("torch")
-    cc.all_reduce(comm, torch.ones(1))  # so that the C entry point knows torch
+    cc.all_reduce(comm, torch.ones(1))  # so that the fast path knows torch
     x = torch.ones(4)
     x.untyped_storage().resize_(0)  # as FSDP does
     with pytest.raises(cc.UsageError, match="freed"):

@@ -1,4 +1,4 @@
-"""A pytest plugin that leaves the C entry points on for rank 1 only."""
+"""A pytest plugin that leaves the fast path on for rank 1 only."""
 
 import os
 

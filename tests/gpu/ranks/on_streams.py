@@ -94,9 +94,9 @@ def test_buffers_on_two_libraries_streams_take_turns(comm):
     """As when x is a torch tensor and out a CuPy array."""
     streams, given = lasting_streams(), ready(counting(comm.rank, 9))
     arrays = [ready(np.zeros(9)), ready(np.zeros(9))]
-    lanes = [foreign_stream(given.device.id, stream.ptr) for stream in streams]
+    ours = [foreign_stream(given.device.id, stream.ptr) for stream in streams]
     dtype = cc.comm._base.dtypes.DTYPES["float64"]
-    source, target = (GpuBuffer(a, a.data.ptr, 9, dtype, lane) for a, lane in zip(arrays, lanes, strict=True))
+    source, target = (GpuBuffer(a, a.data.ptr, 9, dtype, on) for a, on in zip(arrays, ours, strict=True))
     assert (source.device, source.stream) == (comm.device, streams[0].ptr)
     for algorithm in (None, "ring"):
         with streams[0], standin.hold(streams[0]):

@@ -1,4 +1,4 @@
-"""Which calls the C entry points finish. Where a job has no fast path, the same calls must all be general."""
+"""Which calls the fast path finishes. Where a job has no fast path, the same calls must all be general."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Training and the torch.distributed back end reach the C entry points, and leave them on for the user."""
+"""Training and the torch.distributed back end reach the fast path, and leave it on for the user."""
 
 import os
 from unittest import mock
