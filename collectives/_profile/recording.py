@@ -19,7 +19,7 @@ from .report import Report
 from .trace import save_trace
 
 if TYPE_CHECKING:
-    from collectives.comm._core import Segment
+    from collectives.comm._api.base import core
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Profile:
         self._comm, self._queue, self._max_events = comm, queue_of(comm, "profile"), max_events
         self._recorder: Recorder | None = None
         self._report: Report | None = None
-        self._held: list[Segment] = []
+        self._held: list[core.Segment] = []
         self._lock = threading.Lock()
         self._recording = False
 
@@ -114,7 +114,7 @@ class Profile:
             if self._recording:
                 self._hold_only(segments)
 
-    def _hold_only(self, segments: "list[Segment]") -> None:
+    def _hold_only(self, segments: "list[core.Segment]") -> None:
         """Holding a segment keeps its memory, so those of closed communicators are let go."""
         for segment in segments:
             segment.holds += 1

@@ -68,7 +68,7 @@ class Group(Identity):
         """Run `body(comm, *args)`, which fills `results`."""
         refuse_tracers(call)
         comm, tensors, seconds = self._comm, _listed(results), seconds_of(options.timeout)
-        queue = self._group.queue
+        queue = self._rank_group.queue
         self._collectives_started += 1
         if any(isinstance(x, FakeTensor) for x in tensors):  # a dry run, which one rank may make alone
             return Finished(tensors)
@@ -77,7 +77,7 @@ class Group(Identity):
         arguments = _awaited(list(args))
         with profiled(call, _listed(arguments)):
             if options.async_op and self._overlaps(tensors):
-                self._group.check(call)
+                self._rank_group.check(call)
 
                 def later() -> None:
                     self._background_thread = threading.current_thread()
@@ -226,26 +226,26 @@ class Group(Identity):
         if comm.rank not in ranks:
             return None
         given = None if timeout == dist.default_pg_timeout else seconds_of(timeout)
-        group = self._group.subgroup([int(rank) for rank in ranks], given or self._group.timeout)
+        group = self._rank_group.subgroup([int(rank) for rank in ranks], given or self._rank_group.timeout)
         child = communicator_for(type(comm), group)
         return Group(child, PrefixStore(f"{name}/", self._store), True, name, group_desc or "undefined")
 
     split_group = new_group
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.queue.drain()
-        self._group.timeout = seconds_of(timeout)
+        self._rank_group.queue.drain()
+        self._rank_group.timeout = seconds_of(timeout)
 
     def shutdown(self) -> None:
         if self._owns_comm:
             self._comm.close()
         else:
-            self._group.finish_background_calls()
+            self._rank_group.finish_background_calls()
         for receive in list(self._receives):
             receive.cancel(UsageError("recv: its process group has been destroyed"))
 
     def abort(self) -> None:
         error = DistributedError("the process group was aborted")
-        self._group.drop_background_calls(error)
-        self._group.fail(error)
+        self._rank_group.drop_background_calls(error)
+        self._rank_group.fail(error)
         self.shutdown()

@@ -24,7 +24,7 @@ class Identity(dist.ProcessGroup):
 
     def __init__(self, comm: Backend, store: Store, name: str, description: str) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        self._comm, self._group, self._store = comm, group_of(comm), store
+        self._comm, self._rank_group, self._store = comm, group_of(comm), store
         self._name, self._description = name, description
         self._collectives_started = 0
 
@@ -40,7 +40,7 @@ class Identity(dist.ProcessGroup):
 
     @property
     def options(self) -> SimpleNamespace:
-        seconds = self._group.timeout
+        seconds = self._rank_group.timeout
         return SimpleNamespace(_timeout=timedelta(seconds=seconds) if seconds else dist.default_pg_timeout)
 
     def get_group_store(self) -> Store:

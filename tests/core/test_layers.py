@@ -85,17 +85,22 @@ def test_collectives_takes_only_what_comm_exports():
 def private_attributes(modules, context):
     for module in modules:
         for node in ast.walk(sources()[0][module]):
-            is_private = isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
+            is_private = isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[:2] != "__"
             if is_private and isinstance(node.ctx, context):
                 yield module, getattr(node.value, "id", None), node.attr
 
 
+def private_names(modules):
+    """The attributes that these modules give their own objects, and their functions."""
+    nodes = (node for module in modules for node in ast.walk(sources()[0][module]))
+    stored = {name for _, owner, name in private_attributes(modules, ast.Store) if owner == "self"}
+    return stored | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
 def test_collectives_touches_no_private_attribute_of_comm():
     in_comm = [module for module in sources()[0] if 0 <= height(module) <= len(COMM_LAYERS)]
-    theirs = {name for _, owner, name in private_attributes(in_comm, ast.Store) if owner == "self"}
-    functions = (node for module in in_comm for node in ast.walk(sources()[0][module]))
-    theirs |= {node.name for node in functions if isinstance(node, ast.FunctionDef)}
-    assert {"_group", "_fast_path", "_leave"} <= theirs
+    theirs = private_names(in_comm) - private_names(above_comm())
+    assert {"_group", "_control", "_engines"} <= theirs
     uses = private_attributes(above_comm(), ast.Load | ast.Store)
     assert [(module, name) for module, owner, name in uses if owner != "self" and name in theirs] == []
 

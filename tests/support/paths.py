@@ -1,7 +1,7 @@
 """Which path a call took, and which it should have taken.
 
-A call is *fast* if its C entry point finishes it, and *general* if the Python function behind the entry
-point runs. What to expect follows from how the job was started, and never from what the package says it
+A call is *fast* if the C core finishes it, and *general* if the Python function behind the C one
+runs. What to expect follows from how the job was started, and never from what the package says it
 can do, so that a fast path which has switched itself off fails the tests.
 """
 
@@ -19,7 +19,7 @@ _PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POIN
 
 class Expected(NamedTuple):
     shared_memory: bool  # all ranks have it in common
-    fast: bool  # every entry point takes dense tensors, of any size
+    fast: bool  # every call with a fast path takes dense tensors, of any size
     small_all_reduce: bool  # all_reduce takes one small tensor in place, as it does across hosts too
 
 
