@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -45,6 +46,27 @@ def test_it_returns_before_the_others_call_and_ends_without_wait(comm):
         cc.all_reduce(comm, x)
         cc.send(comm, np.zeros(1), 0)
     assert_same(x, reduced([counting(rank, 40_000) for rank in range(comm.size)], "sum"))
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("call", [cc.broadcast_object, cc.all_gather_object])
+def test_an_object_holds_the_result_of_a_queued_collective(comm, lib, call, async_op):
+    x = lib.tensor(counting(comm.rank, 5))
+    comm._group.queue.submit(time.sleep, 0.01)
+    cc.all_reduce(comm, x, async_op=True)
+    got = call(comm, [{"x": x}], async_op=async_op)
+    got = got.wait() if async_op else got
+    held = got[0] if call is cc.broadcast_object else got[-1][0]
+    assert_same(lib.numpy(held["x"]), reduced([counting(rank, 5) for rank in range(comm.size)], "sum"))
+
+
+def test_an_object_without_tensors_is_copied_at_the_call(comm):
+    release, names = threading.Event(), ["first"]
+    comm._group.queue.submit(release.wait, 0.1)
+    handle = cc.all_gather_object(comm, names, async_op=True)
+    names.clear()
+    release.set()
+    assert handle.wait() == [["first"]] * comm.size
 
 
 def test_a_dropped_handle_still_runs(comm):
