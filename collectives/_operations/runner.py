@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, NoReturn, TypeVar, cast
 
 from collectives.comm._api.base import (
@@ -24,7 +24,8 @@ def collective(
 ) -> Any:
     """Run the work item that `prepare(comm, queue, *args)` returns, now or in the background."""
     queue = queue_of(comm, call)
-    return (queue.start if async_op else queue.run)(call, prepare, comm, queue, *args)
+    # Python runs signal handlers after a call with `*args`, which here would be outside the guard.
+    return (queue.start if async_op else queue.run)(call, partial(prepare, comm, queue, *args))
 
 
 def meet(call: str, comm: Communicator) -> None:

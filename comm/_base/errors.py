@@ -66,6 +66,14 @@ def is_from_call(error: BaseException, call_id: int) -> bool:
     return bool(vars(error).setdefault("_call_id", call_id) == call_id)
 
 
+def is_from_signal_handler(error: BaseException) -> bool:
+    from signal import getsignal, valid_signals
+    from traceback import walk_tb
+
+    handlers = {getattr(getsignal(number), "__code__", None) for number in valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))
+
+
 def refuse_reentry(call: str) -> UsageError:
     error = UsageError(
         "called while this thread is inside another call of the package, as from a signal handler or a "

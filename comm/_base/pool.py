@@ -1,9 +1,7 @@
 """The one pool of host memory: scratch and pinned blocks are reused, shared ones are accounted for."""
 
 import os
-import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -32,11 +30,13 @@ class _Lease:
 
 
 class Pool:
+    """It has no lock, because a destructor can give a block back at any moment. A block belongs to whoever
+    pops it from `_idle`, which is one step."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit  # of idle bytes; the longest-idle blocks go first
-        self._lock = threading.RLock()
-        self._idle: list[tuple[str, Bytes]] = []
-        self._in_use: Counter[str] = Counter()
+        self._idle: dict[int, tuple[str, Bytes]] = {}  # by the block's id, oldest first
+        self._in_use = dict.fromkeys(("scratch", "shared", "pinned"), 0)
         self._peak = self._hits = self._misses = 0
 
     def scratch(self, nbytes: int) -> Bytes:
@@ -48,21 +48,21 @@ class Pool:
         """Uninitialised bytes, from an idle block of this kind or else from `allocate`."""
         grain = max(1 << max(nbytes.bit_length() - 4, 0), 4096)  # wastes at most an eighth
         size = max(-(-nbytes // grain), 1) * grain
-        with self._lock:
-            fits = [i for i, (its, block) in enumerate(self._idle) if its == kind and len(block) == size]
-            block = self._idle.pop(fits[-1])[1] if fits else allocate(size)
-            self._hits += bool(fits)
-            self._misses += not fits
-            self._count(kind, size)
+        for its_kind, block in reversed(self._idle.copy().values()):
+            if its_kind == kind and len(block) == size and self._idle.pop(id(block), None) is not None:
+                self._hits += 1
+                break
+        else:
+            block = allocate(size)
+            self._misses += 1
+        self._count(kind, size)
         return np.asarray(_Lease(self, kind, block))[:nbytes]
 
     def give_back(self, kind: str, block: Bytes) -> None:
-        with self._lock:
-            self._count(kind, -len(block))
-            if len(block) <= self.limit:
-                self._idle.append((kind, block))
-            while self._idle_bytes() > self.limit:
-                del self._idle[0]
+        self._count(kind, -len(block))
+        if len(block) <= self.limit:
+            self._idle[id(block)] = kind, block
+        self._trim()
 
     def account(self, owner: object, nbytes: int, kind: str) -> None:
         """Count memory that cannot be reused, for as long as `owner` lives."""
@@ -70,32 +70,37 @@ class Pool:
         weakref.finalize(owner, self._count, kind, -nbytes)
 
     def empty(self) -> int:
-        with self._lock:
-            freed = self._idle_bytes()
-            self._idle.clear()
+        freed = self._idle_bytes()
+        self._idle.clear()
         return freed
 
     def stats(self) -> dict[str, Any]:
-        with self._lock:
-            requests = self._hits + self._misses
-            return {
-                "in_use": self._in_use.total(),
-                "in_use_by_kind": {kind: self._in_use[kind] for kind in ("scratch", "shared", "pinned")},
-                "idle": self._idle_bytes(),
-                "peak": self._peak,
-                "limit": self.limit,
-                "hits": self._hits,
-                "misses": self._misses,
-                "hit_rate": self._hits / requests if requests else None,
-            }
+        in_use, requests = self._in_use.copy(), self._hits + self._misses
+        return {
+            "in_use": sum(in_use.values()),
+            "in_use_by_kind": in_use,
+            "idle": self._idle_bytes(),
+            "peak": self._peak,
+            "limit": self.limit,
+            "hits": self._hits,
+            "misses": self._misses,
+            "hit_rate": self._hits / requests if requests else None,
+        }
+
+    def _trim(self) -> None:
+        excess = self._idle_bytes() - self.limit
+        for key, (_, block) in self._idle.copy().items():
+            if excess <= 0:
+                return
+            self._idle.pop(key, None)
+            excess -= len(block)
 
     def _idle_bytes(self) -> int:
-        return sum(len(block) for _, block in self._idle)
+        return sum(len(block) for _, block in self._idle.copy().values())
 
     def _count(self, kind: str, nbytes: int) -> None:
-        with self._lock:
-            self._in_use[kind] += nbytes
-            self._peak = max(self._peak, self._in_use.total())
+        self._in_use[kind] += nbytes
+        self._peak = max(self._peak, sum(self._in_use.values()))
 
 
 POOL = Pool(int(os.environ.get("COLLECTIVES_POOL_BYTES", 256 << 20)))

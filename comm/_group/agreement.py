@@ -73,7 +73,7 @@ def agree_at_start(control: Control, check_arguments: Callable[[], Signature]) -
 
 
 def _gather_fingerprints(control: Control, mine: bytes) -> list[bytes]:
-    """A rank that came by the fast path sees that we did not, and comes again this way."""
+    """If a rank has posted from the fast path, it now retries in Python, so gather again."""
     blobs = control.all_gather(mine)
     for blob in blobs:
         if blob.startswith(FAST_PATH):

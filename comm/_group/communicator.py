@@ -12,6 +12,7 @@ from collectives.comm.protocol import Accept, Envelope, Meanwhile, Timeout, Tran
 from .group import RankGroup
 from .misuse import buffers_only
 from .stats import stats
+from .work_queue import WorkItem
 
 if TYPE_CHECKING:
     from collectives.topology import Topology
@@ -80,7 +81,7 @@ class Backend:
         )
 
     def barrier(self, timeout: Timeout = ...) -> None:
-        self._group.queue.within(timeout, self._control.all_gather, b"")
+        self._group.queue.run("barrier", lambda: WorkItem({}, lambda piggybacks: None, timeout=timeout))
 
     def sync(self) -> None:
         """Wait for this rank's background calls and GPU work, and raise an error that nobody took."""

@@ -7,6 +7,8 @@ from collectives.comm.protocol import Timeout
 
 
 class Control(Protocol):
+    """A `ControlPlane`, or a `_ForeignControl` for a user's own communicator."""
+
     rank: int
     progress: ProgressEngine
     call: str | None  # the name of the collective that is running

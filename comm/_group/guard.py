@@ -1,17 +1,25 @@
-"""The one guard round every public call.
+"""The one guard around every public call.
 
 An exception can arrive between any two bytecodes, and a signal handler or a destructor can call back into the
 package there. The guard makes two promises:
 
 - A call that something unforeseen breaks off has either had no effect, or failed the communicator.
 - A call never runs inside a half-finished update. It is refused there.
+
+So that the first holds up to the last line, whoever calls `Guard.run` returns its result directly.
 """
 
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from collectives.comm._base.errors import MismatchError, UsageError, is_from_call, refuse_reentry
+from collectives.comm._base.errors import (
+    DistributedError,
+    MismatchError,
+    UsageError,
+    is_from_call,
+    refuse_reentry,
+)
 
 from .control import Control
 
@@ -19,12 +27,13 @@ T = TypeVar("T")
 
 
 class Attempt:
-    """One call in progress. Its body sets `has_effect` before it does anything that cannot be undone."""
+    """One call in progress. Its body sets `has_effect` before it does anything that cannot be undone,
+    and `awaits_turn` while it is a collective behind background ones."""
 
-    __slots__ = ("has_effect", "thread")
+    __slots__ = ("awaits_turn", "has_effect", "thread")
 
     def __init__(self, has_effect: bool) -> None:
-        self.has_effect, self.thread = has_effect, threading.get_ident()
+        self.has_effect, self.thread, self.awaits_turn = has_effect, threading.get_ident(), False
 
 
 class Guard:
@@ -38,18 +47,24 @@ class Guard:
         self._control, self._progress = control, control.progress
         self._update_lock: Any = control.progress.lock  # the stubs of `RLock` lack `_is_owned`
         self.collective_lock: Any = threading.RLock()
-        self.attempts: set[Attempt] = set()
+        self.attempts: set[Attempt] = set()  # the calls in progress, on all threads
 
     @property
     def is_reentered(self) -> bool:
         """Whether this thread is in the middle of an update, or of a call on this communicator."""
+        return bool(self._update_lock._is_owned() or self._own_attempts())
+
+    def _own_attempts(self) -> list[Attempt]:
         me = threading.get_ident()
-        return self._update_lock._is_owned() or any(each.thread == me for each in self.attempts.copy())
+        return [each for each in self.attempts.copy() if each.thread == me]
+
+    def _is_in_collective(self) -> bool:
+        return self.collective_lock._is_owned() or any(each.awaits_turn for each in self._own_attempts())
 
     def run(self, call: str, is_collective: bool, body: Callable[..., T], *args: Any) -> T:
         """Return `body(attempt, *args)`. A collective has an effect from the start: the other ranks make
         the call whatever happens here, so leaving it out would put this rank out of step."""
-        if self._update_lock._is_owned() or (is_collective and self.collective_lock._is_owned()):
+        if self._update_lock._is_owned() or (is_collective and self.attempts and self._is_in_collective()):
             raise refuse_reentry(call)
         attempt = Attempt(is_collective)
         try:
@@ -74,9 +89,9 @@ class Guard:
         for lock in (self._update_lock, self.collective_lock)[: 1 + is_collective]:
             while lock._is_owned():
                 lock.release()
-        # These two errors leave the ranks in step, unless a handler's call raised them in the middle of ours.
-        foreseen = isinstance(error, UsageError | MismatchError) and is_from_call(error, id(attempt))
-        if attempt.has_effect and not foreseen:
+        is_own = isinstance(error, DistributedError) and is_from_call(error, id(attempt))  # not a handler's
+        leaves_ranks_in_step = is_own and isinstance(error, UsageError | MismatchError)
+        if attempt.has_effect and not leaves_ranks_in_step:
             self._control.fail(error)
         self.attempts.discard(attempt)
         if self._progress.deferred:

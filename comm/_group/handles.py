@@ -5,7 +5,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from collectives.comm._base import untaken
-from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, in_call
+from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, in_call, is_from_signal_handler
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -54,7 +54,7 @@ def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
         try:
             results.append(handle.wait())
         except Exception as error:
-            if not handle.done():  # it came from a signal handler
+            if is_from_signal_handler(error) or not handle.done():
                 raise
             errors.append(error)
             if isinstance(error, CollectiveTimeoutError):  # the rest would each wait as long again

@@ -13,6 +13,7 @@ from collectives.comm._base.errors import (
     DistributedError,
     UsageError,
     in_call,
+    is_from_call,
     name_ranks,
     named,
 )
@@ -33,7 +34,8 @@ _FIRST_SWEEP = 64  # open handles
 
 
 class MessageCalls:
-    """`messages` is None on a user's own communicator, which has only blocking calls.
+    """Guards and counts message calls, and keeps their open handles. `messages` is None on a user's own
+    communicator, which has only blocking calls.
 
     It has no lock. Any thread may call it, and each step on `_open` is one operation on a dict.
     """
@@ -57,8 +59,7 @@ class MessageCalls:
 
     def run(self, call: str, body: Callable[..., tuple[T, int]], *args: Any) -> T:
         """A blocking call. `body(attempt, entry, *args)` returns its result, and the bytes to count."""
-        result: T = self.guard.run(call, False, self._run, call, body, args)
-        return result
+        return self.guard.run(call, False, self._run, call, body, args)  # type: ignore[no-any-return]
 
     def _run(self, attempt: Attempt, call: str, body: Callable[..., tuple[T, int]], args: Any) -> T:
         entry = self.counters.begin(call)
@@ -72,8 +73,7 @@ class MessageCalls:
 
     def start(self, call: str, body: Callable[..., T], *args: Any) -> T:
         """A call that waits for nothing. `body(attempt, *args)` ends with `isend`, `irecv` or `peek`."""
-        result: T = self.guard.run(call, False, self._start, call, body, args)
-        return result
+        return self.guard.run(call, False, self._start, call, body, args)  # type: ignore[no-any-return]
 
     def _start(self, attempt: Attempt, call: str, body: Callable[..., T], args: Any) -> T:
         entry = self.counters.begin(call)
@@ -143,7 +143,8 @@ class MessageCalls:
 class MessageHandle(Handle[T]):
     """A request's handle. It is open until a thread settles it, and then keeps its result or error.
 
-    Waiting for it has no effect on the request, so an interrupted wait can be repeated.
+    Waiting for it has no effect on the request, so an interrupted wait can be repeated. It has no lock: two
+    threads that wait may both run `finish`, and the first outcome stands.
     """
 
     def __init__(
@@ -185,6 +186,8 @@ class MessageHandle(Handle[T]):
         try:
             messages.wait(request, self._timeout, enough)
         except DistributedError as error:
+            if not is_from_call(error, id(attempt)):  # a signal handler's call has raised it
+                raise
             messages.give_up(request, error)
             if self._finish and not messages.endpoint.closed:  # closing is the user's own way to give it up
                 self._calls.errors.add(error)
@@ -198,6 +201,8 @@ class MessageHandle(Handle[T]):
         try:
             self._result, nbytes = finish()
         except DistributedError as error:
+            if not is_from_call(error, id(attempt)):
+                raise
             self._calls.errors.add(error)
             return self._end(entry, error)
         self._end(entry, None, nbytes)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from collectives.comm._base.counters import Counters
-from collectives.comm._base.errors import UsageError, named, refuse_reentry
+from collectives.comm._base.errors import UsageError, is_from_signal_handler, named, refuse_reentry
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._runtime.waiting import poll_until
@@ -32,7 +32,7 @@ class WorkItem:
     """A collective whose arguments this rank has checked.
 
     `piggyback` reaches every rank with the fingerprint. Once all agree on `signature`, `run` gets every
-    rank's piggyback. It may raise UsageError or MismatchError only on a verdict that all reach from those.
+    rank's piggyback. It may raise UsageError or MismatchError only if every rank, judging from those, raises.
     """
 
     __slots__ = ("may_be_stale", "nbytes", "piggyback", "run", "signature", "timeout")
@@ -91,7 +91,9 @@ class WorkQueue:
     def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
         self._admit(call)
         if self._queued:
+            attempt.awaits_turn = True
             self.drain()
+            attempt.awaits_turn = False
         return self._execute(attempt, call, _prepared(call, prepare, args), None)
 
     def start(self, call: str, prepare: Prepare, *args: Any) -> Handle[Any]:
@@ -166,8 +168,8 @@ class WorkQueue:
         return self._control.all_gather(blob)
 
     def agree_on_fast_path(self, fingerprint: bytes, data: bytes) -> list[bytes] | None:
-        """The agreement round of a small all_reduce that the fast path has checked. None sends the
-        call to Python, and on every rank once anything has been gathered."""
+        """The agreement round of a small all_reduce that the fast path has checked. It returns None to send
+        the call to Python. After the gather, either all ranks return None or none does."""
         if self._queued or self.counters.recorder or len(data) > self.inline_bytes:
             return None
         return self.guard.run("all_reduce", True, self._gather_inline, FAST_PATH + fingerprint, data)
@@ -222,4 +224,6 @@ def _prepared(call: str, prepare: Prepare, args: Any) -> WorkItem | Exception:
     try:
         return prepare(*args)
     except Exception as error:
+        if is_from_signal_handler(error):  # it says nothing about the arguments
+            raise
         return named(call, error)

@@ -19,7 +19,7 @@ class Worker:
     """Its thread starts with the first work. While any is queued, `segment`'s fast path is held off.
 
     It hands work over under `lock`, the progress engine's, because the executor's own locks cannot be
-    re-entered by a signal handler.
+    re-entered by a signal handler. Work leaves `queued` when it ends, without the lock.
     """
 
     def __init__(self, lock: AbstractContextManager[Any], segment: "Segment | None") -> None:

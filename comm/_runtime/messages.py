@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.errors import PeerLostError, UsageError, in_call
+from collectives.comm._base.errors import PeerLostError, UsageError, in_call, is_from_signal_handler
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
 from .endpoint import Endpoint
@@ -33,7 +33,11 @@ class Messages:
                 try:
                     meanwhile()
                 except Exception as raised:  # the message is on its way, and is seen to its end first
-                    if self.endpoint.failure or isinstance(raised, TimeoutError):
+                    if (
+                        self.endpoint.failure
+                        or isinstance(raised, TimeoutError)
+                        or is_from_signal_handler(raised)
+                    ):
                         raise
                     error = raised
             if not request.ended:

@@ -12,6 +12,7 @@ from itertools import cycle, islice
 from math import inf
 
 from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.errors import is_from_signal_handler
 from collectives.comm._transport.interface import PACKET_TAG, PAYLOAD_TAGS, Transfer, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
@@ -38,6 +39,8 @@ class PointToPoint:
 
     Call everything with the progress engine's lock held. Any wait of the rank polls it, so an exception that
     is meant for another call can break off an update here. It then calls `fail`.
+
+    Once stopped, it still sends and hears control messages, and drops every other packet.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class PointToPoint:
             return request.ended
         receive = request if isinstance(request, Receive) else None
         if receive and not receive.message:
-            if receive.on_error or not self._take_unexpected(receive):
+            if receive.is_posted or not self._take_unexpected(receive):
                 self.collect(receive)
             if receive.ended or not receive.message:
                 return receive.ended
@@ -200,10 +203,8 @@ class PointToPoint:
             self.matcher.remove_receive(receive)
             if self._offer(receive, message):
                 return
-        fits = (
-            waiting and not waiting.on_error and (waiting.peer, waiting.tag) in patterns_of(message.envelope)
-        )
-        if not (waiting and fits and self._offer(waiting, message)):
+        fits = waiting and (waiting.peer, waiting.tag) in patterns_of(message.envelope)
+        if not (waiting and fits and not waiting.is_posted and self._offer(waiting, message)):
             self.matcher.add_message(message)
 
     def _take_unexpected(self, receive: Receive) -> bool:
@@ -219,6 +220,8 @@ class PointToPoint:
         try:
             into = receive.accept(message.envelope)
         except Exception as error:
+            if is_from_signal_handler(error):  # it is meant for the call that is polling
+                raise
             into, receive.error = None, error
             if receive.on_error:
                 receive.on_error(error)
@@ -227,9 +230,9 @@ class PointToPoint:
             return False
         receive.begun = True
         if message.payload_tag:
+            self._set_moving(receive)  # first, so that a failure in the next lines abandons it
             receive.message, receive.into, receive.memory = message, into, (message, into)
             self._payloads.claim(message, into, receive.transfers)
-            self._set_moving(receive)
         else:
             into.memory().data[:] = message.data  # type: ignore[assignment]
             receive.ended = True

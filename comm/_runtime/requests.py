@@ -10,7 +10,12 @@ from collectives.comm.protocol import Accept, Envelope
 
 class Message:
     """One whose packet has arrived. If it has a `payload_tag`, its data comes separately, and `data` is
-    None unless that is being buffered."""
+    None unless that is being buffered. These flags are set under the progress engine's lock, and stay set:
+
+    - `noticed`: one poll has left its payload at the sender, and the next will buffer it.
+    - `claimed`: a receive has taken it.
+    - `cancelled`: its sender has given up on it, or this endpoint has stopped receiving.
+    """
 
     __slots__ = ("buffering", "cancelled", "claimed", "data", "envelope", "noticed", "payload_tag")
 
@@ -65,8 +70,12 @@ class Receive(Request):
         self.accept = accept
         self.message: Message | None = None  # the one that it is receiving
         self.into: Buffer | None = None
-        #: Set if it is posted: it then takes its message on arrival, and reports here if it turns that down.
-        self.on_error: Callable[[BaseException], None] | None = None
+        self.on_error: Callable[[BaseException], None] | None = None  # where a posted one reports its `error`
+
+    @property
+    def is_posted(self) -> bool:
+        """Whether it takes its message on arrival. A blocking one looks for it whenever it is tested."""
+        return self.on_error is not None
 
     def __str__(self) -> str:
         source, tag = self.message.envelope[:2] if self.message else (self.peer, self.tag)

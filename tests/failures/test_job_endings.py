@@ -281,14 +281,20 @@ def test_ctrl_c_on_one_rank_ends_the_job(ran):
                 with faults.raises(KeyboardInterrupt):
                     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
                     getattr(cc, name)(new, *arguments)
-                with faults.raises(cc.DistributedError, "interrupted by KeyboardInterrupt"):
-                    cc.barrier(new)
+                if name == "recv":  # no message had begun, so the call has had no effect
+                    cc.send(new, np.ones(1), 0, tag=1)
+                else:
+                    with faults.raises(cc.DistributedError, "interrupted by KeyboardInterrupt"):
+                        cc.barrier(new)
                 open(name, "w").close()
             else:
                 while not os.path.exists(name):
                     time.sleep(0.01)
-                with faults.raises(cc.PeerLostError, "rank 1 gave up after KeyboardInterrupt"):
-                    cc.recv(new, 1, tag=1)
+                if name == "recv":
+                    assert cc.recv(new, 1, tag=1) == 1
+                else:
+                    with faults.raises(cc.PeerLostError, "rank 1 gave up after KeyboardInterrupt"):
+                        cc.recv(new, 1, tag=1)
                 say(name)
     """,
     2,
