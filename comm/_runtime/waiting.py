@@ -82,6 +82,7 @@ class Wait:
         self._now = self._since = self._polled = self._slept = 0.0
         self._asked: float | None = None  # when the status probe went out
         self._lost_at: float | None = None
+        self._moved_at: float | None = None  # when a collective's data last moved
         self._packets, self._packet_at = endpoint.progress.packets, -inf
         self._busy = self._warned = False
         self._polls_left = _CLOSE_POLLS
@@ -91,6 +92,7 @@ class Wait:
         self._since = self._clock.read()
         self._asked = self._lost_at = None
         if self._peers is None:
+            self._moved_at = self._since
             self._endpoint.moved_at = self._endpoint.progress.clock()
 
     def until(self, done: Callable[[], object]) -> None:
@@ -121,6 +123,8 @@ class Wait:
         if self._busy or now - self._polled >= _PROGRESS_EVERY:
             self._polled = now
             progress.activity = self._what
+            if self._moved_at is not None:  # status replies must leave out the time that we were stopped for
+                self._endpoint.moved_at = progress.clock() - (now - self._moved_at)
             moving = progress.poll()
             if progress.packets != self._packets:  # their sender may be waiting for room to send more
                 self._packets, self._packet_at = progress.packets, now
@@ -224,7 +228,8 @@ class Wait:
             }
             inside = {rank for rank, reply in endpoint.replies.items() if reply.in_collective}
         behind = [rank for rank in endpoint.peers if reached.get(rank, -1) <= steps]
-        return [rank for rank in behind if rank not in inside] or behind or endpoint.peers
+        in_earlier_step = [rank for rank in behind if reached.get(rank, -1) < steps]
+        return [rank for rank in behind if rank not in inside] or in_earlier_step or behind or endpoint.peers
 
     def _whereabouts(self, missing: Sequence[int]) -> str:
         replies = self._endpoint.replies
