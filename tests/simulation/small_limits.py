@@ -1,0 +1,18 @@
+"""Shrinks the runtime's constants, so that short programs reach them."""
+
+from collectives.comm._runtime import control_plane, payloads, point_to_point
+from collectives.comm._transport import interface
+
+EAGER = 64  # bytes
+PIECE = 2048  # the longest close notice must fit in one
+
+
+def shrink(monkeypatch, payload_tags=None, buffer_limit=None):
+    monkeypatch.setattr(point_to_point, "_EAGER_BYTES", EAGER)
+    monkeypatch.setattr(interface.post_pieces, "__defaults__", (PIECE,))
+    monkeypatch.setattr(control_plane, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(control_plane, "_INBOX_BYTES", PIECE)
+    if payload_tags:
+        monkeypatch.setattr(point_to_point, "PAYLOAD_TAGS", interface.PAYLOAD_TAGS[:payload_tags])
+    if buffer_limit:
+        monkeypatch.setattr(payloads, "BUFFER_LIMIT", buffer_limit)
