@@ -47,6 +47,7 @@ def test_a_message_that_keeps_moving_outlasts_many_deadlines(seed):
 def test_a_step_goes_on_while_any_of_its_transfers_moves(seed):
     """The first transfer that the root waits for is the last to start."""
     job = slow_job(3, seed)
+    job.network.eager_share = 1  # so the sender has gone, and no status reply tells of the moving data
 
     def root(process):
         parts = [(1, blank(4)), (2, blank(LONG))]
