@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 import numpy as np
 
 from collectives.comm._base.pool import Bytes
-from collectives.comm._transport.interface import CONTROL_TAG, DATA_TAG, PIECE_BYTES, Transfer, post_pieces
+from collectives.comm._transport.interface import AGREEMENT_TAG, DATA_TAG, PIECE_BYTES, Transfer, post_pieces
 from collectives.comm.protocol import Meanwhile, Timeout, Transfers
 
 from .endpoint import Endpoint
-from .point_to_point import TRANSFER
-from .waiting import ARRIVAL, Wait, spin
+from .point_to_point import AWAKE_FOR_TRANSFER
+from .waiting import AWAKE_FOR_ARRIVAL, Wait, spin
 
 if TYPE_CHECKING:
     from collectives.comm._core import Segment
@@ -118,7 +118,7 @@ class ControlPlane:
         """Send and receive bytes of any length. A long message is announced by its length."""
         inbox, fits = self._inbox, len(outgoing) < _INBOX_BYTES
         first = b"\0" + outgoing if fits else b"\1" + len(outgoing).to_bytes(8, "little")
-        self._move([(dest, first)], [(source, inbox)], CONTROL_TAG, ARRIVAL)
+        self._move([(dest, first)], [(source, inbox)], AGREEMENT_TAG, AWAKE_FOR_ARRIVAL)
         if fits and not inbox[0]:
             return inbox[1:]
         incoming = np.empty(int.from_bytes(inbox[1:9], "little"), np.uint8).data if inbox[0] else None
@@ -126,14 +126,14 @@ class ControlPlane:
             [] if fits else [(dest, memoryview(outgoing))],
             [(source, incoming)] if incoming else [],
         )
-        self._move(sends, recvs, CONTROL_TAG, TRANSFER)
+        self._move(sends, recvs, AGREEMENT_TAG, AWAKE_FOR_TRANSFER)
         return incoming or inbox[1:]
 
     def transfer(self, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
         """Within a step: start all transfers of host buffers, call `meanwhile`, then wait."""
         outgoing = [(peer, buffer.memory()) for peer, buffer in sends if buffer.count]
         incoming = [(peer, buffer.memory()) for peer, buffer in recvs if buffer.count]
-        self._move(outgoing, incoming, DATA_TAG, TRANSFER, meanwhile)
+        self._move(outgoing, incoming, DATA_TAG, AWAKE_FOR_TRANSFER, meanwhile)
 
     def _move(
         self, sends: _Parts, recvs: _Parts, tag: int, awake: float, meanwhile: Meanwhile = None
@@ -159,7 +159,7 @@ class ControlPlane:
         name = call or self.call
         return f"{name} (collective #{number})" if name else "a collective"
 
-    def wait(self, awake: float = ARRIVAL, call: str | None = None) -> Wait:
+    def wait(self, awake: float = AWAKE_FOR_ARRIVAL, call: str | None = None) -> Wait:
         timeout = self.endpoint.timeout if self.timeout is ... else self.timeout
         return Wait(self.endpoint, self.describe(call), timeout, awake=awake)
 

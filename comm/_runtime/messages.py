@@ -7,7 +7,7 @@ from collectives.comm._base.errors import PeerLostError, UsageError, in_call, is
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
 from .endpoint import Endpoint
-from .point_to_point import TRANSFER
+from .point_to_point import AWAKE_FOR_TRANSFER
 from .requests import Receive, Request, Send
 from .waiting import Wait
 
@@ -170,7 +170,7 @@ class Messages:
                 what, UsageError("this rank has sent itself no such message, so none can ever come")
             )
         wait = (
-            Wait(endpoint, what, endpoint.timeout, peers, TRANSFER, sent)
+            Wait(endpoint, what, endpoint.timeout, peers, AWAKE_FOR_TRANSFER, sent)
             if begun
             else Wait(endpoint, what, timeout, peers)
         )

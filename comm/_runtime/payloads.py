@@ -2,13 +2,18 @@
 
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.pool import POOL
-from collectives.comm._transport.interface import Transfer, Transport, post_pieces
+from collectives.comm._transport.interface import PAYLOAD_TAGS, Transfer, Transport, post_pieces
 
 from .progress import ProgressEngine
 from .requests import Message
 
 #: A waiting rank takes in another payload while it holds less than this.
 BUFFER_LIMIT = 1 << 30
+
+
+def payload_tag(number: int) -> int:
+    """Transport tags come round again. A sender's payload numbers do not, so a cancellation uses those."""
+    return PAYLOAD_TAGS[number % len(PAYLOAD_TAGS)]
 
 
 class Payloads:
@@ -21,7 +26,8 @@ class Payloads:
 
     def __init__(self, transport: Transport, progress: ProgressEngine) -> None:
         self._transport, self._progress = transport, progress
-        self._by_tag: dict[tuple[int, int], Message] = {}  # by source and payload tag
+        self._by_tag: dict[tuple[int, int], Message] = {}  # the newest of each source and payload tag
+        self._by_number: dict[tuple[int, int], Message] = {}  # all of them, by source and number
         self._at_sender: dict[Message, None] = {}  # those that may be buffered, oldest first
         self._arriving: dict[Message, None] = {}
         self._buffered: set[Message] = set()  # the arriving ones too
@@ -31,23 +37,27 @@ class Payloads:
         return bool(self._at_sender or self._arriving)
 
     def announce(self, message: Message) -> None:
-        """Payload tags come round again. The transport keeps the order of one tag's data, so an older
-        payload with the same tag must be asked for first."""
-        key = message.envelope.source, message.payload_tag
+        """The transport keeps the order of one tag's data, so an older payload with the same tag must be
+        asked for first."""
+        key = message.envelope.source, payload_tag(message.payload_number)
         if (older := self._by_tag.get(key)) and older.data is None and not older.claimed:
             self._buffer(older)
-        self._by_tag[key] = message
+        self._by_tag[key] = self._by_number[message.envelope.source, message.payload_number] = message
         self._at_sender[message] = None
 
-    def find(self, source: int, payload_tag: int) -> Message | None:
-        return self._by_tag.get((source, payload_tag))
+    def find(self, source: int, number: int) -> Message | None:
+        return self._by_number.get((source, number))
 
     def claim(self, message: Message, into: Buffer, transfers: list[Transfer]) -> None:
         """Add the transfers that bring the payload: to `message.data` if that is set, or else to `into`."""
         message.claimed = True
         if message.data is None:
             post_pieces(
-                transfers, self._transport.irecv, into.memory(), message.envelope.source, message.payload_tag
+                transfers,
+                self._transport.irecv,
+                into.memory(),
+                message.envelope.source,
+                payload_tag(message.payload_number),
             )
         else:
             transfers += message.buffering
@@ -56,12 +66,13 @@ class Payloads:
     def release(self, message: Message) -> None:
         """The message has been received or cancelled."""
         self._unlist(message)
-        key = message.envelope.source, message.payload_tag
+        self._by_number.pop((message.envelope.source, message.payload_number), None)
+        key = message.envelope.source, payload_tag(message.payload_number)
         if self._by_tag.get(key) is message:
             del self._by_tag[key]
 
     def unclaimed(self) -> list[Message]:
-        return [message for message in {*self._by_tag.values(), *self._buffered} if not message.claimed]
+        return [message for message in self._by_number.values() if not message.claimed]
 
     def poll(self) -> bool:
         """Buffer the payloads that nobody has asked for. True while one is arriving."""
@@ -87,7 +98,9 @@ class Payloads:
         self._buffered.add(message)
         self._progress.buffered_bytes += nbytes
         self._arriving[message] = None
-        post_pieces(message.buffering, self._transport.irecv, space, source, message.payload_tag)
+        post_pieces(
+            message.buffering, self._transport.irecv, space, source, payload_tag(message.payload_number)
+        )
 
     def _unlist(self, message: Message) -> None:
         self._at_sender.pop(message, None)

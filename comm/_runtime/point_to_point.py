@@ -8,20 +8,20 @@ arrives after its messages.
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
+from itertools import count, islice
 from math import inf
 
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.errors import is_from_signal_handler
-from collectives.comm._transport.interface import PACKET_TAG, PAYLOAD_TAGS, Transfer, Transport, post_pieces
+from collectives.comm._transport.interface import PACKET_TAG, Transfer, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
 from .matching import Matcher, patterns_of
-from .payloads import Payloads
+from .payloads import Payloads, payload_tag
 from .progress import ProgressEngine
 from .requests import Message, Receive, Request, Send
 
-_FRONT = struct.Struct("<IiiIIQ")  # kind, source, tag, header length, payload tag or 0, data length
+_FRONT = struct.Struct("<IiiIQQ")  # kind, source, tag, header length, payload number or 0, data length
 _NO_PACKET, _MESSAGE, _CONTROL, _CANCELLATION = range(4)  # the kinds
 _EAGER_BYTES = 3 << 10  # with its header, a packet is then short enough for any MPI to send at once
 _PACKET_BYTES = 1 << 16
@@ -31,7 +31,7 @@ _TESTS_PER_POLL = 64
 _AWAY_SECONDS, _PROBES, _PROBES_WHEN_AWAY = 0.05, 2, 32
 
 #: How long to stay awake for a transfer that has stopped moving. MPI moves data only while it is called.
-TRANSFER = 0.1
+AWAKE_FOR_TRANSFER = 0.1
 
 
 class PointToPoint:
@@ -53,7 +53,7 @@ class PointToPoint:
         self._transport, self._progress, self._on_control, self._fail = transport, progress, on_control, fail
         self.matcher = Matcher()
         self._payloads = Payloads(transport, progress)
-        self._payload_tags = cycle(PAYLOAD_TAGS)
+        self._payload_numbers = count(1)
         self._packet = memoryview(bytearray(_PACKET_BYTES))  # its kind is cleared once it is dealt with
         self._moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
         self._detached: list[tuple[list[Transfer], object]] = []
@@ -74,16 +74,18 @@ class PointToPoint:
             send.ended = True
             return
         if nbytes > _EAGER_BYTES:
-            send.payload_tag = next(self._payload_tags)
+            send.payload_number = next(self._payload_numbers)
         packet = (
-            _FRONT.pack(_MESSAGE, transport.rank, send.tag, len(header), send.payload_tag, nbytes) + header
+            _FRONT.pack(_MESSAGE, transport.rank, send.tag, len(header), send.payload_number, nbytes) + header
         )
-        if not send.payload_tag:
+        if not send.payload_number:
             packet += data.owner.tobytes()
         send.memory = packet, data
         post_pieces(send.transfers, transport.isend, packet, dest, PACKET_TAG)
-        if send.payload_tag:
-            post_pieces(send.transfers, transport.isend, data.memory(), dest, send.payload_tag)
+        if send.payload_number:
+            post_pieces(
+                send.transfers, transport.isend, data.memory(), dest, payload_tag(send.payload_number)
+            )
         if not self.test(send):
             self._set_moving(send)
 
@@ -121,8 +123,8 @@ class PointToPoint:
         if isinstance(request, Receive):
             self.matcher.remove_receive(request)
             self.cancel_transfers(request.transfers)
-        elif isinstance(request, Send) and request.payload_tag and not self._stopped:
-            self._send_packet(_CANCELLATION, request.peer, b"", request.payload_tag)
+        elif isinstance(request, Send) and request.payload_number and not self._stopped:
+            self._send_packet(_CANCELLATION, request.peer, b"", request.payload_number)
         self.detach(request.transfers, request.memory)
         self._moving.pop(request, None)
         request.abandoned, request.memory = True, None
@@ -146,8 +148,8 @@ class PointToPoint:
     def send_control(self, dest: int, message: bytes) -> None:
         self._send_packet(_CONTROL, dest, message)
 
-    def _send_packet(self, kind: int, dest: int, header: bytes, payload_tag: int = 0) -> None:
-        packet = _FRONT.pack(kind, self._transport.rank, 0, len(header), payload_tag, 0) + header
+    def _send_packet(self, kind: int, dest: int, header: bytes, payload_number: int = 0) -> None:
+        packet = _FRONT.pack(kind, self._transport.rank, 0, len(header), payload_number, 0) + header
         self.detach(transfers := list[Transfer](), packet)
         post_pieces(transfers, self._transport.isend, packet, dest, PACKET_TAG)
 
@@ -172,19 +174,19 @@ class PointToPoint:
             self.collect()
 
     def _take_in(self, packet: memoryview, waiting: Receive | None) -> None:
-        kind, source, tag, header_bytes, payload_tag, nbytes = _FRONT.unpack_from(packet)
+        kind, source, tag, header_bytes, payload_number, nbytes = _FRONT.unpack_from(packet)
         end = _FRONT.size + header_bytes
         header = packet[_FRONT.size : end].tobytes()
         self._progress.packets += 1
         if kind == _CONTROL:
             self._on_control(source, header)
         elif kind == _CANCELLATION:
-            if cancelled := self._payloads.find(source, payload_tag):
+            if cancelled := self._payloads.find(source, payload_number):
                 self._drop(cancelled)
         elif not self._stopped:
-            data = None if payload_tag else packet[end : end + nbytes].tobytes()
-            message = Message(Envelope(source, tag, header, nbytes), payload_tag, data)
-            if payload_tag:
+            data = None if payload_number else packet[end : end + nbytes].tobytes()
+            message = Message(Envelope(source, tag, header, nbytes), payload_number, data)
+            if payload_number:
                 self._payloads.announce(message)
             self._deliver(message, waiting)
 
@@ -229,7 +231,7 @@ class PointToPoint:
             receive.ended = True
             return False
         receive.begun = True
-        if message.payload_tag:
+        if message.payload_number:
             self._set_moving(receive)  # first, so that a failure in the next lines abandons it
             receive.message, receive.into, receive.memory = message, into, (message, into)
             self._payloads.claim(message, into, receive.transfers)
@@ -244,6 +246,7 @@ class PointToPoint:
         message, into = receive.message, receive.into
         assert message and into
         if message.cancelled or receive.abandoned:
+            self._moving.pop(receive, None)  # it will never end, and an exit must not wait for it
             return False
         if message.data is not None:
             into.memory().data[:] = message.data  # type: ignore[assignment]
@@ -267,7 +270,9 @@ class PointToPoint:
         except BaseException as error:
             self._fail(error)
             raise
-        return arriving or (bool(self._moving) and self._progress.clock() - self._moved_at < TRANSFER)
+        return arriving or (
+            bool(self._moving) and self._progress.clock() - self._moved_at < AWAKE_FOR_TRANSFER
+        )
 
     def cancel_transfers(self, receiving: Sequence[Transfer]) -> None:
         for transfer in receiving:

@@ -9,7 +9,7 @@ from collectives.comm.protocol import Accept, Envelope
 
 
 class Message:
-    """One whose packet has arrived. If it has a `payload_tag`, its data comes separately, and `data` is
+    """One whose packet has arrived. If it has a `payload_number`, its data comes separately, and `data` is
     None unless that is being buffered. These flags are set under the progress engine's lock, and stay set:
 
     - `noticed`: one poll has left its payload at the sender, and the next will buffer it.
@@ -17,10 +17,10 @@ class Message:
     - `cancelled`: its sender has given up on it, or this endpoint has stopped receiving.
     """
 
-    __slots__ = ("buffering", "cancelled", "claimed", "data", "envelope", "noticed", "payload_tag")
+    __slots__ = ("buffering", "cancelled", "claimed", "data", "envelope", "noticed", "payload_number")
 
-    def __init__(self, envelope: Envelope, payload_tag: int, data: Bytes | bytes | None) -> None:
-        self.envelope, self.payload_tag, self.data = envelope, payload_tag, data
+    def __init__(self, envelope: Envelope, payload_number: int, data: Bytes | bytes | None) -> None:
+        self.envelope, self.payload_number, self.data = envelope, payload_number, data
         self.buffering: list[Transfer] = []
         self.noticed = self.claimed = self.cancelled = False
 
@@ -47,13 +47,13 @@ class Request:
 
 
 class Send(Request):
-    __slots__ = ("payload_tag",)
+    __slots__ = ("payload_number",)
     peer: int
     tag: int
 
     def __init__(self, dest: int, tag: int) -> None:
         Request.__init__(self, dest, tag)
-        self.payload_tag = 0
+        self.payload_number = 0
 
     def __str__(self) -> str:
         return f"send to rank {self.peer} (tag {self.tag})"

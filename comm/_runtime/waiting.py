@@ -26,7 +26,7 @@ from .progress import ProgressEngine
 WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
 
 #: How long to stay awake for a rank to arrive, or after any packet. A transfer gets much longer.
-ARRIVAL = 1e-3
+AWAKE_FOR_ARRIVAL = 1e-3
 
 _LONGEST_SLEEP = 2e-3
 _SLEEP_PER_ENDPOINT = 2e-4
@@ -56,7 +56,11 @@ def poll_until(
         waited, busy = clock.read(seconds), progress.poll()
         if watch:
             watch(waited)
-        seconds = 0 if busy or waited < ARRIVAL else leisure * sleep_after(waited, len(progress.endpoints))
+        seconds = (
+            0
+            if busy or waited < AWAKE_FOR_ARRIVAL
+            else leisure * sleep_after(waited, len(progress.endpoints))
+        )
         time.sleep(seconds)
 
 
@@ -73,7 +77,7 @@ class Wait:
         what: str,
         timeout: float | None,
         peers: Sequence[int] | None = None,
-        awake: float = ARRIVAL,
+        awake: float = AWAKE_FOR_ARRIVAL,
         sent: bool = False,
     ) -> None:
         self._endpoint, self._what, self._timeout = endpoint, what, timeout
@@ -128,7 +132,7 @@ class Wait:
             moving = progress.poll()
             if progress.packets != self._packets:  # their sender may be waiting for room to send more
                 self._packets, self._packet_at = progress.packets, now
-            self._busy = moving or now - self._packet_at < ARRIVAL
+            self._busy = moving or now - self._packet_at < AWAKE_FOR_ARRIVAL
             self._endpoint.check(self._what)
             self._look_for_losses(now)
             self._watch_clock(now)

@@ -1,6 +1,9 @@
 """The transport under a communicator: non-blocking byte messages, in order for each peer and tag.
 
 Everything else (messages, deadlines, agreement, algorithms) is written once, above this.
+
+One rule spans tags: data never arrives before a packet that its sender sent before that data was read from
+memory. A receiver relies on it to hear of a cancelled payload before it uses the data.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +13,7 @@ from typing import Any, Protocol
 from collectives.comm._base.pool import Bytes
 
 PACKET_TAG = 0  # envelopes and control messages
-CONTROL_TAG = 1  # the agreement round
+AGREEMENT_TAG = 1  # the agreement round
 DATA_TAG = 2  # `exchange`
 SUBGROUP_TAG = 3  # making a transport among some of the ranks
 READY_TAG = 4  # a receiver's answer to a GPU message

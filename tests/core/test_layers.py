@@ -99,7 +99,7 @@ def private_names(modules):
 
 def test_collectives_touches_no_private_attribute_of_comm():
     in_comm = [module for module in sources()[0] if 0 <= height(module) <= len(COMM_LAYERS)]
-    theirs = private_names(in_comm) - private_names(above_comm())
+    theirs = private_names(in_comm) - private_names(sources()[0].keys() - in_comm)
     assert {"_group", "_control", "_engines"} <= theirs
     uses = private_attributes(above_comm(), ast.Load | ast.Store)
     assert [(module, name) for module, owner, name in uses if owner != "self" and name in theirs] == []

@@ -13,6 +13,6 @@ def shrink(monkeypatch, payload_tags=None, buffer_limit=None):
     monkeypatch.setattr(control_plane, "PIECE_BYTES", PIECE)
     monkeypatch.setattr(control_plane, "_INBOX_BYTES", PIECE)
     if payload_tags:
-        monkeypatch.setattr(point_to_point, "PAYLOAD_TAGS", interface.PAYLOAD_TAGS[:payload_tags])
+        monkeypatch.setattr(payloads, "PAYLOAD_TAGS", interface.PAYLOAD_TAGS[:payload_tags])
     if buffer_limit:
         monkeypatch.setattr(payloads, "BUFFER_LIMIT", buffer_limit)
