@@ -20,13 +20,16 @@ def _allocate_scratch(nbytes: int) -> Bytes:
 class _Lease:
     """The base of every view of a block. The block goes back when the last view does."""
 
+    _return: "tuple[Pool, str, Bytes] | None" = None  # stays so if the constructor is interrupted
+
     def __init__(self, pool: "Pool", kind: str, block: Bytes) -> None:
         self._return = pool, kind, block
         self.__array_interface__ = block.__array_interface__
 
     def __del__(self) -> None:
-        pool, kind, block = self._return
-        pool.give_back(kind, block)
+        if self._return:
+            pool, kind, block = self._return
+            pool.give_back(kind, block)
 
 
 class Pool:

@@ -134,8 +134,7 @@ class Messages:
 
     def peers_of(self, request: Request) -> list[int]:
         """The other ranks that could end it."""
-        message = request.message if isinstance(request, Receive) else None
-        peer = message.envelope.source if message else request.peer
+        peer = request.peer
         return self.endpoint.peers if peer is None else [peer] * (peer != self.endpoint.transport.rank)
 
     def wait(
@@ -158,10 +157,12 @@ class Messages:
     ) -> None:
         def stage() -> tuple[bool, bool, int]:
             message = request.message if isinstance(request, Receive) else None
-            return request.begun, message is not None and not message.cancelled, len(request.transfers)
+            # Its own transfers may be queued behind those of other messages.
+            moved = sum(self._point_to_point.transfers_ended[peer] for peer in peers) if request.begun else 0
+            return request.begun, message is not None and not message.cancelled, moved
 
-        endpoint, peers, what, before = self.endpoint, self.peers_of(request), str(request), stage()
-        begun, sent, _ = before
+        endpoint, peers, what = self.endpoint, self.peers_of(request), str(request)
+        begun, sent, _ = before = stage()
         if not peers:
             endpoint.check(what)
             if self.test(request):  # another thread has just sent it

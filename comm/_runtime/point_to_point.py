@@ -58,6 +58,7 @@ class PointToPoint:
         self._moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
         self._detached: list[tuple[list[Transfer], object]] = []
         self._stopped = False
+        self.transfers_ended = [0] * transport.size  # by peer, so that a wait can see the link move
         self._moved_at = self._caught_up_at = -inf
 
     @property
@@ -108,6 +109,7 @@ class PointToPoint:
         transfers = request.transfers
         while transfers and transfers[0].Test():
             del transfers[0]
+            self.transfers_ended[request.peer] += 1  # type: ignore[index]
             self._moved_at = self._progress.clock()
         if transfers or (receive and not self._land_payload(receive)):
             return False
@@ -230,7 +232,7 @@ class PointToPoint:
         if into is None:
             receive.ended = True
             return False
-        receive.begun = True
+        receive.begun, receive.peer, receive.tag = True, message.envelope.source, message.envelope.tag
         if message.payload_number:
             self._set_moving(receive)  # first, so that a failure in the next lines abandons it
             receive.message, receive.into, receive.memory = message, into, (message, into)

@@ -39,7 +39,7 @@ class Request:
     __slots__ = ("abandoned", "begun", "ended", "error", "memory", "peer", "tag", "transfers")
 
     def __init__(self, peer: int | None, tag: int | None) -> None:
-        self.peer, self.tag = peer, tag  # None matches any
+        self.peer, self.tag = peer, tag  # None matches any, until a receive has begun
         self.begun = self.ended = self.abandoned = False
         self.error: BaseException | None = None
         self.transfers: list[Transfer] = []
@@ -78,6 +78,6 @@ class Receive(Request):
         return self.on_error is not None
 
     def __str__(self) -> str:
-        source, tag = self.message.envelope[:2] if self.message else (self.peer, self.tag)
+        source, tag = self.peer, self.tag
         sender = "any rank" if source is None else f"rank {source}"
         return f"recv from {sender} ({'any tag' if tag is None else f'tag {tag}'})"

@@ -67,8 +67,9 @@ def poll_until(
 class Wait:
     """One thread's wait for other ranks, once it has outlasted its first spins. It holds no lock.
 
-    `peers` is None in a collective; otherwise the wait can end as long as one of them is there. With `sent`,
-    the peer has done its part unless it failed. It stays `awake` that many seconds after any progress.
+    `peers` is None in a collective; otherwise the wait can end as long as one of them is there. `sent` says
+    that the peer has sent its message, so that only its failure ends the wait, and not its closing. The wait
+    stays `awake` that many seconds after any progress.
     """
 
     def __init__(

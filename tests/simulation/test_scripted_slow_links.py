@@ -44,6 +44,18 @@ def test_a_message_that_keeps_moving_outlasts_many_deadlines(seed):
     assert job.clock.now > 5 * DEADLINE
 
 
+def test_a_message_waits_behind_another_that_keeps_moving(seed):
+    def sender(process):
+        first, _ = process.comm.isend(7, LONG, 1)
+        process.comm.send(8, PIECE, 1)
+        return first.ended
+
+    def receiver(process):
+        return [process.comm.recv(0), process.comm.recv(0)]
+
+    assert slow_job(2, seed).run(sender, receiver) == [True, [7, 8]]
+
+
 def test_a_step_goes_on_while_any_of_its_transfers_moves(seed):
     """The first transfer that the root waits for is the last to start."""
     job = slow_job(3, seed)
