@@ -179,7 +179,7 @@ def test_binding(run, ranks, cores, shares):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         comm = cc.init(bind=True)
         threads = {cpu for tid in os.listdir("/proc/self/task") for cpu in os.sched_getaffinity(int(tid))}
-        known = [[sorted(member.cores) for member in each._rank_infos] for each in (comm, comm.host)]
+        known = [[sorted(info.cores) for info in each._group.ranks.infos] for each in (comm, comm.host)]
         share = comm._group.ranks.core_share
         report(threads=sorted(threads), known=known, share=share, calls=comm.stats()["calls"])
         """,

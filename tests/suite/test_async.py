@@ -107,3 +107,11 @@ def test_a_conjugate_view_is_read_when_its_turn_comes(comm):
     cc.all_reduce(comm, x.imag, async_op=True)
     cc.all_reduce(comm, x)
     assert x.tolist() == [comm.size**2 * complex(a, comm.size * b) for a, b in [(1, -2), (3, 4)]]
+
+
+def test_the_barrier_method_takes_its_turn_too(comm):
+    comm._group.queue.submit(time.sleep, 0.01)
+    handle = cc.all_reduce(comm, counting(comm.rank, 5).copy(), async_op=True)
+    comm.barrier()
+    assert handle.done()
+    assert_same(handle.wait(), reduced([counting(rank, 5) for rank in range(comm.size)], "sum"))

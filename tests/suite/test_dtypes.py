@@ -54,3 +54,11 @@ def test_every_dtype_moves_bit_for_bit(comm, lib, dtype):
     same_bits(cc.scatter(comm, None if rank else mine), np.array_split(inputs[0], size)[rank])
     same_bits(cc.send_recv(comm, mine, (rank + 1) % size, (rank - 1) % size), inputs[rank - 1])
     same_bits(cc.broadcast(comm, mine, size - 1), inputs[-1])
+
+
+def test_equal_dtypes_that_numpy_numbers_differently(comm):
+    """`long` and `longlong` compare equal, so one must not hide the other in a cache."""
+    for dtype in (np.int64, np.longlong, np.uint64, np.ulonglong):
+        x = np.arange(20_000, dtype=dtype) + comm.rank
+        want = comm.size * np.arange(20_000, dtype=dtype) + sum(range(comm.size))
+        assert_same(cc.all_reduce(comm, x), want)

@@ -1,0 +1,57 @@
+"""A handler runs before each line in turn of a call, on ranks that are threads."""
+
+import signal
+from collections import Counter
+from functools import partial
+
+import handlers
+import programs
+import pytest
+from intruders import EachLine
+from programs import LONG, SHORT
+from rounds import play
+
+import collectives as cc
+from collectives.comm._runtime import waiting
+
+QUICK = {
+    (programs.send, LONG),
+    (programs.recv, SHORT),
+    (programs.collective, SHORT),
+    (programs.background_collective, SHORT),
+}
+
+
+def cases():
+    for program in programs.PROGRAMS:
+        for handler in handlers.HANDLERS:
+            for length in (SHORT, LONG):
+                is_main = handler in (handlers.Raises, handlers.CallsBackIn)
+                if is_main and (program, length) in QUICK:
+                    yield pytest.param(program, length, handler)
+                elif is_main or length == LONG:
+                    yield pytest.param(program, length, handler, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def _quick_losses(monkeypatch):
+    """Nothing is in flight between threads, so a close notice needs no time of grace."""
+    monkeypatch.setattr(waiting, "_CLOSE_GRACE", 0)
+    monkeypatch.setattr(waiting, "_CLOSE_POLLS", 0)
+
+
+@pytest.fixture
+def _as_signal_handlers():
+    usual = signal.signal(signal.SIGUSR1, handlers.Handler.__call__)
+    yield
+    signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.usefixtures("_quick_losses", "_as_signal_handlers")
+@pytest.mark.parametrize(("program", "length", "handler"), list(cases()))
+def test_a_call_has_no_effect_or_ends_the_communicator(program, length, handler):
+    intruder, endings = EachLine(), Counter()
+    while intruder.wants_more:  # failed communicators stay until their job ends, so jobs are kept short
+        job = partial(play, intruder=intruder, kind=handler, program=program, length=length, rounds=30)
+        endings += cc.testing.run(2, job, timeout=10)[0]
+    assert endings.total() > 100 and endings.keys() == handler.endings
