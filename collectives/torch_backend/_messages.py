@@ -1,6 +1,6 @@
 """isend and irecv: the communicator's message handles, as torch's `Work`."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from collectives._operations import messages
 from collectives.comm._api.base import UsageError, in_call
-from collectives.comm._api.group import Backend, MessageHandle, group_of
+from collectives.comm._api.group import Backend, MessageHandle, Worker, group_of
 
 from ._work import Background, Finished, profiled, seconds_of
 
@@ -63,12 +63,8 @@ class Message(Finished):
 
     def get_future(self) -> torch.futures.Future[Any]:
         """The future's callbacks may make calls of their own, so they need a thread that is in no other."""
-        if (self.handle.done() and not self.handle.error) or not group_of(
-            self._comm
-        ).engines.transport.thread_safe:
+        allows_threads = group_of(self._comm).engines.transport.thread_safe
+        if (self.handle.done() and not self.handle.error) or not allows_threads:
             self.wait()
             return super().get_future()
-        thread = ThreadPoolExecutor(1, "collectives-message")
-        future = Background(self._tensors, thread.submit, self.wait).get_future()
-        thread.shutdown(wait=False)
-        return future
+        return Background(self._tensors, Worker(threading.RLock()).submit, self.wait).get_future()

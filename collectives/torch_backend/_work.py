@@ -1,7 +1,6 @@
 """The handles that torch gets back: for a call that has ended, and for one that runs on another thread."""
 
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._profiler import _RecordFunctionFast
 
-from collectives.comm._api.base import CollectiveTimeoutError, untaken
+from collectives.comm._api.base import CollectiveTimeoutError, Future, untaken, wait_for_any
 from collectives.comm._api.group import Handle, call_site
 
 
@@ -71,7 +70,7 @@ class Background(Finished):
     def __init__(
         self,
         tensors: list[torch.Tensor],
-        submit: Callable[[Callable[[], None]], futures.Future[None]],
+        submit: Callable[[Callable[[], None]], Future[None]],
         body: Callable[[], object],
     ) -> None:
         super().__init__(tensors)
@@ -94,7 +93,7 @@ class Background(Finished):
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = seconds_of(timeout)
         with profiled("wait", self._tensors):
-            if seconds and not futures.wait([self._running], seconds).done:
+            if seconds and not wait_for_any([self._running], seconds):
                 raise CollectiveTimeoutError(
                     f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
                 )

@@ -37,6 +37,7 @@ from collectives.comm._base.errors import (
     named,
 )
 from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._base.gather import all_gather_values
 from collectives.comm._base.last_words import announce
 from collectives.comm._base.pool import Bytes, empty_pool

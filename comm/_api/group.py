@@ -10,4 +10,5 @@ from collectives.comm._group.handles import Handle, wait_all, wait_any
 from collectives.comm._group.message_calls import MessageHandle
 from collectives.comm._group.stats import own_gpu
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
+from collectives.comm._group.worker import Worker
 from collectives.comm._runtime.progress import PROGRESS, Polled

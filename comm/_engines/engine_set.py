@@ -9,6 +9,7 @@ import numpy as np
 from collectives import topology as planning
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
+from collectives.comm._base.future import Future
 from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.messages import Messages
@@ -20,8 +21,6 @@ from .planned import PlannedEngine
 from .shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     from collectives.comm._core import Segment
     from collectives.topology import Topology
 
@@ -91,7 +90,7 @@ class EngineSet:
         """Collective: zeroed memory that all ranks can reduce in place, if there is any."""
         return None
 
-    def submit(self, submit: "Callable[..., Future[Any]]", work: Callable[[], Any]) -> "Future[Any]":
+    def submit(self, submit: Callable[..., Future[Any]], work: Callable[[], Any]) -> Future[Any]:
         """Hand background work to the communicator's thread, by `submit(work)`."""
         return submit(work)
 

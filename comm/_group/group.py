@@ -83,9 +83,8 @@ class RankGroup:
             self.queue: WorkQueue = WorkQueue(self.control, counters, self.engines)
             if not is_host:
                 self.engines.start()
-                self.control.all_gather(
-                    b""
-                )  # a split cannot be interrupted, so learn that no rank has failed
+                # A split cannot be interrupted, so first learn that no rank has failed.
+                self.control.all_gather(b"")
                 self.host = self._split_off(ranks.neighbours, is_host=True)
         progress.communicators.add(self)
         weakref.finalize(self, progress.deferred.append, partial(_close_orphan, self.endpoint)).atexit = False

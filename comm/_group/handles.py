@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from collectives.comm._base import untaken
 from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, in_call, is_from_signal_handler
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from collectives.comm._base.future import Future, wait_for_any
 
 T = TypeVar("T")
 
@@ -16,7 +14,7 @@ T = TypeVar("T")
 class Handle(Generic[T]):
     """A collective or a message that is running in the background."""
 
-    def __init__(self, future: "Future[T]") -> None:
+    def __init__(self, future: Future[T]) -> None:
         self._future = future
 
     def wait(self) -> T:
@@ -42,9 +40,7 @@ class Handle(Generic[T]):
 
     def _wait_until(self, others: "list[Handle[Any]]") -> None:
         """Until this one or one of the others is over."""
-        from concurrent.futures import FIRST_COMPLETED, wait
-
-        wait([each._future for each in others if each._urgency() == self._urgency()], None, FIRST_COMPLETED)
+        wait_for_any([each._future for each in others if each._urgency() == self._urgency()])
 
 
 def wait_all(handles: Iterable[Handle[T]]) -> list[T]:

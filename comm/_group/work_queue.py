@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.errors import UsageError, is_from_signal_handler, named, refuse_reentry
+from collectives.comm._base.future import Future
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._runtime.waiting import poll_until
@@ -19,9 +20,6 @@ from .guard import Attempt, Guard
 from .handles import Handle
 from .message_calls import MessageCalls
 from .worker import Worker
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -194,7 +192,7 @@ class WorkQueue:
 
     # Background work
 
-    def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """Queue work behind this communicator's earlier collectives. It may itself make collective calls.
         Its error is the caller's to deal with."""
         work = partial(function, *args)
@@ -203,7 +201,7 @@ class WorkQueue:
             self.drain()
         return future
 
-    def submit_watched(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+    def submit_watched(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """The same, but its error is among the untaken `errors` until someone takes it."""
 
         def watched() -> T:

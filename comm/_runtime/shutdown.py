@@ -124,7 +124,6 @@ def _report(error: BaseException) -> str:
     places = [
         f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
         for frame, line in walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0]
-        not in ("collectives", "concurrent", "threading")
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("collectives", "threading")
     ]
     return f"KeyboardInterrupt{places[-1] if places else ''}"

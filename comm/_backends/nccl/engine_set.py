@@ -1,7 +1,6 @@
 """The NCCL back end's engines: NCCL's for GPU buffers, and the MPI back end's for the rest."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from collectives.comm._backends.mpi.engine import MPIEngineSet
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.device import Device
 from collectives.comm._base.errors import BackendUnavailableError
+from collectives.comm._base.future import Future
 from collectives.comm._base.gather import all_gather_or_raise, all_gather_values
 from collectives.comm._cuda.streams import selected
 from collectives.comm._engines.engine_set import Context

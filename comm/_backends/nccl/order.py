@@ -6,8 +6,9 @@ background thread, and those would race, so work is enqueued in the order of the
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any
+
+from collectives.comm._base.future import Future
 
 #: The latest unfinished work item of each communicator that has one.
 background: dict[object, Future[Any]] = {}
@@ -47,7 +48,9 @@ def submit_in_order(key: object, submit: Callable[..., Future[Any]], work: Calla
 
 def await_turn(key: object) -> None:
     """Wait for other communicators' earlier work items. They have deadlines of their own."""
-    wait([future for other, future in _earlier().items() if other is not key])
+    for other, future in _earlier().items():
+        if other is not key:
+            future.exception()
 
 
 def is_quiet() -> bool:

@@ -8,6 +8,8 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any
 
@@ -67,7 +69,7 @@ class Watchdog:
         self._reported = False
         self._exiting: int | None = None  # the thread that is ending the process
         self._ending_since: float | None = None
-        self._wake = threading.Event()
+        self._wake = SimpleQueue[None]()
         self._watcher = start_thread("nccl", self._watch)
         with endpoint.progress.lock:
             endpoint.progress.endpoints.append(self)
@@ -162,8 +164,8 @@ class Watchdog:
         cupy.cuda.Device(self._index).use()
         endpoint = self._endpoint
         while not self._is_over():
-            self._wake.wait(_WATCH_EVERY)
-            self._wake.clear()
+            with suppress(Empty):
+                self._wake.get(timeout=_WATCH_EVERY)
             # A thread that is inside NCCL cannot be aborted safely, so this waits for it.
             with self._lock:
                 fault = None if self._error else self._find_fault()
@@ -248,7 +250,7 @@ class Watchdog:
             since = self._ending_since
             if since is None:
                 if self._is_over():
-                    self._wake.set()
+                    self._wake.put(None)
             elif self._error or not self._watcher.is_alive() or monotonic() - since > _DESTROY_TIMEOUT:
                 endpoint.progress.endpoints.remove(self)
         return False
