@@ -26,7 +26,7 @@ def placement(queue: WorkQueue, *tensors: Tensor) -> bytes:
 
 
 def can_inline(queue: WorkQueue, tensor: Tensor, algorithm: str | None) -> bool:
-    """A queued collective may still write the tensor, so its bytes cannot be read yet."""
+    """Whether the tensor can travel in the piggyback: not while a queued collective may still write it."""
     return (
         algorithm is None
         and tensor.device == "cpu"

@@ -38,7 +38,9 @@ typedef struct {
     PyObject *watch;        /* what watch(call) returned, once a wait has become long; each tick calls it */
     PyThreadState *saved;   /* set while the GIL is released */
     unsigned long running;  /* the thread inside a call, or 0 */
-    Py_ssize_t holds;       /* the fast path declines while this is above 0 */
+    /* The fast path declines while this is above 0. Python adds one for a collective that it is running,
+     * for each that is queued, and while profiling. Failing or closing adds one for good. */
+    Py_ssize_t holds;
     uint64_t calls[FAST_PATH_CALLS], bytes[FAST_PATH_CALLS]; /* counters of completed fast-path calls */
     struct Region *regions;
     int32_t regions_made;
@@ -92,18 +94,19 @@ PyObject *new_like(const Operand *like, int64_t rows);
 int mark_written(const Operand *operands, Py_ssize_t count);
 uint64_t mix_shape(uint64_t digest, const Operand *operand);
 
-/* fast_path*.c. A fast path returns the result; or NULL with an exception; or NULL without one, to
- * decline the call. */
+/* A call's name and arguments, as the fast path has read them. */
 typedef struct {
     PyObject *name, *x, *out;
     Fingerprint fingerprint;
-} Request;
+} FastCall;
 
-typedef PyObject *FastPath(Segment *segment, Request *request);
+/* fast_path*.c. A fast path returns the result; or NULL with an exception; or NULL without one, to
+ * decline the call. */
+typedef PyObject *FastPath(Segment *segment, FastCall *call);
 extern FastPath *const fast_paths[FAST_PATH_CALLS];
 FastPath fast_fused;
-PyObject *fast_inline_all_reduce(PyObject *exchange, Request *request);
+PyObject *fast_inline_all_reduce(PyObject *exchange, FastCall *call);
 bool is_container(PyObject *object);
-bool finish(Segment *segment, const Request *request, Outcome outcome);
+bool finish(Segment *segment, const FastCall *call, Outcome outcome);
 
 #endif

@@ -3,16 +3,16 @@
  * if the fingerprints differ, all ranks decline together. */
 #include "python/core.h"
 
-bool finish(Segment *segment, const Request *request, Outcome outcome) {
+bool finish(Segment *segment, const FastCall *call, Outcome outcome) {
     if (end(segment, outcome) != DONE)
         return false;
-    segment->calls[request->fingerprint.call]++;
-    segment->bytes[request->fingerprint.call] += request->fingerprint.nbytes;
+    segment->calls[call->fingerprint.call]++;
+    segment->bytes[call->fingerprint.call] += call->fingerprint.nbytes;
     return true;
 }
 
-static PyObject *result(Segment *segment, const Request *request, Outcome outcome, const Operand *written) {
-    if (!finish(segment, request, outcome) || mark_written(written, 1))
+static PyObject *result(Segment *segment, const FastCall *call, Outcome outcome, const Operand *written) {
+    if (!finish(segment, call, outcome) || mark_written(written, 1))
         return NULL;
     return Py_NewRef(written->object);
 }
@@ -35,92 +35,92 @@ static bool same_rows(const Operand *a, const Operand *b) {
 }
 
 /* Finds or makes the result, `rows` rows like those of x, and returns a new reference to it. */
-static PyObject *find_output(const Request *request, const Operand *x, int64_t rows, Operand *out) {
+static PyObject *find_output(const FastCall *call, const Operand *x, int64_t rows, Operand *out) {
     if (tracks_gradients(x))
         return NULL;
-    PyObject *object = request->out ? Py_NewRef(request->out) : new_like(x, rows);
+    PyObject *object = call->out ? Py_NewRef(call->out) : new_like(x, rows);
     if (object && !(parse(object, true, out) && same_rows(x, out) && out->shape[0] == rows))
         Py_CLEAR(object);
     return object;
 }
 
-static PyObject *fast_all_reduce(Segment *segment, Request *request) {
-    if (is_container(request->x))
-        return request->out ? NULL : fast_fused(segment, request);
+static PyObject *fast_all_reduce(Segment *segment, FastCall *call) {
+    if (is_container(call->x))
+        return call->out ? NULL : fast_fused(segment, call);
     Operand x, out;
-    Fingerprint *fingerprint = &request->fingerprint;
-    if (!parse(request->x, !request->out, &x) || !can_reduce(x.dtype, fingerprint->op))
+    Fingerprint *fingerprint = &call->fingerprint;
+    if (!parse(call->x, !call->out, &x) || !can_reduce(x.dtype, fingerprint->op))
         return NULL;
     describe(fingerprint, &x, x.nbytes);
-    if (!request->out)
+    if (!call->out)
         out = x;
-    else if (!parse(request->out, true, &out) || mix_shape(0, &out) != fingerprint->digest || !apart(&x, &out) ||
+    else if (!parse(call->out, true, &out) || mix_shape(0, &out) != fingerprint->digest || !apart(&x, &out) ||
              tracks_gradients(&x))
         return NULL;
 
     char *arrays[segment->group.size];
-    bool mapped = !request->out && find_region(segment, x.data, x.nbytes, fingerprint, arrays);
-    begin(segment, request->name, x.nbytes);
+    bool mapped = !call->out && find_region(segment, x.data, x.nbytes, fingerprint, arrays);
+    begin(segment, call->name, x.nbytes);
     Outcome outcome = mapped ? all_reduce_mapped(&segment->group, fingerprint, arrays, x.nbytes)
                              : all_reduce(&segment->group, fingerprint, x.data, out.data, x.nbytes);
-    return result(segment, request, outcome, &out);
+    return result(segment, call, outcome, &out);
 }
 
-static PyObject *fast_broadcast(Segment *segment, Request *request) {
-    if (is_container(request->x))
-        return fast_fused(segment, request);
+static PyObject *fast_broadcast(Segment *segment, FastCall *call) {
+    if (is_container(call->x))
+        return fast_fused(segment, call);
     Operand x;
-    bool is_root = request->fingerprint.root == segment->group.rank;
-    if (!parse(request->x, !is_root, &x))
+    bool is_root = call->fingerprint.root == segment->group.rank;
+    if (!parse(call->x, !is_root, &x))
         return NULL;
-    describe(&request->fingerprint, &x, x.nbytes);
-    begin(segment, request->name, x.nbytes);
-    Outcome outcome = broadcast(&segment->group, &request->fingerprint, x.data, x.nbytes);
-    return result(segment, request, outcome, &x);
+    describe(&call->fingerprint, &x, x.nbytes);
+    begin(segment, call->name, x.nbytes);
+    Outcome outcome = broadcast(&segment->group, &call->fingerprint, x.data, x.nbytes);
+    return result(segment, call, outcome, &x);
 }
 
-static PyObject *fast_reduce_scatter(Segment *segment, Request *request) {
+static PyObject *fast_reduce_scatter(Segment *segment, FastCall *call) {
     LocalGroup *group = &segment->group;
     Operand x, out;
-    if (!parse(request->x, false, &x) || !x.ndim || !x.nbytes || !can_reduce(x.dtype, request->fingerprint.op))
+    if (!parse(call->x, false, &x) || !x.ndim || !x.nbytes || !can_reduce(x.dtype, call->fingerprint.op))
         return NULL;
     int64_t each = x.shape[0] / group->size, longer = x.shape[0] % group->size;
     size_t offsets[group->size + 1], row_bytes = x.nbytes / (size_t)x.shape[0];
     for (int rank = 0; rank <= group->size; rank++)
         offsets[rank] = (size_t)(rank * each + (rank < longer ? rank : longer)) * row_bytes;
-    PyObject *object = find_output(request, &x, each + (group->rank < longer), &out), *answer = NULL;
+    PyObject *object = find_output(call, &x, each + (group->rank < longer), &out), *answer = NULL;
     if (object && (apart(&x, &out) || out.data == x.data + offsets[group->rank])) {
-        describe(&request->fingerprint, &x, x.nbytes);
-        begin(segment, request->name, x.nbytes);
-        Outcome outcome = reduce_scatter(group, &request->fingerprint, x.data, out.data, offsets);
-        answer = result(segment, request, outcome, &out);
+        describe(&call->fingerprint, &x, x.nbytes);
+        begin(segment, call->name, x.nbytes);
+        Outcome outcome = reduce_scatter(group, &call->fingerprint, x.data, out.data, offsets);
+        answer = result(segment, call, outcome, &out);
     }
     Py_XDECREF(object);
     return answer;
 }
 
-static PyObject *fast_all_gather(Segment *segment, Request *request) {
+static PyObject *fast_all_gather(Segment *segment, FastCall *call) {
     LocalGroup *group = &segment->group;
     Operand x, out;
-    if (!parse(request->x, false, &x) || !x.nbytes)
+    if (!parse(call->x, false, &x) || !x.nbytes)
         return NULL;
     size_t offsets[group->size + 1];
     for (int rank = 0; rank <= group->size; rank++)
         offsets[rank] = (size_t)rank * x.nbytes;
-    PyObject *object = find_output(request, &x, (x.ndim ? x.shape[0] : 1) * group->size, &out), *answer = NULL;
+    PyObject *object = find_output(call, &x, (x.ndim ? x.shape[0] : 1) * group->size, &out), *answer = NULL;
     if (object && (apart(&x, &out) || x.data == out.data + offsets[group->rank])) {
-        describe(&request->fingerprint, &x, out.nbytes);
-        begin(segment, request->name, out.nbytes);
-        Outcome outcome = all_gather(group, &request->fingerprint, x.data, out.data, offsets);
-        answer = result(segment, request, outcome, &out);
+        describe(&call->fingerprint, &x, out.nbytes);
+        begin(segment, call->name, out.nbytes);
+        Outcome outcome = all_gather(group, &call->fingerprint, x.data, out.data, offsets);
+        answer = result(segment, call, outcome, &out);
     }
     Py_XDECREF(object);
     return answer;
 }
 
-static PyObject *fast_barrier(Segment *segment, Request *request) {
-    begin(segment, request->name, 0);
-    return finish(segment, request, post_and_wait(&segment->group, &request->fingerprint)) ? Py_NewRef(Py_None) : NULL;
+static PyObject *fast_barrier(Segment *segment, FastCall *call) {
+    begin(segment, call->name, 0);
+    return finish(segment, call, post_and_wait(&segment->group, &call->fingerprint)) ? Py_NewRef(Py_None) : NULL;
 }
 
 FastPath *const fast_paths[FAST_PATH_CALLS] = {

@@ -26,18 +26,18 @@ static bool read_root(PyObject *root, int size, Fingerprint *fingerprint) {
 
 /* Takes (comm, x, op or root, *, out). With any other argument, the fast path declines. */
 static bool read_arguments(const FastPathFunction *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                           int size, Request *request) {
+                           int size, FastCall *call) {
     if (self->call == BARRIER)
         return count == 1 && !keywords;
     PyObject *third_name = self->call == BROADCAST ? root_name : self->call == ALL_GATHER ? NULL : op_name;
     if (count < 2 || count > (third_name ? 3 : 2))
         return false;
-    request->x = args[1];
+    call->x = args[1];
     PyObject *third = count == 3 ? args[2] : NULL;
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
         PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[count + i];
         if (name == out_name && self->call != BROADCAST)
-            request->out = value == Py_None ? NULL : value;
+            call->out = value == Py_None ? NULL : value;
         else if (name == third_name && !third)
             third = value;
         else
@@ -45,26 +45,26 @@ static bool read_arguments(const FastPathFunction *self, PyObject *const *args, 
     }
     if (!third)
         return true;
-    return third_name == op_name ? read_op(self, third, &request->fingerprint)
-                                 : read_root(third, size, &request->fingerprint);
+    return third_name == op_name ? read_op(self, third, &call->fingerprint)
+                                 : read_root(third, size, &call->fingerprint);
 }
 
 static PyObject *try_fast_path(FastPathFunction *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     if (!count || in_forked_child || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
         return NULL;
     PyObject *object = PyObject_GetAttr(args[0], fast_path_name), *result = NULL;
-    Request request = {.name = self->name, .fingerprint = {.call = (uint8_t)self->call, .fast_path = 1}};
+    FastCall call = {.name = self->name, .fingerprint = {.call = (uint8_t)self->call, .fast_path = 1}};
     if (object && Py_IS_TYPE(object, &SegmentType)) {
         Segment *segment = (Segment *)object;
         if (!segment->holds && !segment->running &&
-            read_arguments(self, args, count, keywords, segment->group.size, &request)) {
+            read_arguments(self, args, count, keywords, segment->group.size, &call)) {
             segment->running = PyThread_get_thread_ident(); /* already now: torch may release the GIL */
-            result = fast_paths[self->call](segment, &request);
+            result = fast_paths[self->call](segment, &call);
             segment->running = 0;
         }
     } else if (object && object != Py_None && self->call == ALL_REDUCE &&
-               read_arguments(self, args, count, keywords, 0, &request)) {
-        result = fast_inline_all_reduce(object, &request);
+               read_arguments(self, args, count, keywords, 0, &call)) {
+        result = fast_inline_all_reduce(object, &call);
     }
     Py_XDECREF(object);
     return result;

@@ -88,13 +88,13 @@ static Outcome run_batches(Segment *segment, Fingerprint fingerprint, const Oper
     return outcome;
 }
 
-PyObject *fast_fused(Segment *segment, Request *request) {
-    Fingerprint *fingerprint = &request->fingerprint;
+PyObject *fast_fused(Segment *segment, FastCall *call) {
+    Fingerprint *fingerprint = &call->fingerprint;
     if (!segment->scratch)
         segment->scratch = PyMem_Malloc(segment->group.slot_bytes);
     PyObject *items = PyList_New(0);
     fingerprint->digest = 1;
-    if (!items || !collect(request->x, items, &fingerprint->digest, 0)) {
+    if (!items || !collect(call->x, items, &fingerprint->digest, 0)) {
         PyErr_Clear();
         Py_XDECREF(items);
         return NULL;
@@ -111,11 +111,11 @@ PyObject *fast_fused(Segment *segment, Request *request) {
         }
     }
     if ((done = done && all_apart(operands, count))) {
-        begin(segment, request->name, fingerprint->nbytes);
-        done = finish(segment, request, run_batches(segment, *fingerprint, operands, count)) &&
+        begin(segment, call->name, fingerprint->nbytes);
+        done = finish(segment, call, run_batches(segment, *fingerprint, operands, count)) &&
                !mark_written(operands, count);
     }
     PyMem_Free(operands);
     Py_DECREF(items);
-    return done ? Py_NewRef(request->x) : NULL;
+    return done ? Py_NewRef(call->x) : NULL;
 }

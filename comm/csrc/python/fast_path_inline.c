@@ -5,10 +5,10 @@
 
 enum { MAX_INLINE_BYTES = 1 << 14 };
 
-PyObject *fast_inline_all_reduce(PyObject *exchange, Request *request) {
+PyObject *fast_inline_all_reduce(PyObject *exchange, FastCall *call) {
     Operand x;
-    Fingerprint *fingerprint = &request->fingerprint;
-    if (request->out || !parse(request->x, true, &x) || !can_reduce(x.dtype, fingerprint->op) || !x.nbytes ||
+    Fingerprint *fingerprint = &call->fingerprint;
+    if (call->out || !parse(call->x, true, &x) || !can_reduce(x.dtype, fingerprint->op) || !x.nbytes ||
         x.nbytes > MAX_INLINE_BYTES)
         return NULL;
     fingerprint->dtype = (uint8_t)x.dtype;

@@ -65,13 +65,13 @@ static size_t longest_shard(const LocalGroup *group, const size_t *offsets) {
 
 static Outcome all_reduce_one_round(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out,
                                     size_t nbytes) {
-    copy(payload(next_slot(group), nbytes), in, nbytes);
+    copy(slot_data(next_slot(group), nbytes), in, nbytes);
     Outcome outcome = post_and_wait(group, fingerprint);
     if (outcome != DONE)
         return outcome;
     const char *ins[group->size];
     for (int rank = 0; rank < group->size; rank++)
-        ins[rank] = rank == group->rank ? in : payload(posted_slot(group, rank), nbytes);
+        ins[rank] = rank == group->rank ? in : slot_data(posted_slot(group, rank), nbytes);
     reduce(reduction(group, fingerprint), &out, 1, ins, group->size, nbytes);
     return DONE;
 }
@@ -181,7 +181,7 @@ Outcome all_gather(LocalGroup *group, const Fingerprint *fingerprint, const char
     do {
         size_t length = window(offsets[me + 1] - offsets[me], at, piece);
         if (length)
-            copy(payload(next_slot(group), piece), in + at, length);
+            copy(slot_data(next_slot(group), piece), in + at, length);
         Outcome outcome = post_and_wait(group, at ? NULL : fingerprint);
         if (outcome != DONE)
             return outcome;
@@ -190,7 +190,7 @@ Outcome all_gather(LocalGroup *group, const Fingerprint *fingerprint, const char
             int rank = (me + turn) % size;
             if ((length = window(offsets[rank + 1] - offsets[rank], at, piece)))
                 copy_result(group, offsets[size], out + offsets[rank] + at,
-                            turn ? payload(posted_slot(group, rank), piece) : in + at, length);
+                            turn ? slot_data(posted_slot(group, rank), piece) : in + at, length);
         }
     } while ((at += piece) < longest);
     return DONE;
@@ -203,12 +203,12 @@ Outcome broadcast(LocalGroup *group, const Fingerprint *fingerprint, char *data,
     do {
         size_t length = window(nbytes, at, piece);
         if (group->rank == fingerprint->root && length)
-            copy(payload(next_slot(group), piece), data + at, length);
+            copy(slot_data(next_slot(group), piece), data + at, length);
         Outcome outcome = post_and_wait(group, at ? NULL : fingerprint);
         if (outcome != DONE)
             return outcome;
         if (group->rank != fingerprint->root && length)
-            copy_result(group, nbytes, data + at, payload(posted_slot(group, fingerprint->root), piece), length);
+            copy_result(group, nbytes, data + at, slot_data(posted_slot(group, fingerprint->root), piece), length);
     } while ((at += piece) < nbytes);
     return DONE;
 }

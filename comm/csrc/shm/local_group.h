@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t round; /* the flag */
     Fingerprint fingerprint;
-    /* A payload that fits here shares the flag's cache line. */
+    /* Data that fits here shares the flag's cache line. */
     char inline_data[CACHE_LINE - sizeof(uint64_t) - sizeof(Fingerprint)];
     char padding[CACHE_LINE]; /* CPUs fetch cache lines in pairs */
     char data[];
@@ -108,7 +108,7 @@ static inline char *traded_cell(const LocalGroup *group, int writer, int reader,
     return group->memory + PAGE + index * slot_stride(group->slot_bytes) + (size_t)(column - (column > row)) * width;
 }
 
-static inline char *payload(Slot *slot, size_t nbytes) {
+static inline char *slot_data(Slot *slot, size_t nbytes) {
     return nbytes <= sizeof slot->inline_data ? slot->inline_data : slot->data;
 }
 
