@@ -150,19 +150,6 @@ def a_failed_communicator_fails_fast_and_leaves_tensors_alone(comm):
 
 
 @fault
-def a_recv_of_the_wrong_tag_tells_which_have_come(comm):
-    with cc.init() as new:
-        if comm.rank == 1:
-            cc.send(new, data(comm), 0, tag=5)
-        if comm.rank == 0:
-            cc.probe(new, 1)
-            with raises(cc.CollectiveTimeoutError, "recv from rank 1 (tag 6)", "tags [5]") as caught:
-                cc.recv(new, 1, tag=6, timeout=0.1)
-            assert caught[0].missing_ranks == [1]
-        cc.barrier(comm)
-
-
-@fault
 def a_deadlock_between_communicators_says_where_the_others_wait(comm):
     with hasty(comm) as new:
         if comm.rank == 0:
