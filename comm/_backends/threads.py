@@ -4,13 +4,14 @@ import threading
 from typing import TYPE_CHECKING
 
 from collectives.comm._base.arguments import DEFAULT_TIMEOUT
+from collectives.comm._base.wakeup import Wakeup
 from collectives.comm._bootstrap.interface import InProcess
 from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._group.communicator import Backend
 from collectives.comm._group.group import RankGroup
 from collectives.comm._runtime.endpoint import endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
-from collectives.comm._transport.threads import Hub, ThreadTransport, Wakeup
+from collectives.comm._transport.threads import Hub, ThreadTransport
 
 if TYPE_CHECKING:
     from collectives.comm._group.group import TopologySource

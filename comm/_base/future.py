@@ -1,13 +1,14 @@
 """The outcome of work that another thread runs, and waiting for it.
 
-`concurrent.futures` would do, if it were safe from interrupts. An exception from a signal handler can leave a
-`threading.Condition` locked, and the other thread then waits for ever. Nothing here takes a lock.
+`concurrent.futures` would do, if it were safe from interrupts: see `wakeup.py`.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from math import inf
 from typing import Any, Generic, TypeVar
+
+from .wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -60,16 +61,17 @@ class Future(Generic[T]):
         return True
 
 
-def wait_for_any(futures: Sequence[Future[Any]], timeout: float | None = None) -> bool:
-    """False if none of them is done after `timeout` seconds."""
-    ended = SimpleQueue[Future[Any]]()
+def wait_for_any(futures: Sequence[Future[Any]], seconds: float = inf) -> bool:
+    """False if none of them is done after that time."""
+    wakeup = Wakeup()
+
+    def wake(future: Future[Any]) -> None:
+        wakeup.set()
+
     try:
         for future in futures:
-            future.add_done_callback(ended.put)
-        ended.get(timeout=timeout)
-    except Empty:
-        return False
+            future.add_done_callback(wake)
+        return wakeup.wait(seconds)
     finally:
         for future in futures:
-            future._remove_callback(ended.put)
-    return True
+            future._remove_callback(wake)

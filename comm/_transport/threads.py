@@ -5,6 +5,8 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from collectives.comm._base.wakeup import Wakeup
+
 from .interface import PACKET_TAG, Post
 
 _ANYONE = -1
@@ -19,10 +21,6 @@ class _Transfer:
 
     def Cancel(self) -> None:
         self.memory = None
-
-
-class Wakeup(threading.Event):
-    count = 0
 
 
 class Hub:
@@ -76,9 +74,7 @@ class ThreadTransport:
                     break
             else:
                 hub.unread.setdefault(key, deque()).append(bytes(memory))
-        wakeup = hub.wakeups[peer]
-        wakeup.count += 1
-        wakeup.set()
+        hub.wakeups[peer].set()
         return _Transfer(None)
 
     def _receive(self, memory: Any, peer: int, tag: int) -> _Transfer:
@@ -101,9 +97,7 @@ class ThreadTransport:
             return True
 
     def pause(self, seconds: float) -> None:
-        wakeup = self._hub.wakeups[self.rank]
-        wakeup.wait(max(seconds, 1e-3))
-        wakeup.clear()
+        self._hub.wakeups[self.rank].wait(max(seconds, 1e-3))
 
     def split(self, members: Sequence[int]) -> "ThreadTransport | None":
         return self.subgroup(members) if members else None

@@ -8,8 +8,6 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any
 
@@ -19,6 +17,7 @@ from cupy.cuda import nccl
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
 from collectives.comm._base.threads import start_thread
+from collectives.comm._base.wakeup import Wakeup
 from collectives.comm._cuda.buffer import GpuBuffer
 from collectives.comm._cuda.streams import DeviceStream, current_index, new_event, selected, wait_until
 from collectives.comm._runtime.control_plane import ControlPlane
@@ -69,7 +68,7 @@ class Watchdog:
         self._reported = False
         self._exiting: int | None = None  # the thread that is ending the process
         self._ending_since: float | None = None
-        self._wake = SimpleQueue[None]()
+        self._wakeup = Wakeup()
         self._watcher = start_thread("nccl", self._watch)
         with endpoint.progress.lock:
             endpoint.progress.endpoints.append(self)
@@ -164,8 +163,7 @@ class Watchdog:
         cupy.cuda.Device(self._index).use()
         endpoint = self._endpoint
         while not self._is_over():
-            with suppress(Empty):
-                self._wake.get(timeout=_WATCH_EVERY)
+            self._wakeup.wait(_WATCH_EVERY)
             # A thread that is inside NCCL cannot be aborted safely, so this waits for it.
             with self._lock:
                 fault = None if self._error else self._find_fault()
@@ -250,7 +248,7 @@ class Watchdog:
             since = self._ending_since
             if since is None:
                 if self._is_over():
-                    self._wake.put(None)
+                    self._wakeup.set()
             elif self._error or not self._watcher.is_alive() or monotonic() - since > _DESTROY_TIMEOUT:
                 endpoint.progress.endpoints.remove(self)
         return False
