@@ -45,6 +45,6 @@ def test_the_worker_outlives_interrupts_at_any_moment(on_alarm):
         with suppress(Interrupt):
             signal.setitimer(signal.ITIMER_REAL, (1 + number % 60) * 1e-6)
             worker.submit(partial(ran.append, number)).result()
-            time.sleep(1)  # the alarm comes here at the latest
+            time.sleep(0.02)  # the alarm comes here at the latest
     assert wait_for_any([worker.submit(int)], 10)
     assert ran and ran == sorted(set(ran))
