@@ -109,7 +109,7 @@ def test_measured_figures_land_on_their_links(monkeypatch):
     places = [Place(*place) for place in [("a", 0), ("b", 0), ("a", 0), ("a", 1), ("c", 0)]]
 
     def ends(pair):
-        return [member.id + 1 for member in pair._rank_infos]
+        return [info.id + 1 for info in pair._group.ranks.infos]
 
     monkeypatch.setattr(link_timing, "latency", lambda pair: sum(ends(pair)) * 1e-6)
     monkeypatch.setattr(link_timing, "bandwidth", lambda pair, _: sum(ends(pair)) * 1e9)
