@@ -54,6 +54,7 @@ export PATH=$venv/bin:$PATH
 if [[ $testing ]]; then
     install test --editable "$root[test]" 'cupy-cuda13x; sys_platform == "linux"'
     cd "$root"
+    unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of ranks, and each would compile the package
     exec python -m pytest ${1+"$@"}
 fi
 [[ $# -gt 0 ]] || set -- "$root/examples/train.py"

@@ -20,6 +20,8 @@ CONFIGURATIONS = {
     "4 ranks on 2 hosts": (4, jobs.TWO_HOSTS, []),
 }
 SLOW = {
+    "1 rank",
+    "fast path off",
     "4 ranks",
     "fast path on one rank",
     "no C core",

@@ -15,10 +15,11 @@ import collectives as cc
 from collectives.comm._runtime import waiting
 
 QUICK = {
-    (programs.send, LONG),
-    (programs.recv, SHORT),
-    (programs.collective, SHORT),
-    (programs.background_collective, SHORT),
+    (programs.send, LONG, handlers.Raises),
+    (programs.recv, SHORT, handlers.Raises),
+    (programs.collective, SHORT, handlers.Raises),
+    (programs.collective, SHORT, handlers.CallsBackIn),
+    (programs.background_collective, SHORT, handlers.Raises),
 }
 
 
@@ -26,10 +27,9 @@ def cases():
     for program in programs.PROGRAMS:
         for handler in handlers.HANDLERS:
             for length in (SHORT, LONG):
-                is_main = handler in (handlers.Raises, handlers.CallsBackIn)
-                if is_main and (program, length) in QUICK:
+                if (program, length, handler) in QUICK:
                     yield pytest.param(program, length, handler)
-                elif is_main or length == LONG:
+                elif length == LONG or handler in (handlers.Raises, handlers.CallsBackIn):
                     yield pytest.param(program, length, handler, marks=pytest.mark.slow)
 
 
