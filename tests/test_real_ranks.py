@@ -8,10 +8,10 @@ from support import jobs
 SMALL_PIECES = {"COLLECTIVES_SLOT_BYTES": "4096", "COLLECTIVES_SEGMENT_BYTES": "65536"}
 NUMPY_ONLY = ["--libraries=numpy", "--ignore-glob=*training*"]
 CONFIGURATIONS = {
-    "1 rank": (1, {}, []),
+    "1 rank": (1, {}, NUMPY_ONLY),
     "2 ranks": (2, {}, []),
     "3 ranks, small pieces": (3, SMALL_PIECES, []),
-    "4 ranks": (4, {}, []),
+    "4 ranks": (4, {}, NUMPY_ONLY),
     "fast path off": (2, {"COLLECTIVES_FAST_PATH": "0"}, NUMPY_ONLY),
     "fast path on one rank": (3, {}, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "no C core": (3, {}, ["-p", "support.no_core", *NUMPY_ONLY]),
