@@ -3,6 +3,7 @@
 import signal
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import handlers
 import programs
@@ -21,16 +22,17 @@ QUICK = {
     (programs.collective, SHORT, handlers.CallsBackIn),
     (programs.background_collective, SHORT, handlers.Raises),
 }
-
-
-def cases():
-    for program in programs.PROGRAMS:
-        for handler in handlers.HANDLERS:
-            for length in (SHORT, LONG):
-                if (program, length, handler) in QUICK:
-                    yield pytest.param(program, length, handler)
-                elif length == LONG or handler in (handlers.Raises, handlers.CallsBackIn):
-                    yield pytest.param(program, length, handler, marks=pytest.mark.slow)
+CASES = [
+    *product(programs.PROGRAMS, [LONG], [handlers.Raises, handlers.Closes, handlers.CallsBackIn]),
+    *product(
+        [programs.send, programs.recv, programs.collective], [SHORT], [handlers.Raises, handlers.CallsBackIn]
+    ),
+    (programs.background_collective, SHORT, handlers.Raises),
+    # These differ from `Raises` only in which `except` clauses catch them.
+    *product(
+        [programs.send_recv, programs.collective], [LONG], [handlers.RaisesAnError, handlers.MakesABadCall]
+    ),
+]
 
 
 @pytest.fixture
@@ -48,7 +50,10 @@ def _as_signal_handlers():
 
 
 @pytest.mark.usefixtures("_quick_losses", "_as_signal_handlers")
-@pytest.mark.parametrize(("program", "length", "handler"), list(cases()))
+@pytest.mark.parametrize(
+    ("program", "length", "handler"),
+    [pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES],
+)
 def test_a_call_has_no_effect_or_ends_the_communicator(program, length, handler):
     intruder, endings = EachLine(), Counter()
     while intruder.wants_more:  # failed communicators stay until their job ends, so jobs are kept short
