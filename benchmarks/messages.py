@@ -3,28 +3,16 @@
 mpirun -n 2 python benchmarks/messages.py
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import numpy as np
 
 import collectives as cc
+from collectives._cli import timing
 
 comm = cc.init()
 peer = 1 - comm.rank
-
-
-def seconds(pattern: Callable[[], None], repeats: int = 5) -> float:
-    """The median of the slower rank's times."""
-    times = []
-    for _ in range(repeats):
-        cc.barrier(comm)
-        start = time.perf_counter()
-        pattern()
-        times.append(cc.all_reduce(comm, time.perf_counter() - start, "max"))
-    return float(median(times))
 
 
 def backlog(count: int, any_source: bool) -> None:
@@ -55,9 +43,10 @@ def head_to_head(nbytes: int, count: int) -> None:
         cc.recv(comm, peer)
 
 
-def show(pattern: str, microseconds: float) -> None:
+def show(name: str, pattern: Callable[[int], None], count: int) -> None:
+    seconds = timing.race(comm, {name: partial(pattern, count)}, seconds=0, iterations=5)[name]
     if comm.rank == 0:
-        print(f"{pattern:60} {microseconds:7.1f} µs each")
+        print(f"{name:60} {1e6 * seconds / count:7.1f} µs each")
 
 
 if comm.size != 2:
@@ -65,9 +54,9 @@ if comm.size != 2:
 for count in (4_000, 16_000):
     for any_source in (False, True):
         name = f"A backlog of {count:,} on two tags" + ", from any source" * any_source
-        show(name, 1e6 * seconds(partial(backlog, count, any_source)) / count)
+        show(name, partial(backlog, any_source=any_source), count)
 for into_barrier in (False, True):
     name = f"8 B to a rank that is in {'barrier' if into_barrier else 'recv'}"
-    show(name, 1e6 * seconds(partial(stream, 2000, into_barrier)) / 2000)
+    show(name, partial(stream, into_barrier=into_barrier), 2000)
 for nbytes in (2048, 8000, 8192, 16384, 65536):
-    show(f"Both send {nbytes:,} B, then receive", 1e6 * seconds(partial(head_to_head, nbytes, 500)) / 500)
+    show(f"Both send {nbytes:,} B, then receive", partial(head_to_head, nbytes), 500)
