@@ -58,5 +58,5 @@ def test_a_call_has_no_effect_or_ends_the_communicator(program, length, handler)
     intruder, endings = EachLine(), Counter()
     while intruder.wants_more:  # failed communicators stay until their job ends, so jobs are kept short
         job = partial(play, intruder=intruder, kind=handler, program=program, length=length, rounds=30)
-        endings += cc.testing.run(2, job, timeout=30)[0]
+        endings += cc.testing.run(2, job, timeout=10)[0]
     assert endings.total() > 100 and endings.keys() == handler.endings
