@@ -48,7 +48,7 @@ class Future(Generic[T]):
         return self._result
 
     def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
-        """`callback` must not raise."""
+        """`callback` must not raise. Other threads may see that the future is done before it is called."""
         self._callbacks.append(callback)
         if self.done() and self._remove_callback(callback):
             callback(self)

@@ -80,7 +80,7 @@ class WorkQueue:
 
     @property
     def idle(self) -> bool:
-        return not self._queued
+        return self.worker.idle
 
     def run(self, call: str, prepare: Prepare, *args: Any) -> Any:
         """Check the arguments with `prepare(*args)`, agree with the other ranks, and run the work item."""

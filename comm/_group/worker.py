@@ -29,7 +29,7 @@ class Worker:
     """Its thread starts with the first work, and ends once the worker is stopped or dropped, or Python exits.
     The thread first finishes what is queued. Later work runs on the caller.
 
-    Work enters `queued` under `lock`, and the thread takes it out when it is done. While any is there,
+    Work enters `queued` under `lock`, and the thread takes it out soon after it is done. While any is there,
     `segment`'s fast path is held off. An interrupt in `submit` leaves the work queued whole or not at all.
     """
 
@@ -39,6 +39,14 @@ class Worker:
         self._thread_id: int | None = None
         self._stopped = False
         self.queued: deque[Future[Any]] = deque()
+
+    @property
+    def idle(self) -> bool:
+        """Whether all the work is done. That is so before the thread has emptied `queued`."""
+        try:
+            return not self.queued or self.queued[-1].done()
+        except IndexError:  # it has just been emptied
+            return True
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future = Future(work)

@@ -1,7 +1,10 @@
 """An error of a background call is raised once: by its handle, or else by `sync` or `close`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from support.stalled_worker import stalled_after
 
 import collectives as cc
 
@@ -56,6 +59,14 @@ def test_leaving_the_block_by_an_exception_drops_them(comm, fault):
         cc.barrier(other)
         raise KeyError
     other.close()
+
+
+def test_a_call_that_has_just_ended_does_not_fail_the_close(comm):
+    other = comm.split(0)
+    start = partial(cc.all_reduce, other, np.ones(2), async_op=True)
+    with stalled_after(other, start), pytest.raises(KeyError), other:
+        raise KeyError
+    assert "(closed)" in repr(other)
 
 
 def test_a_usage_error_is_raised_only_where_the_call_is_made(comm):
