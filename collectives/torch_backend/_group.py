@@ -6,6 +6,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -83,7 +84,7 @@ class Group(Identity):
                     self._background_thread = threading.current_thread()
                     queue.within(seconds or ..., body, comm, *arguments)
 
-                return Background(tensors, queue.submit_watched, later)
+                return Background(tensors, queue.submit, partial(queue.errors.watch, later))
             if not queue.idle:
                 queue.drain()
             queue.within(seconds or ..., body, comm, *arguments)

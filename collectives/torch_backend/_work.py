@@ -76,6 +76,7 @@ class Background(Finished):
         super().__init__(tensors)
         self._site = site = call_site()
         self._future = future = self._new_future()
+        self._error: Exception | None = None
         inference = torch.is_inference_mode_enabled()
 
         def run() -> None:
@@ -84,6 +85,7 @@ class Background(Finished):
                     body()
             except Exception as error:
                 error.add_note(f"This rank started the call at {site}.")
+                self._error = error
                 future.set_exception(error)
                 raise
             future.set_result(tensors)
@@ -111,5 +113,10 @@ class Background(Finished):
     def get_future(self) -> torch.futures.Future[Any]:
         if in_backward():  # DDP's C++ cannot read an error from a future, so raise it before DDP looks
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
-        self._running.add_done_callback(lambda _: self.exception())  # the future now carries the error
+        self._future.add_done_callback(self._take_error)
         return self._future
+
+    def _take_error(self, future: torch.futures.Future[Any]) -> None:
+        """The user's future now carries it. This runs within the call, so no `sync` can raise it again."""
+        if self._error:
+            untaken.take(self._error)

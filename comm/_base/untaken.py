@@ -4,9 +4,13 @@ A communicator's `sync` or `close` raises them. Those that are left at exit are 
 """
 
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import Any, TypeVar
 
 from .last_words import AfterAtexit, announce, flush_output
+
+T = TypeVar("T")
 
 
 class UntakenErrors:
@@ -20,6 +24,14 @@ class UntakenErrors:
         if not self._ignored:
             _errors[id(error)] = self, error
             _watch_exit(os.getpid())
+
+    def watch(self, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`, and add the error that it raises."""
+        try:
+            return function(*args)
+        except BaseException as error:
+            self.add(error)
+            raise
 
     def raise_oldest(self) -> None:
         """Take them all, and raise the first."""

@@ -203,15 +203,7 @@ class WorkQueue:
 
     def submit_watched(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """The same, but its error is among the untaken `errors` until someone takes it."""
-
-        def watched() -> T:
-            try:
-                return function(*args)
-            except BaseException as error:
-                self.errors.add(error)
-                raise
-
-        return self.submit(watched)
+        return self.submit(self.errors.watch, function, *args)
 
     def drain(self) -> None:
         """Wait for the background collectives. Their errors belong to their handles."""

@@ -19,6 +19,7 @@ from check_tools import (
     same,
     values,
 )
+from support.stalled_worker import stalled_after
 from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -201,6 +202,18 @@ def check_mismatches_leave_everything_usable(comm):
     same([x, ints, out], [values(comm.rank, 6), values(comm.rank, 6, dtype=torch.int32), torch.zeros(6 * n)])
     dist.all_reduce(x)
     same(x, everyone(comm, 6).sum(0))
+
+
+@needs(2)
+def check_an_error_in_a_future_is_not_raised_again(comm):
+    def start():
+        return dist.all_reduce(torch.ones(1 + comm.rank), async_op=True).get_future()
+
+    own = dist.group.WORLD._comm
+    with stalled_after(own, start) as future:
+        with pytest.raises(cc.MismatchError, match="the shape"):
+            future.wait()
+        own.sync()
 
 
 def check_bad_arguments_reach_the_other_ranks(comm):
