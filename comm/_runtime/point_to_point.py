@@ -139,7 +139,7 @@ class PointToPoint:
         self._stopped = True
         self.matcher.clear()
         for message in self._payloads.unclaimed():
-            self._drop(message)
+            self._drop_payload(message)
 
     def _set_moving(self, request: Request) -> None:
         self._moving[request] = None
@@ -184,7 +184,7 @@ class PointToPoint:
             self._on_control(source, header)
         elif kind == _CANCELLATION:
             if cancelled := self._payloads.find(source, payload_number):
-                self._drop(cancelled)
+                self._drop_payload(cancelled)
         elif not self._stopped:
             data = None if payload_number else packet[end : end + nbytes].tobytes()
             message = Message(Envelope(source, tag, header, nbytes), payload_number, data)
@@ -192,12 +192,13 @@ class PointToPoint:
                 self._payloads.announce(message)
             self._deliver(message, waiting)
 
-    def _drop(self, message: Message) -> None:
+    def _drop_payload(self, message: Message) -> None:
+        """The message keeps its place in the matcher, so that its receive fails and does not get the next."""
         message.cancelled = True
-        self.matcher.remove_message(message)
         self._payloads.release(message)
         if not message.claimed:
             self.detach(message.buffering, message.data)
+            message.data = None
 
     # Matching
 
@@ -236,7 +237,8 @@ class PointToPoint:
         if message.payload_number:
             self._set_moving(receive)  # first, so that a failure in the next lines abandons it
             receive.message, receive.into, receive.memory = message, into, (message, into)
-            self._payloads.claim(message, into, receive.transfers)
+            if not message.cancelled:
+                self._payloads.claim(message, into, receive.transfers)
         else:
             into.memory().data[:] = message.data  # type: ignore[assignment]
             receive.ended = True

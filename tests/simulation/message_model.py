@@ -20,7 +20,7 @@ class Sent:
     tag: int
     time: float
     ended: bool = False  # the sender has been told so
-    withdrawn: bool = False  # the sender gave up first, so it may or may not be received
+    withdrawn: bool = False  # the sender gave up first, so its receive may fail
     matched: bool = False
     received: bool = False
 
@@ -75,7 +75,7 @@ class Model:
         assert (envelope.source, envelope.tag, envelope.nbytes) == (sent.source, sent.tag, sent.nbytes)
         assert wanted.fits(sent), f"{wanted} is offered {sent}"
         assert not sent.matched, f"{sent} is offered twice"
-        older = [each for each in self._due(wanted) if each.source == sent.source]
+        older = [each for each in self._unmatched(wanted) if each.source == sent.source]
         assert not older or older[0].number >= sent.number, f"{sent} overtakes {older[0]}"
         first = next(each for each in [*self._wanted, wanted] if each.fits(sent))
         assert first is wanted, f"{wanted} takes {sent} from the older {first}"
@@ -111,11 +111,12 @@ class Model:
         for blamed in self._blamed(error):
             assert self.steps[blamed] <= self.steps[rank], f"rank {blamed} has done its part"
 
+    def _unmatched(self, wanted):
+        return [each for each in self.sent.values() if wanted.fits(each) and not each.matched]
+
     def _due(self, wanted):
         """The messages that the receive can count on."""
-        return [
-            each for each in self.sent.values() if wanted.fits(each) and not (each.matched or each.withdrawn)
-        ]
+        return [each for each in self._unmatched(wanted) if not each.withdrawn]
 
     def _senders(self, wanted):
         return [rank for rank in range(self._size) if rank != wanted.dest and wanted.source in (None, rank)]

@@ -53,6 +53,26 @@ def test_a_cancellation_finds_its_own_payload_among_those_with_the_same_tag(seed
     job.run(send, receive)
 
 
+@pytest.mark.parametrize("pattern", [(0, 0), (None, 0), (0, None)])
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_later_message_does_not_take_the_place_of_a_cancelled_one(seed, closes, pattern):
+    def send(process):
+        abandoned, _ = process.comm.isend(1, LONG, dest=1)
+        process.comm.isend(2, 8, dest=1)
+        if closes:
+            process.comm.close()
+        else:
+            process.comm.messages.give_up(abandoned, Interrupt())
+
+    def receive(process):
+        process.compute(1)
+        process.comm.messages.peek(0, 9)  # it takes in both messages and the cancellation
+        with pytest.raises(PeerLostError, match="rank 0 "):
+            process.comm.recv(*pattern)
+
+    rendezvous_job(seed).run(send, receive)
+
+
 def test_a_waiting_rank_buffers_up_to_the_limit_and_again_once_there_is_room(seed, monkeypatch):
     shrink(monkeypatch, buffer_limit=LONG + 1)
 
