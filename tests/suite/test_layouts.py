@@ -43,6 +43,24 @@ def test_views_as_inputs_and_outputs(comm, lib, view):
     assert_same(lib.numpy(x), everyone[comm.rank])
 
 
+@pytest.mark.parametrize("ahead", [1, 16, 31, 32])
+def test_out_may_lie_anywhere_in_its_page(comm, ahead):
+    """The C core copies in another way if the target is a few bytes further into its page than the source."""
+    page = 4096
+    for length in (63, 64, 3001):
+        parts = [np.random.default_rng(rank).integers(1, 256, length, np.uint8) for rank in range(comm.size)]
+        memory = np.zeros(2 * page + (comm.size + 1) * length, np.uint8)
+        start = page + (ahead - comm.rank * length) % page
+        x, out = memory[:length], memory[start : start + comm.size * length]
+        x[:] = parts[comm.rank]
+        want = memory.copy()
+        want[start : start + len(out)] = np.concatenate(parts)
+        for _ in range(2):  # the first call with a dtype does not take the fast path
+            out[:] = 0
+            cc.all_gather(comm, x, out=out)
+            assert_same(memory, want)
+
+
 def test_c_order_meets_fortran_order(comm, lib):
     mine = counting(comm.rank, (2, 3))
     x = lib.tensor(mine.T).T if comm.rank % 2 else lib.tensor(mine)

@@ -9,6 +9,7 @@
 #include <Python.h>
 
 #include "shm/algorithms.h"
+#include "shm/copy.h"
 
 /* The values of a fingerprint's `call`. */
 enum {

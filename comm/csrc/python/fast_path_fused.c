@@ -74,7 +74,7 @@ static Outcome run_batches(Segment *segment, Fingerprint fingerprint, const Oper
                 nbytes + next->nbytes > group->slot_bytes)
                 break;
             if (reads)
-                memcpy(segment->scratch + nbytes, next->data, next->nbytes);
+                copy(segment->scratch + nbytes, next->data, next->nbytes);
         }
         if (stop == first) {
             outcome = run(group, &fingerprint, operands[stop++].data, operands[first].nbytes);
@@ -83,7 +83,7 @@ static Outcome run_batches(Segment *segment, Fingerprint fingerprint, const Oper
         outcome = run(group, &fingerprint, segment->scratch, nbytes);
         nbytes = 0;
         for (Py_ssize_t i = first; writes && outcome == DONE && i < stop; nbytes += operands[i++].nbytes)
-            memcpy(operands[i].data, segment->scratch + nbytes, operands[i].nbytes);
+            copy(operands[i].data, segment->scratch + nbytes, operands[i].nbytes);
     }
     return outcome;
 }

@@ -137,8 +137,8 @@ static bool post_piece(Segment *self, PyObject *blob, size_t at) {
     LocalGroup *group = &self->group;
     Fingerprint fingerprint = {.call = ALL_GATHER_BYTES, .nbytes = (size_t)PyBytes_GET_SIZE(blob)};
     if (at < fingerprint.nbytes)
-        memcpy(slot_data(next_slot(group), fingerprint.nbytes), PyBytes_AS_STRING(blob) + at,
-               piece_of(group, fingerprint.nbytes, at));
+        copy(slot_data(next_slot(group), fingerprint.nbytes), PyBytes_AS_STRING(blob) + at,
+             piece_of(group, fingerprint.nbytes, at));
     begin(self, Py_None, 0);
     return end(self, post_and_wait(group, &fingerprint)) != ABORTED;
 }
@@ -173,8 +173,8 @@ static PyObject *segment_all_gather_bytes(Segment *self, PyObject *blob) {
             PyObject *item = PyList_GET_ITEM(blobs, rank);
             size_t nbytes = (size_t)PyBytes_GET_SIZE(item);
             if (rank != group->rank && at < nbytes)
-                memcpy(PyBytes_AS_STRING(item) + at, slot_data(posted_slot(group, rank), nbytes),
-                       piece_of(group, nbytes, at));
+                copy(PyBytes_AS_STRING(item) + at, slot_data(posted_slot(group, rank), nbytes),
+                     piece_of(group, nbytes, at));
         }
     }
     return blobs;

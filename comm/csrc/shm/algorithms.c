@@ -2,10 +2,11 @@
  * slot is divided into cells, one for each other rank, which reduces the cells meant for it. */
 #include "shm/algorithms.h"
 
-#include <string.h>
 #ifdef __x86_64__
 #include <emmintrin.h>
 #endif
+
+#include "shm/copy.h"
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -14,18 +15,13 @@ static inline size_t window(size_t total, size_t at, size_t width) {
     return at < total ? least(total - at, width) : 0;
 }
 
-static inline void copy(char *to, const char *from, size_t nbytes) {
-    if (nbytes && to != from)
-        memcpy(to, from, nbytes);
-}
-
 /* Copies part of a result of `total` bytes. One too long to stay cached is written past the cache,
  * which spares reading each line before overwriting it. */
 static void copy_result(const LocalGroup *group, size_t total, char *to, const char *from, size_t nbytes) {
 #ifdef __x86_64__
     if (total >= group->uncached_bytes && nbytes >= PAGE && to != from) {
         size_t at = -(uintptr_t)to % CACHE_LINE;
-        memcpy(to, from, at);
+        copy(to, from, at);
         for (; at + CACHE_LINE <= nbytes; at += CACHE_LINE)
             for (size_t i = at; i < at + CACHE_LINE; i += sizeof(__m128i))
                 _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
