@@ -128,17 +128,12 @@ static bool some_rank_took_fast_path(const LocalGroup *group) {
     return false;
 }
 
-static size_t piece_of(const LocalGroup *group, size_t nbytes, size_t at) {
-    size_t left = at < nbytes ? nbytes - at : 0;
-    return left < group->slot_bytes ? left : group->slot_bytes;
-}
-
 static bool post_piece(Segment *self, PyObject *blob, size_t at) {
     LocalGroup *group = &self->group;
     Fingerprint fingerprint = {.call = ALL_GATHER_BYTES, .nbytes = (size_t)PyBytes_GET_SIZE(blob)};
     if (at < fingerprint.nbytes)
         copy(slot_data(next_slot(group), fingerprint.nbytes), PyBytes_AS_STRING(blob) + at,
-             piece_of(group, fingerprint.nbytes, at));
+             window(fingerprint.nbytes, at, group->slot_bytes));
     begin(self, Py_None, 0);
     return end(self, post_and_wait(group, &fingerprint)) != ABORTED;
 }
@@ -174,7 +169,7 @@ static PyObject *segment_all_gather_bytes(Segment *self, PyObject *blob) {
             size_t nbytes = (size_t)PyBytes_GET_SIZE(item);
             if (rank != group->rank && at < nbytes)
                 copy(PyBytes_AS_STRING(item) + at, slot_data(posted_slot(group, rank), nbytes),
-                     piece_of(group, nbytes, at));
+                     window(nbytes, at, group->slot_bytes));
         }
     }
     return blobs;

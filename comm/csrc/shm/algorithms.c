@@ -8,13 +8,6 @@
 
 #include "shm/copy.h"
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-
-/* How much of `total` lies in the window of `width` bytes that starts at `at`. */
-static inline size_t window(size_t total, size_t at, size_t width) {
-    return at < total ? least(total - at, width) : 0;
-}
-
 /* Copies part of a result of `total` bytes. One too long to stay cached is written past the cache,
  * which spares reading each line before overwriting it. */
 static void copy_result(const LocalGroup *group, size_t total, char *to, const char *from, size_t nbytes) {

@@ -1,10 +1,17 @@
-/* Copying a tensor's bytes, at full speed wherever in their pages the source and the target lie. */
+/* Copying bytes a window at a time, at full speed wherever in their pages the source and the target lie. */
 #ifndef SHM_COPY_H
 #define SHM_COPY_H
 
 #include <string.h>
 
 #include "shm/local_group.h"
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* How much of `total` lies in the window of `width` bytes that starts at `at`. */
+static inline size_t window(size_t total, size_t at, size_t width) {
+    return at < total ? least(total - at, width) : 0;
+}
 
 /* glibc's memcpy uses `rep movsb`, which on AMD's Zen 3 is over ten times slower if the target lies 1 to 31
  * bytes further into its page than the source. That is common: two arrays of whole pages that malloc
