@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from collectives.comm._api.base import HAVE_CORE, Buffer, DistributedError, DType, UsageError, core
+from collectives.comm._api.base import HAVE_CORE, Buffer, DType, UsageError, core, tensor_has_moved
 
 from . import torch_device
 from .host import HostTensor
@@ -41,9 +41,7 @@ class _Memory:
 
     def check_unmoved(self) -> None:
         if self._storage.data_ptr() != self._address:
-            raise DistributedError(
-                "a tensor was resized or moved while a background call was using it. Wait for the call first"
-            )
+            raise tensor_has_moved()
 
 
 def as_array(x: torch.Tensor, dtype: DType) -> NDArray[Any]:
@@ -159,6 +157,7 @@ if HAVE_CORE and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         attrgetter("requires_grad"),
         torch._C._increment_version,
         torch.Tensor.new_empty,
+        lambda like, shape: empty(shape, dtype_of_torch(like.dtype), "cpu"),
         vars(forward_ad),
         "_current_level",
     )

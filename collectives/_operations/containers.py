@@ -11,7 +11,7 @@ import numpy as np
 from collectives._arrays import try_wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import Communicator, ReduceOp, UsageError
-from collectives.comm._api.group import Signature, WorkItem, WorkQueue
+from collectives.comm._api.group import Pattern, Signature, WorkItem, WorkQueue
 
 from . import scalars
 from .fusion import run_fused
@@ -114,7 +114,8 @@ def all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: ReduceOp, algor
         )
         return leaves.with_scalars(values)
 
-    return _job(queue, leaves, {"the op": str(op), "the algorithm": algorithm}, run)
+    pattern = None if algorithm else Pattern(op=op, in_place=True)
+    return _job(queue, leaves, {"the op": str(op), "the algorithm": algorithm}, run, pattern)
 
 
 def broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm: str | None) -> WorkItem:
@@ -134,12 +135,14 @@ def broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm
                 tensor.mark_written()
         return leaves.with_scalars(pickle.loads(piggybacks[root][1:]))
 
-    return _job(queue, leaves, {"the root": root, "the algorithm": algorithm}, run)
+    pattern = None if algorithm else Pattern(sender=root, in_place=True)
+    return _job(queue, leaves, {"the root": root, "the algorithm": algorithm}, run, pattern)
 
 
-def _job(queue: WorkQueue, leaves: Leaves, signature: Signature, run: Any) -> WorkItem:
+def _job(
+    queue: WorkQueue, leaves: Leaves, signature: Signature, run: Any, pattern: Pattern | None
+) -> WorkItem:
     """Scalars travel in the piggyback, so ranks need not agree on their types."""
     piggyback = placement(queue, *leaves.tensors.values()) + pickle.dumps(list(leaves.scalars.values()))
-    return WorkItem(
-        leaves.signature | signature, run, piggyback, sum(tensor.nbytes for tensor in leaves.tensors.values())
-    )
+    nbytes = sum(tensor.nbytes for tensor in leaves.tensors.values())
+    return WorkItem(leaves.signature | signature, run, piggyback, nbytes, pattern=pattern)

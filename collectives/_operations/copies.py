@@ -4,14 +4,14 @@ from typing import Any
 
 from collectives._arrays import try_wrap
 from collectives.comm._api.base import Communicator, Timeout, checked_algorithm, checked_rank, checked_timeout
-from collectives.comm._api.group import WorkItem, WorkQueue
+from collectives.comm._api.group import Pattern, WorkItem, WorkQueue
 
 from . import containers
-from .placement import DEVICE, INLINE, can_inline, everywhere, placement
-from .runner import collective, with_fast_path
+from .placement import DEVICE, everywhere, placement
+from .recipes import with_fast_path
+from .runner import collective
 
 
-@with_fast_path
 def broadcast(
     comm: Communicator, x: Any, root: int = 0, *, algorithm: str | None = None, async_op: bool = False
 ) -> Any:
@@ -27,18 +27,11 @@ def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, algorith
     is_root = comm.rank == root
     if not is_root:
         tensor.check_writable("x")
-    inlines = is_root and can_inline(queue, tensor, algorithm)
-    piggyback = INLINE + tensor.read().owner.tobytes() if inlines else placement(queue, tensor)
 
     def run(piggybacks: list[bytes]) -> Any:
         on_device = everywhere(piggybacks, DEVICE)
         buffer = tensor.read(on_device) if is_root else tensor.reserve(on_device)
-        if not piggybacks[root].startswith(INLINE):
-            comm.broadcast(buffer, root, algorithm)
-        else:
-            queue.counters.took(queue.inline_path, "all_to_all")
-            if not is_root:
-                buffer.memory().data[:] = piggybacks[root][1:]
+        comm.broadcast(buffer, root, algorithm)
         if is_root:
             tensor.mark_written()
         else:
@@ -46,10 +39,10 @@ def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, algorith
         return x
 
     signature = tensor.signature() | {"the root": root, "the algorithm": algorithm}
-    return WorkItem(signature, run, piggyback, tensor.nbytes)
+    pattern = None if algorithm else Pattern(tensor.dtype, sender=root, in_place=True)
+    return WorkItem(signature, run, placement(queue, tensor), tensor.nbytes, pattern=pattern)
 
 
-@with_fast_path
 def barrier(comm: Communicator, *, timeout: Timeout = ..., async_op: bool = False) -> Any:
     """Wait until every rank has called it."""
     return collective("barrier", async_op, _barrier, comm, timeout)
@@ -59,4 +52,10 @@ def _barrier(comm: Communicator, queue: WorkQueue, timeout: Timeout) -> WorkItem
     def run(piggybacks: list[bytes]) -> None:  # the agreement round was the barrier
         queue.counters.took(queue.inline_path)
 
-    return WorkItem({}, run, timeout=timeout if timeout is ... else checked_timeout(timeout))
+    if timeout is ...:
+        return WorkItem({}, run, pattern=Pattern())
+    return WorkItem({}, run, timeout=checked_timeout(timeout))
+
+
+broadcast = with_fast_path(broadcast, _broadcast)
+barrier = with_fast_path(barrier, _barrier)

@@ -2,35 +2,34 @@
 
 import marshal
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 from collectives._arrays import current_streams, wrap
 from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import (
-    Buffer,
     Communicator,
     DistributedError,
     ReduceOp,
     UsageError,
+    bytes_buffer,
     checked_rank,
     even_counts,
 )
-from collectives.comm._api.group import WorkItem, WorkQueue
+from collectives.comm._api.group import Pattern, WorkItem, WorkQueue, move, only
 
 from . import autograd
 from .header import Header, device_of
 from .placement import DEVICE, HOST, everywhere, placement
+from .recipes import with_fast_path
 from .rows import cut_rows, elements, row_signature, rows_of
 from .runner import collective
 
-
-def _cut(buffer: Buffer, tensor: Tensor, rows: list[int]) -> list[Buffer]:
-    return [buffer.slice(*ends) for ends in pairwise(accumulate(elements(tensor, rows), initial=0))]
+_NOTHING = bytes_buffer(b"")
 
 
 def _exchange_rows(
     comm: Communicator,
+    pattern: Pattern,
     on_device: bool,
     source: Tensor | None,
     sent: list[int],
@@ -38,25 +37,13 @@ def _exchange_rows(
     received: list[int],
 ) -> Any:
     """Send `sent[r]` rows of `source` to each rank r, and fill `target` with `received[r]` rows from each."""
-    outgoing = _cut(source.read(on_device), source, sent) if source else []
-    result = target.reserve(on_device) if target else None
-    incoming = _cut(result, target, received) if target and result else []
-    if outgoing and incoming:
-        incoming[comm.rank].assign(outgoing[comm.rank])
-    # Starting with the next rank keeps all ranks from sending to one at the same moment.
-    peers = [(comm.rank + step) % comm.size for step in range(1, comm.size)]
-    comm.exchange(
-        [(peer, outgoing[peer]) for peer in peers if outgoing and outgoing[peer].count],
-        [(peer, incoming[peer]) for peer in reversed(peers) if incoming and incoming[peer].count],
-    )
-    if target is None or result is None:
-        return None
+    data, sent = (source.read(on_device), elements(source, sent)) if source else (_NOTHING, [0] * comm.size)
+    if target is None:
+        return move(comm, pattern, data, _NOTHING, sent, [0] * comm.size)
+    result = target.reserve(on_device)
+    move(comm, pattern, data, result, sent, elements(target, received))
     target.commit(result)
     return target.source
-
-
-def _only(rank: int, rows: int, size: int) -> list[int]:
-    return [rows if peer == rank else 0 for peer in range(size)]
 
 
 def all_to_all(
@@ -77,15 +64,16 @@ def all_to_all(
 def _all_to_all(comm: Communicator, queue: WorkQueue, x: Any, counts: Any, return_counts: bool) -> WorkItem:
     source = wrap(x)
     source.check_detached()
-    sent = cut_rows(source, counts, comm.size)
+    sent, pattern = cut_rows(source, counts, comm.size), Pattern(source.dtype, is_cut=True)
 
     def run(piggybacks: list[bytes]) -> Any:
         received = [marshal.loads(piggyback[1:])[comm.rank] for piggyback in piggybacks]
         target = source.new((sum(received), *source.shape[1:]))
-        result = _exchange_rows(comm, everywhere(piggybacks, DEVICE), source, sent, target, received)
+        result = _exchange_rows(comm, pattern, everywhere(piggybacks, DEVICE), source, sent, target, received)
         return (result, received) if return_counts else result
 
-    return WorkItem(row_signature(source), run, placement(queue, source) + marshal.dumps(sent), source.nbytes)
+    piggyback = placement(queue, source) + marshal.dumps(sent)
+    return WorkItem(row_signature(source), run, piggyback, source.nbytes, pattern=pattern)
 
 
 def _differentiable_all_to_all(
@@ -112,15 +100,18 @@ def gather(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False)
 def _gather(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
     source, root = wrap(x), checked_rank("root", root, comm.size)
     source.check_detached()
+    pattern = Pattern(source.dtype, receiver=root)
 
     def run(piggybacks: list[bytes]) -> Any:
         received = [marshal.loads(piggyback[1:]) for piggyback in piggybacks]
         target = source.new((sum(received), *source.shape[1:])) if comm.rank == root else None
-        sent = _only(root, rows_of(source), comm.size)
-        return _exchange_rows(comm, everywhere(piggybacks, DEVICE), source, sent, target, received)
+        sent = only(root, rows_of(source), comm.size)
+        return _exchange_rows(comm, pattern, everywhere(piggybacks, DEVICE), source, sent, target, received)
 
     piggyback = placement(queue, source) + marshal.dumps(rows_of(source))
-    return WorkItem(row_signature(source) | {"the root": root}, run, piggyback, source.nbytes)
+    return WorkItem(
+        row_signature(source) | {"the root": root}, run, piggyback, source.nbytes, pattern=pattern
+    )
 
 
 def scatter(comm: Communicator, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -137,6 +128,7 @@ def _scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkIte
         cut_rows(source, None, comm.size)
         piggyback = placement(queue, source) + Header.pack(source)
     streams = None if source else current_streams(device_of(comm))
+    pattern = Pattern(source.dtype if source else None, sender=root, is_cut=True)
 
     def run(piggybacks: list[bytes]) -> Any:
         header = Header.unpack(piggybacks[root][1:])
@@ -146,7 +138,14 @@ def _scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkIte
             target = source.new(shape) if source else header._replace(shape=shape).allocate(comm, streams)
         except UsageError as error:  # the other ranks go on, so this one must give up
             raise DistributedError(f"scatter: {error}") from error
-        received = _only(root, shape[0], comm.size)
-        return _exchange_rows(comm, piggybacks[root].startswith(DEVICE), source, rows, target, received)
+        received = only(root, shape[0], comm.size)
+        return _exchange_rows(
+            comm, pattern, piggybacks[root].startswith(DEVICE), source, rows, target, received
+        )
 
-    return WorkItem({"the root": root}, run, piggyback, source.nbytes if source else 0)
+    return WorkItem({"the root": root}, run, piggyback, source.nbytes if source else 0, pattern=pattern)
+
+
+all_to_all = with_fast_path(all_to_all, _all_to_all)
+gather = with_fast_path(gather, _gather)
+scatter = with_fast_path(scatter, _scatter)

@@ -36,6 +36,11 @@ class Header(NamedTuple):
         return _pack(tensor.shape, tensor.dtype, tensor.library, tensor.device)
 
     @staticmethod
+    def without_shape(tensor: Tensor) -> bytes:
+        """That of a 0-d tensor like it. The fast path puts in each call's shape."""
+        return _pack((), tensor.dtype, tensor.library, tensor.device)
+
+    @staticmethod
     @lru_cache(maxsize=256)
     def unpack(data: bytes) -> "Header":
         if len(data) % 8 or not 5 <= len(data) // 8 <= MOST_DIMENSIONS + 5:

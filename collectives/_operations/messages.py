@@ -19,7 +19,8 @@ from collectives.comm._api.group import Attempt, Handle, WorkQueue, queue_of
 
 from .header import Header
 from .placement import DEVICE, placement
-from .receiving import Landing
+from .receiving import Landing, Status
+from .recipes import Fields, prototype, with_fast_path
 
 
 @overload
@@ -214,3 +215,45 @@ def _checked_pattern(comm: Communicator, source: Any, tag: Any) -> tuple[int | N
 
 def _checked_timeout(timeout: Any) -> Timeout:
     return timeout if timeout is ... else checked_timeout(timeout)
+
+
+# What the fast path must know about a kind of message call. It checks the ranks and the tag itself.
+
+
+def _sending(comm: Communicator, queue: WorkQueue, x: Any) -> Fields:
+    return {"header": Header.without_shape(wrap(x))}
+
+
+def _receiving(comm: Communicator, queue: WorkQueue, out: Any, timeout: Any = ...) -> Fields | None:
+    target = Landing(comm, queue, out, False).out
+    fields = {"out_header": Header.without_shape(target)} if target else {"prototype": prototype}
+    return fields | {"status_type": Status} if timeout in (..., None) else None
+
+
+def _sending_and_receiving(comm: Communicator, queue: WorkQueue, x: Any, out: Any) -> Fields:
+    return _sending(comm, queue, x) | (_receiving(comm, queue, out) or {}) | {"receive": _finish_send_recv}
+
+
+def _finish_send_recv(
+    comm: Communicator, send: Any, sent: int, source: Any, tag: Any, out: Any, return_status: bool
+) -> Any:
+    """The fast path has begun to send that many bytes, and cannot receive. `send` is the request, or None if
+    it has ended."""
+    queue, received = queue_of(comm), []
+
+    def finish(attempt: Attempt, entry: Entry | None) -> tuple[Any, int]:
+        def receive() -> None:
+            received.append(_recv(attempt, entry, comm, queue, source, tag, out, ..., return_status))
+
+        attempt.has_effect = True
+        if error := queue.messages.messages.finish_send(send, receive) if send else receive():
+            raise error
+        result, nbytes = received[0]
+        return result, nbytes + sent
+
+    return queue.messages.run("send_recv", finish)
+
+
+send = with_fast_path(send, _sending)
+recv = with_fast_path(recv, _receiving)
+send_recv = with_fast_path(send_recv, _sending_and_receiving)

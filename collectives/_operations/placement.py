@@ -6,7 +6,6 @@ from collectives.comm._api.group import WorkQueue
 
 HOST = b"h"
 DEVICE = b"d"  # all its tensors are on the device whose memory the back end takes
-INLINE = b"c"  # the rest of the piggyback is the data, so the agreement round is the whole call
 
 
 def placement(queue: WorkQueue, *tensors: Tensor) -> bytes:
@@ -23,16 +22,6 @@ def placement(queue: WorkQueue, *tensors: Tensor) -> bytes:
                     "Move it to comm.device"
                 )
     return place
-
-
-def can_inline(queue: WorkQueue, tensor: Tensor, algorithm: str | None) -> bool:
-    """Whether the tensor can travel in the piggyback: not while a queued collective may still write it."""
-    return (
-        algorithm is None
-        and tensor.device == "cpu"
-        and 0 < tensor.nbytes <= queue.inline_bytes
-        and queue.idle
-    )
 
 
 def everywhere(piggybacks: list[bytes], place: bytes) -> bool:

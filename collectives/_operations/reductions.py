@@ -10,17 +10,16 @@ from collectives.comm._api.base import (
     checked_algorithm,
     checked_op,
     checked_rank,
-    reduce_into,
 )
-from collectives.comm._api.group import WorkItem, WorkQueue
+from collectives.comm._api.group import Pattern, WorkItem, WorkQueue, move
 
 from . import autograd, containers
-from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
+from .placement import DEVICE, apart_from, everywhere, placement
+from .recipes import with_fast_path
 from .rows import checked_out
-from .runner import collective, with_fast_path
+from .runner import collective
 
 
-@with_fast_path
 def all_reduce(
     comm: Communicator,
     x: Any,
@@ -54,26 +53,18 @@ def _all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any,
     else:
         source.check_detached()
         target = checked_out(out, source, source.shape)
-    if can_inline(queue, source, algorithm):
-        piggyback = INLINE + source.read().owner.tobytes()
-    else:
-        piggyback = placement(queue, source, target)
 
     def run(piggybacks: list[bytes]) -> Any:
-        if everywhere(piggybacks, INLINE):
-            queue.counters.took(queue.inline_path, "all_to_all")
-            result, divisor = target.reserve(), len(piggybacks) if op is ReduceOp.MEAN else 1
-            reduce_into(result.owner, [piggyback[1:] for piggyback in piggybacks], source.dtype, op, divisor)
-        else:
-            on_device = everywhere(piggybacks, DEVICE)
-            data = source.read(on_device)
-            result = data if target is source else target.reserve(on_device)
-            comm.all_reduce(apart_from(result, data), result, op, algorithm)
+        on_device = everywhere(piggybacks, DEVICE)
+        data = source.read(on_device)
+        result = data if target is source else target.reserve(on_device)
+        comm.all_reduce(apart_from(result, data), result, op, algorithm)
         target.commit(result)
         return target.source
 
     signature = source.signature() | {"the op": str(op), "the algorithm": algorithm}
-    return WorkItem(signature, run, piggyback, source.nbytes)
+    pattern = None if algorithm else Pattern(source.dtype, op, in_place=target is source)
+    return WorkItem(signature, run, placement(queue, source, target), source.nbytes, pattern=pattern)
 
 
 def _differentiable_all_reduce(
@@ -100,16 +91,21 @@ def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any) ->
     op, root = source.checked_op(op), checked_rank("root", root, comm.size)
     source.check_detached()
     target = source.new(source.shape) if comm.rank == root else None
+    pattern = Pattern(source.dtype, op, receiver=root)
 
     def run(piggybacks: list[bytes]) -> Any:
         on_device = everywhere(piggybacks, DEVICE)
         data = source.read(on_device)
-        result = target.reserve(on_device) if target else data.scratch(data.count)
-        comm.all_reduce(data, result, op, None)
+        result = target.reserve(on_device) if target else data.slice(0, 0)
+        move(comm, pattern, data, result, [], [])
         if target is None:
             return None
         target.commit(result)
         return target.source
 
     signature = source.signature() | {"the op": str(op), "the root": root}
-    return WorkItem(signature, run, placement(queue, source), source.nbytes)
+    return WorkItem(signature, run, placement(queue, source), source.nbytes, pattern=pattern)
+
+
+all_reduce = with_fast_path(all_reduce, _all_reduce)
+reduce = with_fast_path(reduce, _reduce)

@@ -1,22 +1,16 @@
-"""From a public collective to the C fast path, or else to its communicator's work queue."""
+"""From a public collective to its communicator's work queue."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, update_wrapper
-from typing import Any, NoReturn, TypeVar, cast
+from functools import partial
+from typing import Any, NoReturn
 
 from collectives.comm._api.base import (
-    CORE_CALLS,
-    HAVE_CORE,
-    OP_CODES,
     Communicator,
     DistributedError,
     UsageError,
-    core,
 )
-from collectives.comm._api.group import Backend, WorkItem, queue_of
-
-F = TypeVar("F", bound=Callable[..., Any])
+from collectives.comm._api.group import WorkItem, queue_of
 
 
 def collective(
@@ -47,14 +41,3 @@ def refuse_in_background(call: str, comm: Communicator, error: UsageError) -> No
 
 def _raise(error: UsageError) -> NoReturn:
     raise error
-
-
-def with_fast_path(function: F) -> F:
-    """Put the C fast path of the same name in front of a public function."""
-    function.__module__ = "collectives"
-    if not HAVE_CORE:
-        return function
-    entry = core.FastPathFunction(
-        function, function.__name__, CORE_CALLS.index(function.__name__), Backend, OP_CODES
-    )
-    return cast(F, update_wrapper(entry, function))

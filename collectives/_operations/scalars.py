@@ -4,11 +4,20 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.comm._api.base import ReduceOp, UsageError, checked_op, dtype_of, in_call, reduce_into
+from collectives.comm._api.base import (
+    DTYPES,
+    DType,
+    ReduceOp,
+    UsageError,
+    checked_op,
+    dtype_of,
+    in_call,
+    reduce_into,
+)
 
 
 def is_scalar(value: object) -> bool:
@@ -46,12 +55,34 @@ def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:
     return total / len(values) if op is ReduceOp.MEAN else total
 
 
-def _reduce_numpy(values: Sequence[Any], op: ReduceOp) -> Any:
-    dtype = dtype_of(np.result_type(*values))
+def _widened(dtype: DType, op: ReduceOp | None) -> DType:
+    """The dtype of a result: the mean of integers is a float, and the sum of bools is a count."""
     if op is ReduceOp.MEAN and dtype.kind in ("int", "bool"):
-        dtype = dtype_of(np.dtype(np.float64))
-    elif dtype.kind == "bool" and op in (ReduceOp.SUM, ReduceOp.PROD):
-        dtype = dtype_of(np.dtype(np.int64))
+        return DTYPES["float64"]
+    return DTYPES["int64"] if dtype.kind == "bool" and op in (ReduceOp.SUM, ReduceOp.PROD) else dtype
+
+
+def _reduce_numpy(values: Sequence[Any], op: ReduceOp) -> Any:
+    dtype = _widened(dtype_of(np.result_type(*values)), op)
     inputs = [np.array([value], dtype.numpy) for value in values]
     reduce_into(inputs[0], inputs, dtype, op, len(values) if op is ReduceOp.MEAN else 1)
     return inputs[0][0]
+
+
+class Carrier(NamedTuple):
+    """How the fast path gets the result of `reduce`, if all ranks' values have one type: as a tensor's."""
+
+    dtype: DType
+    python_type: type | None  # what the result is turned into; None leaves it a NumPy scalar
+    largest_integer: int  # past this a Python integer might not stay exact
+
+
+def carrier_for(value: Any, op: ReduceOp | None, size: int) -> Carrier | None:
+    """For values of this one's type. `op` is None in a broadcast."""
+    if isinstance(value, np.generic):
+        return Carrier(_widened(dtype_of(value.dtype), op), None, 0)
+    if type(value) is int and op is ReduceOp.PROD:
+        return None
+    dtype = _widened(dtype_of(np.dtype(type(value))), op)
+    exact = 2**53 if dtype.kind == "float" else 2**63 - 1
+    return Carrier(dtype, {"float": float, "int": int, "bool": bool}[dtype.kind], exact // size)

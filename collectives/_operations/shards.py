@@ -17,17 +17,17 @@ from collectives.comm._api.base import (
     in_call,
     name_ranks,
 )
-from collectives.comm._api.group import WorkItem, WorkQueue
+from collectives.comm._api.group import COUNTS, Pattern, WorkItem, WorkQueue
 
 from . import autograd
-from .placement import DEVICE, INLINE, apart_from, can_inline, everywhere, placement
+from .placement import DEVICE, apart_from, everywhere, placement
+from .recipes import with_fast_path
 from .rows import checked_out, cut_rows, elements, row_signature, rows_of
-from .runner import collective, with_fast_path
+from .runner import collective
 
 _LENGTHS = struct.Struct("<cqq")  # placement, the rows of x, the rows of out or -1
 
 
-@with_fast_path
 def all_gather(
     comm: Communicator,
     x: Any,
@@ -50,30 +50,25 @@ def _all_gather(
     source, algorithm = wrap(x), checked_algorithm(algorithm)
     source.check_detached()
     given = None if out is None else checked_out(out, source, (rows_of(wrap(out, "out")), *source.shape[1:]))
-    place = INLINE if can_inline(queue, source, algorithm) else placement(queue, source, given or source)
+    place = placement(queue, source, given or source)
     piggyback = _LENGTHS.pack(place, rows_of(source), given.shape[0] if given else -1)
-    if place == INLINE:
-        piggyback += source.read().owner.tobytes()
 
     def run(piggybacks: list[bytes]) -> Any:
-        told = [_LENGTHS.unpack_from(piggyback) for piggyback in piggybacks]
+        told = [_LENGTHS.unpack(piggyback) for piggyback in piggybacks]
         rows = [count for _, count, _ in told]
         _check_room(comm.rank, rows, [room for _, _, room in told])
         target = given or source.new((sum(rows), *source.shape[1:]))
         on_device = everywhere(piggybacks, DEVICE)
         result = target.reserve(on_device)
         job.nbytes = result.nbytes
-        if everywhere(piggybacks, INLINE):
-            queue.counters.took(queue.inline_path, "all_to_all")
-            result.memory().data[:] = b"".join([piggyback[_LENGTHS.size :] for piggyback in piggybacks])
-        else:
-            lengths = elements(source, rows)
-            data = apart_from(result, source.read(on_device), sum(lengths[: comm.rank]))
-            comm.all_gather(data, result, lengths, algorithm)
+        lengths = elements(source, rows)
+        data = apart_from(result, source.read(on_device), sum(lengths[: comm.rank]))
+        comm.all_gather(data, result, lengths, algorithm)
         target.commit(result)
         return (target.source, rows) if return_counts else target.source
 
-    job = WorkItem(row_signature(source) | {"the algorithm": algorithm}, run, piggyback)
+    pattern = None if algorithm else Pattern(source.dtype)
+    job = WorkItem(row_signature(source) | {"the algorithm": algorithm}, run, piggyback, pattern=pattern)
     return job
 
 
@@ -105,7 +100,6 @@ def _differentiable_all_gather(
     return (result, rows[:]) if return_counts else result
 
 
-@with_fast_path
 def reduce_scatter(
     comm: Communicator,
     x: Any,
@@ -141,10 +135,9 @@ def _reduce_scatter(
         target.commit(result)
         return target.source
 
-    signature = source.signature() | {"the op": str(op), "the counts": tuple(rows)}
-    return WorkItem(
-        signature | {"the algorithm": algorithm}, run, placement(queue, source, target), source.nbytes
-    )
+    signature = source.signature() | {"the op": str(op), COUNTS: tuple(rows), "the algorithm": algorithm}
+    pattern = None if algorithm else Pattern(source.dtype, op, is_cut=True)
+    return WorkItem(signature, run, placement(queue, source, target), source.nbytes, pattern=pattern)
 
 
 def _differentiable_reduce_scatter(
@@ -160,3 +153,7 @@ def _differentiable_reduce_scatter(
         return whole / comm.size if op == ReduceOp.MEAN else whole
 
     return autograd.apply(comm, x, forward, backward)
+
+
+all_gather = with_fast_path(all_gather, _all_gather)
+reduce_scatter = with_fast_path(reduce_scatter, _reduce_scatter)

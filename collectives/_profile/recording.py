@@ -55,7 +55,7 @@ class Profile:
         self._comm, self._queue, self._max_events = comm, queue_of(comm, "profile"), max_events
         self._recorder: Recorder | None = None
         self._report: Report | None = None
-        self._held: list[core.Segment] = []
+        self._held: list[core.FastPath] = []
         self._lock = threading.Lock()
         self._recording = False
 
@@ -109,18 +109,18 @@ class Profile:
         """The fast path records nothing."""
         if not isinstance(self._comm, Backend):
             return
-        segments = group_of(self._comm).segments_of_rank()
+        fast_paths = group_of(self._comm).fast_paths_of_rank()
         with self._lock:
             if self._recording:
-                self._hold_only(segments)
+                self._hold_only(fast_paths)
 
-    def _hold_only(self, segments: "list[core.Segment]") -> None:
-        """Holding a segment keeps its memory, so those of closed communicators are let go."""
-        for segment in segments:
-            segment.holds += 1
-        for segment in self._held:
-            segment.holds -= 1
-        self._held = segments
+    def _hold_only(self, fast_paths: "list[core.FastPath]") -> None:
+        """Holding one keeps its memory, so those of closed communicators are let go."""
+        for fast_path in fast_paths:
+            fast_path.holds += 1
+        for fast_path in self._held:
+            fast_path.holds -= 1
+        self._held = fast_paths
 
     def _stop(self) -> Record:
         assert self._recorder

@@ -39,7 +39,7 @@ class Message(Finished):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes, the message stays open. The communicator's own deadline is final."""
         with profiled("wait", self._tensors):
-            if seconds := seconds_of(timeout):
+            if (seconds := seconds_of(timeout)) and not self.handle.done():
                 self.handle.wait_at_most(seconds)
             self.handle.wait()
         return True
@@ -64,7 +64,7 @@ class Message(Finished):
     def get_future(self) -> torch.futures.Future[Any]:
         """The future's callbacks may make calls of their own, so they need a thread that is in no other."""
         allows_threads = group_of(self._comm).engines.transport.thread_safe
-        if (self.handle.done() and not self.handle.error) or not allows_threads:
+        if (self.handle.done() and not getattr(self.handle, "error", None)) or not allows_threads:
             self.wait()
             return super().get_future()
         return Background(self._tensors, Worker(threading.RLock()).submit, self.wait).get_future()

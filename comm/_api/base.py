@@ -33,10 +33,12 @@ from collectives.comm._base.errors import (
     PeerLostError,
     UsageError,
     in_call,
+    is_from_signal_handler,
     name_ranks,
     named,
+    tensor_has_moved,
 )
-from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._base.gather import all_gather_values
 from collectives.comm._base.last_words import announce

@@ -1,13 +1,22 @@
 """The communicator, its work queue and its handles."""
 
 from collectives.comm._engines.shared_memory import NO_CORE, SWITCHED_OFF
-from collectives.comm._group.agreement import DTYPE, SHAPE, Signature, call_site, format_tensor
+from collectives.comm._group.agreement import (
+    COUNTS,
+    DTYPE,
+    SHAPE,
+    Signature,
+    call_site,
+    fingerprint_of,
+    format_tensor,
+)
 from collectives.comm._group.communicator import Backend, communicator_for, group_of
 from collectives.comm._group.foreign import queue_of
 from collectives.comm._group.group import TopologySource
 from collectives.comm._group.guard import Attempt
 from collectives.comm._group.handles import Handle, wait_all, wait_any
 from collectives.comm._group.message_calls import MessageHandle
+from collectives.comm._group.patterns import Pattern, move, only
 from collectives.comm._group.stats import own_gpu
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm._group.worker import Worker

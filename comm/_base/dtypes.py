@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from .errors import UsageError
-from .extension import HAVE_CORE, core
 
 
 class DType:
@@ -53,18 +52,10 @@ def dtype_named(name: str) -> DType:
     return DTYPES[name]
 
 
-def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
-    """Our dtype for NumPy's, in either byte order. The core learns each one here."""
-    return _learn(numpy_dtype, numpy_dtype.num)
-
-
 @cache
-def _learn(numpy_dtype: np.dtype[Any], type_number: int) -> DType:
-    """NumPy's `long` and `longlong` are equal dtypes, but the core knows them by different numbers."""
-    dtype = dtype_named(numpy_dtype.name)
-    if HAVE_CORE:
-        core.register_dtype(type_number, dtype.id)
-    return dtype
+def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
+    """Our dtype for NumPy's, in either byte order."""
+    return dtype_named(numpy_dtype.name)
 
 
 class ReduceOp(StrEnum):

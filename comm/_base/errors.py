@@ -66,6 +66,11 @@ def is_from_call(error: BaseException, call_id: int) -> bool:
     return bool(vars(error).setdefault("_call_id", call_id) == call_id)
 
 
+def has_passed_a_guard(error: BaseException) -> bool:
+    """Whether a call has claimed it, and so has dealt with it."""
+    return bool(vars(error).get("_call_id"))
+
+
 def is_from_signal_handler(error: BaseException) -> bool:
     from signal import getsignal, valid_signals
     from traceback import walk_tb
@@ -82,6 +87,12 @@ def refuse_reentry(call: str) -> UsageError:
     )
     is_from_call(error, 0)  # it is not the interrupted call's
     return in_call(call, error)
+
+
+def tensor_has_moved() -> DistributedError:
+    return DistributedError(
+        "a tensor was resized or moved while a background call was using it. Wait for the call first"
+    )
 
 
 def format_error(error: BaseException) -> str:

@@ -2,9 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-#: The calls that the core runs, in the order in which it numbers them.
-CORE_CALLS = ("all_reduce", "broadcast", "reduce_scatter", "all_gather", "barrier")
-
 if TYPE_CHECKING:
     from collectives.comm import _core as core
 else:
@@ -15,4 +12,4 @@ else:
 
 HAVE_CORE: bool = core is not None
 
-__all__ = ["CORE_CALLS", "HAVE_CORE", "core"]
+__all__ = ["HAVE_CORE", "core"]

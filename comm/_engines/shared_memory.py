@@ -15,18 +15,20 @@ from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import OP_CODES, ReduceOp
 from collectives.comm._base.errors import MismatchError, in_call
-from collectives.comm._base.extension import CORE_CALLS, HAVE_CORE, core
+from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.gather import AllGather, all_gather_or_raise
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._system.rank_info import RankTable, cache_bytes, is_oversubscribed
+from collectives.comm._transport.interface import PACKET_BYTES
+from collectives.comm._transport.routed import RoutedTransport
 
 if TYPE_CHECKING:
     from collectives.comm._core import Mapping, Segment
 
 SWITCHED_OFF = "COLLECTIVES_SHARED_MEMORY is 0"
 NO_CORE = "the C core is not built (install a C compiler, then reinstall the package)"
-_ALL_REDUCE, _BROADCAST, _REDUCE_SCATTER, _ALL_GATHER = range(4)
 _CELL_BYTES = 4096  # the least of a slot that each peer gets
+_QUEUE_BUDGET, _SHORTEST_PACKET_QUEUE, _SHORTEST_NOTE_QUEUE = 4 << 20, 1 << 16, 1 << 15
 
 
 class SharingError(Exception):
@@ -74,37 +76,65 @@ def _reason_against() -> str:
 
 
 def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
-    """Collective: give each host that has several ranks a segment, or raise SharingError."""
-    rank, group, hosts = ranks.rank, ranks.neighbours, ranks.hosts
+    """Collective: give each host that has several ranks a segment and queues, or raise SharingError."""
+    rank, group, transport = ranks.rank, ranks.neighbours, control.endpoint.transport
+    assert isinstance(transport, RoutedTransport)
     oversubscribed = is_oversubscribed(ranks.core_share)
-    private, shared = cache_bytes(2, 1 << 20), cache_bytes(3, 32 << 20)
     # Two slots of ours and two of a peer's fit in the private cache. Ranks that take turns on a core
     # cannot keep it anyway, and gain more from fewer rounds.
-    fitting = min(private // (2 if oversubscribed else 4), 1 << 19)
-    slot_bytes = int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or fitting
-    views = all_gather_or_raise(
-        control.all_gather, (slot_bytes, oversubscribed), _reason_against(), SharingError
+    fitting = min(cache_bytes(2, 1 << 20) // (2 if oversubscribed else 4), 1 << 19)
+    mine = (
+        int(os.environ.get("COLLECTIVES_SLOT_BYTES", 0)) or fitting,
+        oversubscribed,
+        os.environ.get("COLLECTIVES_SINGLE_COPY") != "0",
     )
-    slot_bytes = max(min(views[peer][0] for peer in group), _CELL_BYTES * len(group))
-    oversubscribed = any(views[peer][1] for peer in group)
+    views = all_gather_or_raise(control.all_gather, mine, _reason_against(), SharingError)
+    slot_sizes, crowding, pulling = zip(*(views[peer] for peer in group), strict=True)
+    size, local_rank, process = len(group), group.index(rank), os.getpid() if all(pulling) else 0
+    slot_bytes, oversubscribed = max(min(slot_sizes), _CELL_BYTES * size), any(crowding)
+    capacities = _queue_capacities(size, slot_bytes)
 
-    owns = len(group) > 1 and rank == group[0]
-    nbytes = core.segment_bytes(len(group), slot_bytes) if owns else 0
-    mappings = map_blocks(control.all_gather, nbytes, group[:1] if len(group) > 1 else [])
-    # Adding all slots saves a round, but has every rank read everything. When ranks outnumber cores,
-    # a round costs a context switch for each.
-    one_round_bytes = slot_bytes // (8 if oversubscribed else 16) // len(group)
-    uncached_bytes = max(shared // len(group), 16 * slot_bytes)
-    # A spin is about 25 ns. Waits that include a network round trip are not worth spinning for.
-    spins = 16 if len(hosts) > 1 else 250 if oversubscribed else 4000
+    owners, owns = group[:1] if size > 1 else [], size > 1 and rank == group[0]
+    slots = map_blocks(control.all_gather, core.segment_bytes(size, slot_bytes) if owns else 0, owners)
+    rings = map_blocks(control.all_gather, core.queue_bytes(size, capacities) if owns else 0, owners)
     segment = None
-    if mappings:
-        sizes = slot_bytes, one_round_bytes, uncached_bytes
+    if size > 1:
         segment = core.Segment(
-            mappings[0], group.index(rank), len(group), *sizes, spins, oversubscribed, control
+            *(slots[0], local_rank, size, control),
+            slot_bytes=slot_bytes,
+            # Adding all slots saves a round, but has every rank read everything. When ranks outnumber
+            # cores, a round costs a context switch for each.
+            one_round_bytes=slot_bytes // (8 if oversubscribed else 16) // size,
+            uncached_bytes=max(cache_bytes(3, 32 << 20) // size, 16 * slot_bytes),
+            pull_bytes=2 * slot_bytes,
+            process=process,
+            # Waits that include a network round trip are not worth spinning for.
+            spins=16 if len(ranks.hosts) > 1 else spins_for(oversubscribed),
+            oversubscribed=oversubscribed,
         )
-    control.regroup(hosts, segment)
+        network = transport.network
+        transport.listen(
+            core.Queues(
+                rings[0], capacities, group, local_rank, ranks.size, process, network.isend, network.irecv
+            )
+        )
+    control.all_gather(b"")  # until all ranks listen, the notice of a failure must go over the network
+    if segment:
+        transport.route(has_network_peers=size < ranks.size)
+    control.regroup(ranks.hosts, segment)
     return segment
+
+
+def spins_for(oversubscribed: bool) -> int:
+    """How often to look at shared memory before giving way. A spin is about 25 ns."""
+    return 250 if oversubscribed else 4000
+
+
+def _queue_capacities(size: int, slot_bytes: int) -> tuple[int, int]:
+    """Those of a pair's packet queue and note queue. A rank's queues have a budget, which they divide."""
+    share = 1 << (_QUEUE_BUDGET // max(size - 1, 1)).bit_length() - 1
+    packets = max(min(share, PACKET_BYTES, 16 * slot_bytes), _SHORTEST_PACKET_QUEUE)
+    return packets, max(packets // 4, _SHORTEST_NOTE_QUEUE)
 
 
 def warn_of_fallback(error: SharingError) -> None:
@@ -120,30 +150,30 @@ class SegmentEngine:
         self._segment, self._counters = segment, counters
 
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
-        self._run(_ALL_REDUCE, source, target, op)
+        self._exchange("all_reduce", source, target, [source.count], op)
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
-        self._run(_BROADCAST, buffer, buffer, root=root)
+        self._exchange("broadcast", buffer, buffer, [buffer.count], sender=root)
 
     def reduce_scatter(self, source: Buffer, target: Buffer, counts: Sequence[int], op: ReduceOp) -> None:
-        self._run(_REDUCE_SCATTER, source, target, op, counts=counts)
+        cuts = [start * source.dtype.itemsize for start in accumulate(counts, initial=0)]
+        self._exchange("reduce_scatter", source, target, counts, op, cuts=cuts)
 
     def all_gather(self, source: Buffer, target: Buffer, counts: Sequence[int]) -> None:
-        self._run(_ALL_GATHER, source, target, counts=counts)
+        self._exchange("all_gather", source, target, counts)
 
-    def _run(
+    def _exchange(
         self,
-        call: int,
+        call: str,
         source: Buffer,
         target: Buffer,
-        op: ReduceOp = ReduceOp.SUM,
-        root: int = 0,
-        counts: Sequence[int] = (),
+        counts: Sequence[int],
+        op: ReduceOp | None = None,
+        sender: int = -1,
+        cuts: list[int] | None = None,
     ) -> None:
         self._counters.took("shared_memory", "all_to_all")
-        dtype = source.dtype
-        offsets = [start * dtype.itemsize for start in accumulate(counts, initial=0)] if counts else None
-        if not self._segment.run(call, source.owner, target.owner, dtype.id, OP_CODES[op], root, offsets):
-            raise in_call(
-                CORE_CALLS[call], MismatchError("ranks passed different buffers to the communicator")
-            )
+        pattern = sender, source.dtype.id, OP_CODES[op] if op else -1
+        fingerprint = hash((*pattern, *counts)) | 1  # a tuple of integers hashes alike in every process
+        if not self._segment.exchange(fingerprint, source.owner, target.owner, *pattern, cuts):
+            raise in_call(call, MismatchError("ranks passed different buffers to the communicator"))

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from os.path import basename
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from collectives.comm._base.errors import MismatchError, in_call, name_ranks, named
@@ -19,11 +19,10 @@ from .control import Control
 
 #: From a phrase that completes "ranks disagree on" to a hashable value whose `repr` is alike on all ranks.
 Signature = dict[str, Any]
-DTYPE, SHAPE = "the dtype", "the shape"
+DTYPE, SHAPE, COUNTS = "the dtype", "the shape", "the counts"
 
-FINGERPRINT_BYTES = 12
+FINGERPRINT_BYTES = 8
 _LOCAL_ERROR = bytes(FINGERPRINT_BYTES)  # the fingerprint of a rank whose arguments are wrong
-FAST_PATH = b"\xff" * FINGERPRINT_BYTES  # what comes before a fingerprint that the fast path made
 _ABSENT = "", "(none)"
 _LONGEST_LIST = 8
 _LONGEST_CACHED = 32  # a container's signature has an item for each leaf, and the cache would keep them all
@@ -45,7 +44,7 @@ def agree(
     """Collective: every rank's piggyback, or a MismatchError on all ranks. `site` is the user's line, if
     this thread is not the one that made the call."""
     fingerprint = fingerprint_of(call, signature)
-    blobs = _gather_fingerprints(control, fingerprint + piggyback)
+    blobs = control.all_gather(fingerprint + piggyback)
     piggybacks = [blob[FINGERPRINT_BYTES:] for blob in blobs if blob.startswith(fingerprint)]
     if len(piggybacks) < len(blobs):
         shown = {subject: (repr(value), _format(signature, subject)) for subject, value in signature.items()}
@@ -56,7 +55,7 @@ def agree(
 
 def report_local_error(control: Control, call: str, error: Exception, site: str | None = None) -> None:
     """In place of `agree`, on a rank whose arguments are wrong. The others' MismatchError quotes it."""
-    _gather_fingerprints(control, _LOCAL_ERROR)
+    control.all_gather(_LOCAL_ERROR)
     _gather_infos(control, CallInfo(call, {}, site or call_site(), str(error)))
 
 
@@ -70,15 +69,6 @@ def agree_at_start(control: Control, check_arguments: Callable[[], Signature]) -
         raise
     agree(control, "init", signature)
     control.call = None
-
-
-def _gather_fingerprints(control: Control, mine: bytes) -> list[bytes]:
-    """If a rank has posted from the fast path, it now retries in Python, so gather again."""
-    blobs = control.all_gather(mine)
-    for blob in blobs:
-        if blob.startswith(FAST_PATH):
-            return control.all_gather(mine)
-    return blobs
 
 
 def _gather_infos(control: Control, mine: CallInfo) -> list[CallInfo]:
@@ -104,7 +94,11 @@ def call_site() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back
-    return f"{basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "(no Python caller)"
+    return format_site(frame.f_code, frame.f_lineno) if frame else format_site(None, 0)
+
+
+def format_site(code: CodeType | None, line: int) -> str:
+    return f"{basename(code.co_filename)}:{line}" if code else "(no Python caller)"
 
 
 def format_tensor(dtype: object, shape: Sequence[object]) -> str:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -32,7 +32,7 @@ from .subgroup import meet
 from .work_queue import WorkItem, WorkQueue
 
 if TYPE_CHECKING:
-    from collectives.comm._core import Segment
+    from collectives.comm._core import FastPath
     from collectives.topology import Topology
 
 TopologySource: TypeAlias = "Topology | str | os.PathLike[str] | None"
@@ -81,6 +81,7 @@ class RankGroup:
             given = self._given_topology(topology, timeout, agreed=parent is not None)
             self.engines = make_engines(Context(ranks, self.control, counters, given))
             self.queue: WorkQueue = WorkQueue(self.control, counters, self.engines)
+            self._start_fast_path()
             if not is_host:
                 self.engines.start()
                 # A split cannot be interrupted, so first learn that no rank has failed.
@@ -135,17 +136,21 @@ class RankGroup:
     def timeout(self, seconds: float | None) -> None:
         self.endpoint.timeout = seconds
 
-    @cached_property
-    def fast_path(self) -> "Segment | Callable[[bytes, bytes], object] | None":
-        """Where the C core runs a call, or has its agreement round run."""
+    @property
+    def fast_path(self) -> "FastPath | None":
+        return self.endpoint.fast_path
+
+    def _start_fast_path(self) -> None:
         is_on = HAVE_CORE and self.engines.allows_fast_path and os.environ.get("COLLECTIVES_FAST_PATH") != "0"
         if is_on and self.ranks.size <= core.MOST_INPUTS:
-            return self.engines.segment or self.queue.agree_on_fast_path
-        return None
+            from .fast_path import make_fast_path  # it needs the C core
 
-    def segments_of_rank(self) -> "list[Segment]":
+            self.endpoint.fast_path = make_fast_path(self.control, self.engines, self.queue)
+            self.queue.share_with(self.endpoint.fast_path)
+
+    def fast_paths_of_rank(self) -> "list[FastPath]":
         """Those of all this rank's communicators."""
-        return [each.segment for each in endpoints_of(self.endpoint.progress) if each.segment]
+        return [each.fast_path for each in endpoints_of(self.endpoint.progress) if each.fast_path]
 
     def share_core(self, shares: bool) -> None:
         """Say whether another thread is computing on this rank's core, so that waits leave it more time."""
@@ -274,21 +279,21 @@ class RankGroup:
             return True
         self.endpoint.progress.deferred.append(self._close_if_quiet)
         for group in self._family():
-            if segment := group.endpoint.segment:
-                segment.holds += 1  # the next call then passes the guard, which does what was deferred
+            if group.fast_path:
+                group.fast_path.holds += 1  # the next call then passes the guard, which closes
         return False
 
     def _has_background_calls(self) -> bool:
         return not self.queue.idle or self.endpoint.point_to_point.is_moving
 
     def _is_reentered(self) -> bool:
-        segment = self.endpoint.segment
-        return self.queue.guard.is_reentered or bool(segment and segment.running == threading.get_ident())
+        fast_path = self.fast_path
+        return self.queue.guard.is_reentered or bool(fast_path and fast_path.running == threading.get_ident())
 
     def _close_if_quiet(self) -> bool:
         for group in self._family():
-            segment = group.endpoint.segment
-            if group.queue.guard.attempts or group._has_background_calls() or (segment and segment.running):
+            is_running = group.fast_path and group.fast_path.running
+            if group.queue.guard.attempts or group._has_background_calls() or is_running:
                 return False
         self._leave(_CLOSED)
         return True

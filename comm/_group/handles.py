@@ -43,6 +43,21 @@ class Handle(Generic[T]):
         wait_for_any([each._future for each in others if each._urgency() == self._urgency()])
 
 
+class SentHandle(Handle[None]):
+    """That of a `send` which the fast path has finished at once."""
+
+    def __init__(self) -> None:
+        """It needs no future."""
+
+    def wait(self) -> None:
+        return None
+
+    def done(self) -> bool:
+        return True
+
+    _is_over = done
+
+
 def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
     """The handles' results, in their order. If some have failed, it raises the first one's error."""
     results, errors = [], []

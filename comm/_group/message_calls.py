@@ -19,7 +19,7 @@ from collectives.comm._base.errors import (
 )
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._runtime.messages import Messages
-from collectives.comm._runtime.requests import Receive, Request
+from collectives.comm._runtime.requests import Receive, Request, Send
 from collectives.comm.protocol import Accept, Envelope, Timeout
 
 from .guard import Attempt, Guard
@@ -86,9 +86,12 @@ class MessageCalls:
     def isend(
         self, attempt: Attempt, header: bytes, data: Buffer, dest: int, tag: int
     ) -> "MessageHandle[None]":
-        messages, outcome = self.messages, (None, data.nbytes)
+        messages = self.messages
         attempt.has_effect = True
-        return self._track("send", messages.isend(header, data, dest, tag), ..., lambda: outcome)
+        return self.track_send(messages.isend(header, data, dest, tag), data.nbytes)
+
+    def track_send(self, request: Send, nbytes: int) -> "MessageHandle[None]":
+        return self._track("send", request, ..., lambda: (None, nbytes))
 
     def irecv(
         self,

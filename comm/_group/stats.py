@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from collectives.comm._base.counters import PATHS
 from collectives.comm._base.errors import UsageError
-from collectives.comm._base.extension import CORE_CALLS
 from collectives.comm._base.pool import POOL
 from collectives.comm._system.rank_info import usable_cores
 
@@ -45,12 +44,14 @@ def own_gpu(device: str) -> "DeviceInfo | None":
 
 
 def _counters(group: RankGroup) -> dict[str, Any]:
-    counters, segment = group.queue.counters, group.endpoint.segment
+    counters, fast_path = group.queue.counters, group.fast_path
     calls, nbytes, paths = Counter(counters.calls), Counter(counters.bytes), Counter(counters.paths)
-    for call, (count, total) in zip(CORE_CALLS, segment.counters() if segment else (), strict=False):
-        calls[call] += count
-        nbytes[call] += total
-        paths["shared_memory"] += count
+    if fast_path:
+        for call, count, total in fast_path.counters():
+            calls[call] += count
+            nbytes[call] += total
+        paths["shared_memory"] += fast_path.shared_calls
+        paths[group.engines.inline_path] += fast_path.network_calls
     return {
         "calls": calls.total(),
         "bytes": nbytes.total(),

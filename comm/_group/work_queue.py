@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.errors import UsageError, is_from_signal_handler, named, refuse_reentry
@@ -14,12 +14,16 @@ from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._runtime.waiting import poll_until
 from collectives.comm.protocol import Timeout
 
-from .agreement import FAST_PATH, Signature, agree, call_site, report_local_error
+from .agreement import Signature, agree, call_site, report_local_error
 from .control import Control
 from .guard import Attempt, Guard
 from .handles import Handle
 from .message_calls import MessageCalls
+from .patterns import Pattern
 from .worker import Worker
+
+if TYPE_CHECKING:
+    from collectives.comm._core import FastPath
 
 T = TypeVar("T")
 
@@ -31,9 +35,11 @@ class WorkItem:
 
     `piggyback` reaches every rank with the fingerprint. Once all agree on `signature`, `run` gets every
     rank's piggyback. It may raise UsageError or MismatchError only if every rank, judging from those, raises.
+
+    If the call is just one exchange, `pattern` says which. The fast path then repeats calls of its kind.
     """
 
-    __slots__ = ("may_be_stale", "nbytes", "piggyback", "run", "signature", "timeout")
+    __slots__ = ("may_be_stale", "nbytes", "pattern", "piggyback", "run", "signature", "timeout")
 
     def __init__(
         self,
@@ -42,9 +48,10 @@ class WorkItem:
         piggyback: bytes = b"",
         nbytes: int = 0,
         timeout: Timeout = ...,
+        pattern: Pattern | None = None,
     ) -> None:
         self.signature, self.run, self.piggyback = signature, run, piggyback
-        self.nbytes, self.timeout = nbytes, timeout
+        self.nbytes, self.timeout, self.pattern = nbytes, timeout, pattern
         #: Set it if preparing has copied tensors that a queued collective may still write. It is then
         #: prepared again when its turn comes.
         self.may_be_stale = False
@@ -65,18 +72,21 @@ class WorkQueue:
         self._control, self.counters, self._engines = control, counters, engines
         self.guard = Guard(control)
         self.errors = UntakenErrors(control.rank)
-        self._segment = engines.segment if engines else None
+        self._fast_path: FastPath | None = None
         self._thread_safe = engines is None or engines.transport.thread_safe
         #: The device whose buffers the back end takes besides the host's.
         self.device = engines.device if engines else None
-        #: A tensor up to this size travels in the piggyback.
+        #: A pickle up to this size travels in the piggyback.
         self.inline_bytes = _INLINE_BYTES // engines.ranks.size if engines else 0
         self.inline_path = engines.inline_path if engines else "custom"
         messages, path = (engines.messages, engines.transport.name) if engines else (None, "custom")
         self.messages = MessageCalls(self.guard, counters, self.errors, messages, path)
         self.backward_calls = 0  # of differentiable collectives, which mix the ranks' gradients
-        self.worker = Worker(control.progress.lock, self._segment)
-        self._queued = self.worker.queued
+        self.worker = Worker(control.progress.lock)
+
+    def share_with(self, fast_path: "FastPath") -> None:
+        """From now on, it and the fast path take turns."""
+        self._fast_path = self.worker.fast_path = fast_path
 
     @property
     def idle(self) -> bool:
@@ -88,7 +98,7 @@ class WorkQueue:
 
     def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
         self._admit(call)
-        if self._queued:
+        if self.worker.queued or self.worker.deferred:
             attempt.awaits_turn = True
             self.drain()
             attempt.awaits_turn = False
@@ -113,20 +123,24 @@ class WorkQueue:
 
         return Handle(self.submit_watched(self.guard.run, call, True, execute))
 
+    def run_queued(self, call: str, prepare: Prepare, site: str) -> Any:
+        """On the communicator's thread: run a background call that the fast path has declined after all."""
+        return self.guard.run(call, True, self._execute, call, _prepared(call, prepare, ()), site)
+
     def _admit(self, call: str) -> None:
-        if self._segment and self._segment.running == threading.get_ident():
+        if self._fast_path and self._fast_path.running == threading.get_ident():
             raise refuse_reentry(call)
         self._control.check(call)
 
     def _execute(self, attempt: Attempt, call: str, item: WorkItem | Exception, site: str | None) -> Any:
-        control, counters, segment = self._control, self.counters, self._segment
+        control, counters, fast_path = self._control, self.counters, self._fast_path
         with self.guard.collective_lock:
             entry = counters.entry = counters.begin(call)
-            if segment:
-                segment.holds += 1
+            if fast_path:
+                fast_path.collective_holds += 1
             try:
-                if segment and segment.running:  # another thread is on the fast path
-                    poll_until(control.progress, lambda: not segment.running)
+                if fast_path and fast_path.running:  # on another thread
+                    poll_until(control.progress, lambda: not fast_path.running)
                 control.call = call
                 if isinstance(item, Exception):
                     report_local_error(control, call, item, site)
@@ -146,8 +160,8 @@ class WorkQueue:
             finally:
                 control.call = counters.entry = None
                 control.calls_made += 1
-                if segment:
-                    segment.holds -= 1
+                if fast_path:
+                    fast_path.collective_holds -= 1
             counters.succeed(call, entry, item.nbytes)
             return result
 
@@ -164,31 +178,6 @@ class WorkQueue:
     def all_gather(self, blob: bytes) -> list[bytes]:
         """Within a work item: every rank's bytes."""
         return self._control.all_gather(blob)
-
-    def agree_on_fast_path(self, fingerprint: bytes, data: bytes) -> list[bytes] | None:
-        """The agreement round of a small all_reduce that the fast path has checked. It returns None to send
-        the call to Python. After the gather, either all ranks return None or none does."""
-        if self._queued or self.counters.recorder or len(data) > self.inline_bytes:
-            return None
-        return self.guard.run("all_reduce", True, self._gather_inline, FAST_PATH + fingerprint, data)
-
-    def _gather_inline(self, attempt: Attempt, head: bytes, data: bytes) -> list[bytes] | None:
-        control = self._control
-        with self.guard.collective_lock:
-            control.call = "all_reduce"
-            try:
-                blobs = control.all_gather(head + data)
-            except BaseException as error:
-                self.counters.fail(None, error)
-                raise
-            finally:
-                control.call = None
-            for blob in blobs:
-                if not blob.startswith(head):
-                    return None
-            control.calls_made += 1
-            self.counters.succeed("all_reduce", None, len(data), self.inline_path)
-            return blobs
 
     # Background work
 

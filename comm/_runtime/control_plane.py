@@ -1,16 +1,14 @@
 """The steps that all ranks take together: an all-gather of bytes, and transfers of buffers."""
 
-import marshal
 from collections.abc import Callable, Sequence
+from itertools import accumulate, count
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
-import numpy as np
-
-from collectives.comm._base.pool import Bytes
 from collectives.comm._transport.interface import AGREEMENT_TAG, DATA_TAG, PIECE_BYTES, Transfer, post_pieces
 from collectives.comm.protocol import Meanwhile, Timeout, Transfers
 
 from .endpoint import Endpoint
+from .frames import FROM_FAST_PATH, LAST, MORE, Frames
 from .point_to_point import AWAKE_FOR_TRANSFER
 from .waiting import AWAKE_FOR_ARRIVAL, Wait, spin
 
@@ -21,9 +19,6 @@ if TYPE_CHECKING:
 Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
 
-_Parts = Sequence[tuple[int, Bytes | bytes | memoryview]]  # a peer, and memory
-
-_INBOX_BYTES = 1 << 16
 _PIECE_SECONDS, _SHORTEST_PIECE = 250e-6, 1 << 15
 
 
@@ -37,12 +32,11 @@ class ControlPlane:
         self.endpoint = endpoint
         self._transport = endpoint.transport
         self.rank, self.progress = endpoint.transport.rank, endpoint.progress
-        self._inbox = np.empty(_INBOX_BYTES, np.uint8).data
+        self.frames = Frames(self._transport.size)
         self.call: str | None = None  # the name of the call that is running
         self.timeout: Timeout = ...  # and its deadline, if that is not the communicator's
         self.calls_made = 0
-        self._longest_pieces = [PIECE_BYTES] * self._transport.size
-        self._pieces = self._longest_pieces[:]  # of data, by peer
+        self._pieces = [PIECE_BYTES] * self._transport.size  # of data, by peer
         self.regroup([[rank] for rank in range(self._transport.size)], None)
 
     def check(self, call: str) -> None:
@@ -62,11 +56,12 @@ class ControlPlane:
         total = len(groups)
         swaps = total.bit_count() == 1
         around = [groups[mine ^ i if swaps else (mine + i) % total] for i in range(total)]
-        self._hops = [
-            (around[d if swaps else -d][0], around[d][0], sum(map(len, around[: min(d, total - d)])))
+        ranks_before = list(accumulate(map(len, around), initial=0))
+        self._hops = [  # to whom, from whom, how many frames to send, and how many are here by then
+            (around[d if swaps else -d][0], around[d][0], ranks_before[min(d, total - d)], ranks_before[d])
             for d in (1 << step for step in range((total - 1).bit_length()))
         ]
-        self._order = np.argsort([rank for group in around for rank in group]).tolist()
+        self.frame_ranks = [rank for group in around for rank in group]
 
     def fit_pieces(self, topology: "Topology") -> None:
         """Send short pieces over slow links. MPI shakes hands before a long one, and on a slow link
@@ -92,64 +87,73 @@ class ControlPlane:
             endpoint.in_collective = False
 
     def all_gather(self, blob: bytes) -> list[bytes]:
-        """Every rank's bytes, in rank order. No rank returns before all have called."""
-        segment = self._segment
-        return self.step(
-            segment.all_gather if segment and self._one_group else self._all_gather_by_hosts, blob
-        )
+        """Every rank's bytes, in rank order. No rank returns before all have called.
 
-    def _all_gather_by_hosts(self, blob: bytes) -> list[bytes]:
+        A rank that has posted from the fast path now declines its call and comes here, so all start again.
+        """
         segment = self._segment
-        blobs = segment.all_gather(blob) if segment else [blob]
-        if self._one_group:
-            return blobs
-        if self._leads:
-            for dest, source, count in self._hops:
-                blobs += marshal.loads(self._swap(marshal.dumps(blobs[:count]), dest, source))
-            blobs = [blobs[index] for index in self._order]
-            if segment:
-                segment.all_gather(marshal.dumps(blobs))
-            return blobs
-        assert segment
-        everyone: list[bytes] = marshal.loads(segment.all_gather(b"")[0])
-        return everyone
+        gather = segment.all_gather if segment and self._one_group else self._all_gather_in_frames
+        while (blobs := self.step(gather, blob)) is None:
+            pass
+        return blobs
 
-    def _swap(self, outgoing: bytes, dest: int, source: int) -> memoryview:
-        """Send and receive bytes of any length. A long message is announced by its length."""
-        inbox, fits = self._inbox, len(outgoing) < _INBOX_BYTES
-        first = b"\0" + outgoing if fits else b"\1" + len(outgoing).to_bytes(8, "little")
-        self._move([(dest, first)], [(source, inbox)], AGREEMENT_TAG, AWAKE_FOR_ARRIVAL)
-        if fits and not inbox[0]:
-            return inbox[1:]
-        incoming = np.empty(int.from_bytes(inbox[1:9], "little"), np.uint8).data if inbox[0] else None
-        sends, recvs = (
-            [] if fits else [(dest, memoryview(outgoing))],
-            [(source, incoming)] if incoming else [],
-        )
-        self._move(sends, recvs, AGREEMENT_TAG, AWAKE_FOR_TRANSFER)
-        return incoming or inbox[1:]
+    def _all_gather_in_frames(self, blob: bytes) -> list[bytes] | None:
+        frames, blobs = self.frames, [b""] * self._transport.size
+        for start in count(0, frames.longest):
+            stop = start + frames.longest
+            frames.put_own(blob[start:stop], MORE if stop < len(blob) else LAST)
+            self.gather_frames()
+            marks = set()
+            for rank, (mark, content) in zip(self.frame_ranks, frames, strict=True):
+                blobs[rank] += content
+                marks.add(mark)
+            if FROM_FAST_PATH in marks:
+                return None
+            if MORE not in marks:
+                break
+        return blobs
+
+    def gather_frames(self) -> None:
+        """Within a step: add the other ranks' frames to this rank's, in the order of `frame_ranks`."""
+        frames, segment = self.frames, self._segment
+        memory, end_of = frames.memory, frames.end_of
+        if segment:
+            frames.put_all(b"".join(segment.all_gather(memory[: end_of(1)]) or ()))
+        for dest, source, sent, held in self._hops if self._leads else ():
+            self._swap(memory[: end_of(sent)], dest, memory[end_of(held) :], source)
+        if segment:
+            everyone = memory[: end_of(frames.size) if self._leads else 0]
+            frames.put_all(b"".join(segment.all_gather(everyone) or ()))
+
+    def _swap(self, outgoing: memoryview, dest: int, incoming: memoryview, source: int) -> None:
+        transport = self._transport
+        sends: list[Transfer] = []
+        recvs: list[Transfer] = []
+        try:
+            sends += map(transport.isend, (outgoing,), (dest,), (AGREEMENT_TAG,))
+            recvs += map(transport.irecv, (incoming,), (source,), (AGREEMENT_TAG,))
+            if not spin(transfers := sends + recvs, transport):
+                self.wait(AWAKE_FOR_ARRIVAL).for_transfers(transfers)
+        except BaseException:
+            self.endpoint.abandon(recvs, sends, self.frames)
+            raise
 
     def transfer(self, sends: Transfers, recvs: Transfers, meanwhile: Meanwhile = None) -> None:
         """Within a step: start all transfers of host buffers, call `meanwhile`, then wait."""
-        outgoing = [(peer, buffer.memory()) for peer, buffer in sends if buffer.count]
-        incoming = [(peer, buffer.memory()) for peer, buffer in recvs if buffer.count]
-        self._move(outgoing, incoming, DATA_TAG, AWAKE_FOR_TRANSFER, meanwhile)
-
-    def _move(
-        self, sends: _Parts, recvs: _Parts, tag: int, awake: float, meanwhile: Meanwhile = None
-    ) -> None:
-        transport, pieces = self._transport, self._pieces if tag == DATA_TAG else self._longest_pieces
+        transport, pieces = self._transport, self._pieces
         incoming: list[Transfer] = []
         outgoing: list[Transfer] = []
         try:
-            for peer, memory in recvs:
-                post_pieces(incoming, transport.irecv, memory, peer, tag, pieces[peer])
-            for peer, memory in sends:
-                post_pieces(outgoing, transport.isend, memory, peer, tag, pieces[peer])
+            for peer, buffer in recvs:
+                if buffer.count:
+                    post_pieces(incoming, transport.irecv, buffer.memory(), peer, DATA_TAG, pieces[peer])
+            for peer, buffer in sends:
+                if buffer.count:
+                    post_pieces(outgoing, transport.isend, buffer.memory(), peer, DATA_TAG, pieces[peer])
             if meanwhile:
                 meanwhile()
             if not spin(transfers := outgoing + incoming, transport):
-                self.wait(awake).for_transfers(transfers)
+                self.wait(AWAKE_FOR_TRANSFER).for_transfers(transfers)
         except BaseException:
             self.endpoint.abandon(incoming, outgoing, (sends, recvs))
             raise

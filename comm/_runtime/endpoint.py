@@ -24,7 +24,7 @@ from .point_to_point import PointToPoint
 from .progress import ProgressEngine
 
 if TYPE_CHECKING:
-    from collectives.comm._core import Segment
+    from collectives.comm._core import FastPath, Segment
 
 IN_CHILD = (
     "this process is a child of a rank (a DataLoader worker?), and only the rank itself can communicate. "
@@ -95,6 +95,7 @@ class Endpoint:
         self.ids = ids  # each rank's number in the whole job
         self.peers = [rank for rank in range(transport.size) if rank != transport.rank]
         self.segment: Segment | None = None
+        self.fast_path: FastPath | None = None
         self.close_notices: dict[int, CloseNotice] = {}  # each peer's first
         self.replies: dict[int, StatusReply] = {}
         self.failure: DistributedError | None = None
@@ -125,11 +126,11 @@ class Endpoint:
 
     @property
     def fast_path_calls(self) -> int:
-        return sum(calls for calls, _ in self.segment.counters()) if self.segment else 0
+        return self.fast_path.collectives if self.fast_path else 0
 
     @property
     def steps(self) -> int:
-        return self.steps_in_python + self.fast_path_calls
+        return self.steps_in_python + (self.fast_path.steps if self.fast_path else 0)
 
     @property
     def in_child(self) -> bool:
@@ -176,8 +177,8 @@ class Endpoint:
             self.failure = self.failure or _as_failure(error)
             if isinstance(error, CollectiveTimeoutError):
                 self.timed_out_ranks = set(error.missing_ranks)
-            if self.segment:
-                self.segment.holds += 1
+            if self.fast_path:
+                self.fast_path.holds += 1
             self.point_to_point.stop(abandon_moving=True)
             for endpoint in self._other_endpoints():
                 endpoint._note_failure(self)
@@ -205,6 +206,8 @@ class Endpoint:
                 endpoint, steps_then = self._failures_seen.popitem()
                 endpoint.outlived |= self.steps > steps_then and not self.failure
             self.closed = True
+            if self.fast_path:
+                self.fast_path.close()
             if self.segment:
                 self.segment.close()
             if self in self.progress.endpoints:

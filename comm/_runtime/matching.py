@@ -30,46 +30,49 @@ class Matcher:
     """
 
     def __init__(self) -> None:
-        self._messages: dict[Pattern, OrderedDict[Message, None]] = {}
-        self._receives: dict[Pattern, OrderedDict[Receive, int]] = {}  # with their places in the order
+        self.messages: dict[Pattern, OrderedDict[Message, None]] = {}
+        self.receives: dict[Pattern, OrderedDict[Receive, int]] = {}  # with their places in the order
         self._places = count()
+        self.eager_bytes = 0  # the data that came in the messages' packets
 
     @property
     def has_receives(self) -> bool:
-        return bool(self._receives)
+        return bool(self.receives)
 
     def add_message(self, message: Message) -> None:
         for pattern in patterns_of(message.envelope):
-            _queue_for(self._messages, pattern)[message] = None
+            _queue_for(self.messages, pattern)[message] = None
+        self.eager_bytes += 0 if message.payload_number else message.envelope.nbytes
 
     def remove_message(self, message: Message) -> None:
         for pattern in patterns_of(message.envelope):
-            _discard(self._messages, pattern, message)
+            _discard(self.messages, pattern, message)
+        self.eager_bytes -= 0 if message.payload_number else message.envelope.nbytes
 
     def oldest_message(self, source: int | None, tag: int | None) -> Message | None:
-        queue = self._messages.get((source, tag))
+        queue = self.messages.get((source, tag))
         return next(iter(queue)) if queue else None
 
     def envelopes(self) -> Iterator[Envelope]:
         """Those of the user's messages."""
-        return (message.envelope for message in self._messages.get((None, None), ()))
+        return (message.envelope for message in self.messages.get((None, None), ()))
 
     def add_receive(self, receive: Receive) -> None:
-        _queue_for(self._receives, (receive.peer, receive.tag))[receive] = next(self._places)
+        _queue_for(self.receives, (receive.peer, receive.tag))[receive] = next(self._places)
 
     def remove_receive(self, receive: Receive) -> None:
-        _discard(self._receives, (receive.peer, receive.tag), receive)
+        _discard(self.receives, (receive.peer, receive.tag), receive)
 
     def oldest_receive(self, envelope: Envelope) -> Receive | None:
-        if not self._receives:
+        if not self.receives:
             return None
-        queues = filter(None, map(self._receives.get, patterns_of(envelope)))
+        queues = filter(None, map(self.receives.get, patterns_of(envelope)))
         firsts = [next(iter(queue.items())) for queue in queues]
         return min(firsts, key=lambda first: first[1])[0] if firsts else None
 
     def clear(self) -> None:
-        self._messages.clear()
-        self._receives.clear()
+        self.messages.clear()
+        self.receives.clear()
 
 
 def _queue_for(queues: dict[Pattern, OrderedDict[Any, Any]], pattern: Pattern) -> OrderedDict[Any, Any]:

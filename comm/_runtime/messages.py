@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.errors import PeerLostError, UsageError, in_call, is_from_signal_handler
+from collectives.comm._transport.interface import Transfer
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
 from .endpoint import Endpoint
@@ -26,27 +27,38 @@ class Messages:
 
     def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
         self.endpoint.check("send")
-        request, error = Send(dest, tag), None
+        request = Send(dest, tag)
         try:
             self._start_send(request, header, data)
-            if meanwhile and not request.abandoned:
-                try:
-                    meanwhile()
-                except Exception as raised:  # the message is on its way, and is seen to its end first
-                    if (
-                        self.endpoint.failure
-                        or isinstance(raised, TimeoutError)
-                        or is_from_signal_handler(raised)
-                    ):
-                        raise
-                    error = raised
-            if not request.ended:
-                self.wait(request, self.endpoint.timeout)
+            error = self.finish_send(request, meanwhile)
         except BaseException as raised:
             self.give_up(request, raised)
             raise
         if error:
             raise error
+
+    def finish_send(self, request: Send, meanwhile: Meanwhile) -> Exception | None:
+        """Call `meanwhile`, and wait. If that raises an error which leaves the communicator usable, the
+        message is seen to its end all the same, and the error is returned."""
+        error = None
+        if meanwhile and not request.abandoned:
+            try:
+                meanwhile()
+            except Exception as raised:
+                if (
+                    self.endpoint.failure
+                    or isinstance(raised, TimeoutError)
+                    or is_from_signal_handler(raised)
+                ):
+                    raise
+                error = raised
+        if not request.ended:
+            self.wait(request, self.endpoint.timeout)
+        return error
+
+    def adopt(self, request: Request, payload_number: int, transfers: list[Transfer], memory: object) -> None:
+        with self._lock:
+            self._point_to_point.adopt(request, payload_number, transfers, memory)
 
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
         self.endpoint.check("recv")
@@ -68,7 +80,7 @@ class Messages:
         request = Send(dest, tag)
         try:
             self._start_send(request, header, data)
-            self._keep_moving(request)
+            self.keep_moving(request)
         except BaseException as error:
             self.give_up(request, error)
             raise
@@ -104,9 +116,9 @@ class Messages:
         request.on_error = on_error
         with self._lock:
             self._point_to_point.post_receive(request)
-        self._keep_moving(request)
+        self.keep_moving(request)
 
-    def _keep_moving(self, request: Request) -> None:
+    def keep_moving(self, request: Request) -> None:
         if not request.ended and self.endpoint.transport.thread_safe and self.endpoint.peers:
             with self._lock:
                 self.endpoint.progress.poll_in_background()

@@ -45,6 +45,11 @@ class Payloads:
         self._by_tag[key] = self._by_number[message.envelope.source, message.payload_number] = message
         self._at_sender[message] = None
 
+    def adopt(self, message: Message) -> None:
+        """Its receive has asked for it already."""
+        message.claimed = True
+        self._by_number[message.envelope.source, message.payload_number] = message
+
     def find(self, source: int, number: int) -> Message | None:
         return self._by_number.get((source, number))
 

@@ -1,30 +1,24 @@
-"""Moves one endpoint's messages. Nothing here waits.
+"""Moves one endpoint's messages. Nothing here waits."""
 
-A packet is a fixed front, a header and, if it is short, the data. Longer data follows as a rendezvous
-payload. Control messages are packets too. All packets have one transport tag, so a rank's close notice
-arrives after its messages.
-"""
-
-import struct
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import count, islice
 from math import inf
 
+import numpy as np
+
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.errors import is_from_signal_handler
-from collectives.comm._transport.interface import PACKET_TAG, Transfer, Transport, post_pieces
+from collectives.comm._transport.interface import PACKET_BYTES, PACKET_TAG, Transfer, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
+from . import payloads
 from .matching import Matcher, patterns_of
+from .packets import CANCELLATION, CONTROL, EAGER_BYTES, FRONT, MESSAGE, NO_PACKET
 from .payloads import Payloads, payload_tag
 from .progress import ProgressEngine
 from .requests import Message, Receive, Request, Send
 
-_FRONT = struct.Struct("<IiiIQQ")  # kind, source, tag, header length, payload number or 0, data length
-_NO_PACKET, _MESSAGE, _CONTROL, _CANCELLATION = range(4)  # the kinds
-_EAGER_BYTES = 3 << 10  # with its header, a packet is then short enough for any MPI to send at once
-_PACKET_BYTES = 1 << 16
 _TESTS_PER_POLL = 64
 
 # MPI works through a backlog one packet a probe, so a rank that has been away must look many times.
@@ -53,17 +47,18 @@ class PointToPoint:
         self._transport, self._progress, self._on_control, self._fail = transport, progress, on_control, fail
         self.matcher = Matcher()
         self._payloads = Payloads(transport, progress)
-        self._payload_numbers = count(1)
-        self._packet = memoryview(bytearray(_PACKET_BYTES))  # its kind is cleared once it is dealt with
-        self._moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
+        self.payload_numbers = count(1)
+        self.packet = np.empty(PACKET_BYTES, np.uint8).data  # its kind is cleared once it is dealt with
+        self.packet[: FRONT.size] = bytes(FRONT.size)
+        self.moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
         self._detached: list[tuple[list[Transfer], object]] = []
-        self._stopped = False
+        self._stopped = self._is_full = False
         self.transfers_ended = [0] * transport.size  # by peer, so that a wait can see the link move
         self._moved_at = self._caught_up_at = -inf
 
     @property
     def is_moving(self) -> bool:
-        return bool(self._moving)
+        return bool(self.moving)
 
     # Requests
 
@@ -74,10 +69,10 @@ class PointToPoint:
             self._deliver(Message(Envelope(dest, send.tag, header, nbytes), 0, data.memory().copy()), None)
             send.ended = True
             return
-        if nbytes > _EAGER_BYTES:
-            send.payload_number = next(self._payload_numbers)
+        if nbytes > EAGER_BYTES:
+            send.payload_number = next(self.payload_numbers)
         packet = (
-            _FRONT.pack(_MESSAGE, transport.rank, send.tag, len(header), send.payload_number, nbytes) + header
+            FRONT.pack(MESSAGE, transport.rank, send.tag, len(header), send.payload_number, nbytes) + header
         )
         if not send.payload_number:
             packet += data.owner.tobytes()
@@ -89,6 +84,19 @@ class PointToPoint:
             )
         if not self.test(send):
             self._set_moving(send)
+
+    def adopt(self, request: Request, payload_number: int, transfers: list[Transfer], memory: object) -> None:
+        """Take over a message whose transfers the fast path has started."""
+        request.begun, request.transfers, request.memory = True, transfers, memory
+        if isinstance(request, Send):
+            request.payload_number = payload_number
+        elif isinstance(request, Receive):
+            assert request.peer is not None and request.tag is not None
+            request.message = Message(Envelope(request.peer, request.tag, b"", 0), payload_number, None)
+            self._payloads.adopt(request.message)
+        self._set_moving(request)
+        if self._stopped:
+            self.abandon(request)
 
     def post_receive(self, receive: Receive) -> None:
         """Give it the oldest message that matches, now or when that arrives."""
@@ -113,7 +121,7 @@ class PointToPoint:
             self._moved_at = self._progress.clock()
         if transfers or (receive and not self._land_payload(receive)):
             return False
-        self._moving.pop(request, None)
+        self.moving.pop(request, None)
         request.ended, request.memory = True, None
         return True
 
@@ -126,14 +134,16 @@ class PointToPoint:
             self.matcher.remove_receive(request)
             self.cancel_transfers(request.transfers)
         elif isinstance(request, Send) and request.payload_number and not self._stopped:
-            self._send_packet(_CANCELLATION, request.peer, b"", request.payload_number)
+            self._transport.set_wary(True)
+            self._send_packet(CANCELLATION, request.peer, b"", request.payload_number)
         self.detach(request.transfers, request.memory)
-        self._moving.pop(request, None)
+        self.moving.pop(request, None)
         request.abandoned, request.memory = True, None
 
     def stop(self, abandon_moving: bool) -> None:
         """Receive nothing more. Requests that are moving may be left to end by themselves."""
-        for request in list(self._moving) if abandon_moving else ():
+        self._transport.set_wary(True)
+        for request in list(self.moving) if abandon_moving else ():
             if isinstance(request, Receive) or not self.test(request):
                 self.abandon(request)
         self._stopped = True
@@ -142,30 +152,30 @@ class PointToPoint:
             self._drop_payload(message)
 
     def _set_moving(self, request: Request) -> None:
-        self._moving[request] = None
+        self.moving[request] = None
         self._moved_at = self._progress.clock()
 
     # Packets
 
     def send_control(self, dest: int, message: bytes) -> None:
-        self._send_packet(_CONTROL, dest, message)
+        self._send_packet(CONTROL, dest, message)
 
     def _send_packet(self, kind: int, dest: int, header: bytes, payload_number: int = 0) -> None:
-        packet = _FRONT.pack(kind, self._transport.rank, 0, len(header), payload_number, 0) + header
+        packet = FRONT.pack(kind, self._transport.rank, 0, len(header), payload_number, 0) + header
         self.detach(transfers := list[Transfer](), packet)
         post_pieces(transfers, self._transport.isend, packet, dest, PACKET_TAG)
 
     def collect(self, waiting: Receive | None = None) -> None:
         """Take in the packets that have arrived, or as many as it takes to find `waiting` its message."""
-        packet = self._packet
+        packet = self.packet
         try:
-            while packet[0] != _NO_PACKET or self._transport.poll(packet):
+            while packet[0] != NO_PACKET or self._transport.poll(packet):
                 self._take_in(packet, waiting)
-                packet[0] = _NO_PACKET
+                packet[0] = NO_PACKET
                 if waiting and (waiting.ended or waiting.message):
                     return
         except BaseException as error:
-            if packet[0] != _NO_PACKET:  # the next call takes it in again, in case it is a close notice
+            if packet[0] != NO_PACKET:  # the next call takes it in again, in case it is a close notice
                 self._fail(error)
             raise
 
@@ -176,13 +186,13 @@ class PointToPoint:
             self.collect()
 
     def _take_in(self, packet: memoryview, waiting: Receive | None) -> None:
-        kind, source, tag, header_bytes, payload_number, nbytes = _FRONT.unpack_from(packet)
-        end = _FRONT.size + header_bytes
-        header = packet[_FRONT.size : end].tobytes()
+        kind, source, tag, header_bytes, payload_number, nbytes = FRONT.unpack_from(packet)
+        end = FRONT.size + header_bytes
+        header = packet[FRONT.size : end].tobytes()
         self._progress.packets += 1
-        if kind == _CONTROL:
+        if kind == CONTROL:
             self._on_control(source, header)
-        elif kind == _CANCELLATION:
+        elif kind == CANCELLATION:
             if cancelled := self._payloads.find(source, payload_number):
                 self._drop_payload(cancelled)
         elif not self._stopped:
@@ -248,11 +258,11 @@ class PointToPoint:
         """False if the sender has cancelled it, since it may then have been overwritten on the way."""
         self.catch_up()
         message, into = receive.message, receive.into
-        assert message and into
+        assert message
         if message.cancelled or receive.abandoned:
-            self._moving.pop(receive, None)  # it will never end, and an exit must not wait for it
+            self.moving.pop(receive, None)  # it will never end, and an exit must not wait for it
             return False
-        if message.data is not None:
+        if message.data is not None and into:
             into.memory().data[:] = message.data  # type: ignore[assignment]
         self._payloads.release(message)
         return True
@@ -262,21 +272,29 @@ class PointToPoint:
     def poll(self) -> bool:
         """Move everything along. True while a transfer needs us to keep calling."""
         self.collect()
+        self._mind_backlog()
         if self._detached:
             self._detached = [each for each in self._detached if not all(t.Test() for t in each[0])]
-        if not (self._moving or self._payloads.need_polling):
+        if not (self.moving or self._payloads.need_polling):
             return False
         try:
-            for request in list(islice(self._moving, _TESTS_PER_POLL)):
-                if not self.test(request) and request in self._moving:
-                    self._moving.move_to_end(request)
+            for request in list(islice(self.moving, _TESTS_PER_POLL)):
+                if not self.test(request) and request in self.moving:
+                    self.moving.move_to_end(request)
             arriving = self._payloads.poll()
         except BaseException as error:
             self._fail(error)
             raise
         return arriving or (
-            bool(self._moving) and self._progress.clock() - self._moved_at < AWAKE_FOR_TRANSFER
+            bool(self.moving) and self._progress.clock() - self._moved_at < AWAKE_FOR_TRANSFER
         )
+
+    def _mind_backlog(self) -> None:
+        """Long packets cannot be left at their senders, so ask for none while too many are waiting here."""
+        is_full = self.matcher.eager_bytes > payloads.BUFFER_LIMIT
+        if is_full != self._is_full and not self._stopped:
+            self._is_full = is_full
+            self._transport.set_wary(is_full)
 
     def cancel_transfers(self, receiving: Sequence[Transfer]) -> None:
         for transfer in receiving:
@@ -290,4 +308,4 @@ class PointToPoint:
     @property
     def is_settled(self) -> bool:
         """Whether the transport has finished with all our memory."""
-        return not (self._detached or self._moving)
+        return not (self._detached or self.moving)

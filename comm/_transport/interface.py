@@ -21,6 +21,8 @@ PAYLOAD_TAGS = range(16, 32768)  # one for each long message in flight
 
 #: Long transfers go in pieces, so that a wait can see progress and no count reaches 2**31.
 PIECE_BYTES = 2 << 20
+#: No packet is longer. Only the fast path makes long ones, and only in shared memory.
+PACKET_BYTES = 2 << 20
 
 
 class Transfer(Protocol):
@@ -53,6 +55,10 @@ class Transport(Protocol):
 
     def pause(self, seconds: float) -> None:
         """Let others run, for about this long or until something arrives."""
+
+    def set_wary(self, is_wary: bool) -> None:
+        """A wary rank may take back memory that it has offered, and wants no long packets. That matters
+        only to peers that can read its memory."""
 
     def split(self, members: Sequence[int]) -> "Transport | None":
         """Collective: a new transport among `members`, in that order. No members opts out."""

@@ -9,7 +9,8 @@ from mpi4py import MPI
 
 from collectives.comm._base.errors import BackendUnavailableError
 
-from .interface import PACKET_TAG, SUBGROUP_TAG, Post
+from .interface import PACKET_TAG, SUBGROUP_TAG, Post, Transport
+from .routed import RoutedTransport
 
 _IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
 _IDLE_SLEEP = 5e-4
@@ -47,6 +48,9 @@ class MPITransport:
         else:
             os.sched_yield()
 
+    def set_wary(self, is_wary: bool) -> None:
+        """Every peer is treated alike."""
+
     def split(self, members: Sequence[int]) -> "MPITransport | None":
         color, key = (members[0], members.index(self.rank)) if members else (MPI.UNDEFINED, 0)
         with making_a_communicator():
@@ -70,6 +74,12 @@ class MPITransport:
 
     def free(self) -> None:
         self.comm.Free()
+
+
+def mpi_comm_of(transport: Transport) -> MPI.Intracomm:
+    """The MPI communicator under the transport of an MPI or NCCL back end."""
+    assert isinstance(transport, RoutedTransport) and isinstance(transport.network, MPITransport)
+    return transport.network.comm
 
 
 @contextmanager

@@ -99,6 +99,9 @@ class ThreadTransport:
     def pause(self, seconds: float) -> None:
         self._hub.wakeups[self.rank].wait(max(seconds, 1e-3))
 
+    def set_wary(self, is_wary: bool) -> None:
+        """Every peer is treated alike."""
+
     def split(self, members: Sequence[int]) -> "ThreadTransport | None":
         return self.subgroup(members) if members else None
 

@@ -97,6 +97,9 @@ class ScriptedTransport:
     def pause(self, seconds):
         self._process.pause(seconds)
 
+    def set_wary(self, is_wary):
+        pass
+
     def discard(self):
         self._enter()
         self._packets.clear()

@@ -1,6 +1,6 @@
 """Shrinks the runtime's constants, so that short programs reach them."""
 
-from collectives.comm._runtime import control_plane, payloads, point_to_point
+from collectives.comm._runtime import control_plane, frames, payloads, point_to_point
 from collectives.comm._transport import interface
 
 EAGER = 64  # bytes
@@ -8,10 +8,11 @@ PIECE = 2048  # the longest close notice must fit in one
 
 
 def shrink(monkeypatch, payload_tags=None, buffer_limit=None):
-    monkeypatch.setattr(point_to_point, "_EAGER_BYTES", EAGER)
+    monkeypatch.setattr(point_to_point, "EAGER_BYTES", EAGER)
     monkeypatch.setattr(interface.post_pieces, "__defaults__", (PIECE,))
     monkeypatch.setattr(control_plane, "PIECE_BYTES", PIECE)
-    monkeypatch.setattr(control_plane, "_INBOX_BYTES", PIECE)
+    for name in ("_INLINE_BYTES", "_INLINE_BYTES_OF_A_PAIR"):
+        monkeypatch.setattr(frames, name, 0)
     if payload_tags:
         monkeypatch.setattr(payloads, "PAYLOAD_TAGS", interface.PAYLOAD_TAGS[:payload_tags])
     if buffer_limit:

@@ -14,6 +14,7 @@ def stalled_after(comm, start):
     queue.submit(may_start.wait)
     try:
         result = start()
+        queue.worker.take_deferred()
         future = queue.worker.queued[-1]
         future.add_done_callback(lambda _: may_go_on.wait())  # the newest callback is called first
         may_start.set()

@@ -11,6 +11,7 @@ from collectives.comm._group.communicator import Backend
 from collectives.comm._group.group import RankGroup
 from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._system.launchers import warn_if_not_alone
+from collectives.comm._transport.routed import RoutedTransport
 
 from .process import start_mpi
 
@@ -66,5 +67,5 @@ def open_mpi_group(
     if world.size == 1 and mpi_comm != MPI.COMM_SELF:
         warn_if_not_alone()
     comm = duplicate(mpi_comm, initial_timeout(timeout))
-    parts = MPIBootstrap(comm), MPITransport(comm), make_engines or MPIEngineSet
+    parts = MPIBootstrap(comm), RoutedTransport(MPITransport(comm)), make_engines or MPIEngineSet
     return RankGroup(*parts, PROGRESS, device=device, topology=topology, timeout=timeout)

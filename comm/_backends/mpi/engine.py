@@ -11,7 +11,7 @@ from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, ReduceOp
 from collectives.comm._engines.engine_set import SharedMemoryEngineSet
 from collectives.comm._engines.interface import Engine, reduce_as, share_of
-from collectives.comm._transport.mpi import MPITransport
+from collectives.comm._transport.mpi import mpi_comm_of
 
 _OPS = {ReduceOp.SUM: MPI.SUM, ReduceOp.PROD: MPI.PROD, ReduceOp.MIN: MPI.MIN, ReduceOp.MAX: MPI.MAX}
 _MOST = 1 << 30  # bytes in one call: before MPI 4, counts and displacements are 32-bit
@@ -83,5 +83,4 @@ class MPIEngineSet(SharedMemoryEngineSet):
     def _make_engine(self, algorithm: str | None) -> Engine:
         if algorithm != "native":
             return super()._make_engine(algorithm)
-        assert isinstance(self.transport, MPITransport)
-        return NativeEngine(self.transport.comm, self._counters)
+        return NativeEngine(mpi_comm_of(self.transport), self._counters)

@@ -22,6 +22,7 @@ from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm._runtime.messages import Messages
 from collectives.comm._runtime.requests import Receive, Request, Send
 from collectives.comm._transport.interface import READY_TAG
+from collectives.comm._transport.mpi import mpi_comm_of
 from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
 from collectives.topology._estimates import ESTIMATES
 
@@ -214,14 +215,15 @@ class GpuMessages(Messages):
     def _answer(self, sender: int, tag: int) -> None:
         endpoint, word = self.endpoint, tag.to_bytes(8, "little")
         with self._lock:
-            self._point_to_point.detach([endpoint.transport.isend(word, sender, READY_TAG)], word)
+            self._point_to_point.detach(
+                [mpi_comm_of(endpoint.transport).Isend(word, sender, READY_TAG)], word
+            )
 
     def _is_answered(self, offer: _Offer) -> bool:
         """Answers that come too late are dropped here, or with the transport."""
-        transport: Any = self.endpoint.transport
-        word = bytearray(8)
+        mpi_comm, word = mpi_comm_of(self.endpoint.transport), bytearray(8)
         with self._lock:
-            while not self.endpoint.closed and (answer := transport.comm.Improbe(offer.dest, READY_TAG)):
+            while not self.endpoint.closed and (answer := mpi_comm.Improbe(offer.dest, READY_TAG)):
                 answer.Recv(word)
                 if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
                     self._answers[key] = True

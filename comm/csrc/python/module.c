@@ -1,10 +1,12 @@
 /* The module collectives.comm._core. Its interface is described in _core.pyi. */
-#include "python/core.h"
+#include "fast_path/fast_path.h"
 
 #include <linux/memfd.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "shm/waiting.h"
 
 bool in_forked_child;
 
@@ -61,6 +63,21 @@ static PyObject *core_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args)
                : NULL;
 }
 
+static PyObject *core_queue_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    int size;
+    Py_ssize_t packets, notes;
+    return PyArg_ParseTuple(args, "i(nn)", &size, &packets, &notes)
+               ? PyLong_FromSize_t(transport_bytes(size, (Capacities){(size_t)packets, (size_t)notes}))
+               : NULL;
+}
+
+static PyObject *core_yield_if_cheap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyThreadState *saved = PyEval_SaveThread();
+    bool yielded = yield_if_cheap();
+    PyEval_RestoreThread(saved);
+    return PyBool_FromLong(yielded);
+}
+
 /* A Python that was built against an old C library, as conda's is, has no os.memfd_create. */
 static PyObject *core_memfd_create(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     long descriptor = syscall(SYS_memfd_create, "collectives", MFD_CLOEXEC);
@@ -76,21 +93,25 @@ static PyModuleDef definition = {
         {"kernels", core_kernels, METH_VARARGS, NULL},
         {"memfd_create", core_memfd_create, METH_NOARGS, NULL},
         {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},
-        {"register_dtype", register_dtype, METH_VARARGS, NULL},
+        {"queue_bytes", core_queue_bytes, METH_VARARGS, NULL},
+        {"yield_if_cheap", core_yield_if_cheap, METH_NOARGS, NULL},
         {"register_tensor_types", register_tensor_types, METH_VARARGS, NULL},
         {0},
     },
 };
 
 PyMODINIT_FUNC PyInit__core(void) {
-    if (import_numpy() < 0)
+    if (import_numpy() < 0 || intern_names() < 0)
         return NULL;
     select_kernels(NULL);
     pthread_atfork(NULL, NULL, mark_forked_child);
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &MappingType) || PyModule_AddType(module, &RegionType) ||
-                   PyModule_AddType(module, &SegmentType) || PyModule_AddType(module, &FastPathFunctionType) ||
-                   PyModule_AddIntMacro(module, MOST_INPUTS)))
+    PyTypeObject *types[] = {&MappingType, &RegionType,   &SegmentType,      &QueuesType,  &TransferType,
+                             &RecipeType,  &FastPathType, &FastFunctionType, &DeferredType};
+    for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
+        if (PyModule_AddType(module, types[i]))
+            Py_CLEAR(module);
+    if (module && PyModule_AddIntMacro(module, MOST_INPUTS))
         Py_CLEAR(module);
     return module;
 }

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include "exchange/digest.h"
+
 /* Unlike mmap.mmap, a Mapping keeps no file descriptor. */
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     int descriptor;
@@ -60,22 +62,17 @@ PyObject *new_region(Segment *segment, PyObject *mappings) {
     return (PyObject *)self;
 }
 
-/* If `data` lies in a region, fills in every rank's address, and adds the place to the fingerprint. */
-bool find_region(Segment *segment, const char *data, size_t nbytes, Fingerprint *fingerprint, char **arrays) {
-    if (nbytes <= segment->group.one_round_bytes)
-        return false;
+void find_region(Segment *segment, Exchange *exchange, char **arrays) {
     for (Region *region = segment->regions; region; region = region->next) {
         const Mapping *mine = mapping_of(region, segment->group.rank);
-        size_t offset = (uintptr_t)data - (uintptr_t)mine->memory;
-        if (offset >= mine->nbytes || nbytes > mine->nbytes - offset)
+        size_t offset = (uintptr_t)exchange->in - (uintptr_t)mine->memory;
+        if (offset >= mine->nbytes || exchange->nbytes > mine->nbytes - offset)
             continue;
         for (int rank = 0; rank < segment->group.size; rank++)
             arrays[rank] = mapping_of(region, rank)->memory + offset;
-        fingerprint->root = region->id;
-        fingerprint->digest = mix(fingerprint->digest, offset);
-        return true;
+        exchange->mapped = mix(mix(0, (uint64_t)region->id), offset) | 1;
+        return;
     }
-    return false;
 }
 
 static int region_buffer(Region *self, Py_buffer *view, int flags) {

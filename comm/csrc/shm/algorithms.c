@@ -1,203 +1,119 @@
-/* Long vectors stream through the slots a chunk per round, so the slots stay in cache. To reduce, a
- * slot is divided into cells, one for each other rank, which reduces the cells meant for it. */
+/* The agreement round in shared memory, and the choice of a way to move what did not fit in it. */
 #include "shm/algorithms.h"
 
-#ifdef __x86_64__
-#include <emmintrin.h>
-#endif
+#include "shm/pull.h"
 
-#include "shm/copy.h"
+/* Whether the ranks do better to reduce a shard each than to leave all the adding to the receivers. */
+static inline bool shares_the_adding(const Exchange *exchange) {
+    return reduces(exchange) && !exchange->is_cut && (exchange->pattern.receiver == EVERY_RANK || exchange->size > 2);
+}
 
-/* Copies part of a result of `total` bytes. One too long to stay cached is written past the cache,
- * which spares reading each line before overwriting it. */
-static void copy_result(const LocalGroup *group, size_t total, char *to, const char *from, size_t nbytes) {
-#ifdef __x86_64__
-    if (total >= group->uncached_bytes && nbytes >= PAGE && to != from) {
-        size_t at = -(uintptr_t)to % CACHE_LINE;
-        copy(to, from, at);
-        for (; at + CACHE_LINE <= nbytes; at += CACHE_LINE)
-            for (size_t i = at; i < at + CACHE_LINE; i += sizeof(__m128i))
-                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
-        _mm_sfence();
-        to += at, from += at, nbytes -= at;
+Outcome agree(LocalGroup *group, Exchange *exchange, bool patient) {
+    size_t inline_bytes = shares_the_adding(exchange) ? group->one_round_bytes : group->slot_bytes;
+    if (!group->is_late) {
+        write_post(exchange, (Post *)next_slot(group)->front, inline_bytes, group->process);
+        post(group);
     }
-#else
-    (void)group, (void)total;
-#endif
-    copy(to, from, nbytes);
-}
-
-static inline Reduction reduction(const LocalGroup *group, const Fingerprint *fingerprint) {
-    return (Reduction){fingerprint->dtype, fingerprint->op, fingerprint->op == MEAN ? group->size : 1};
-}
-
-static inline size_t widest_cell(const LocalGroup *group) {
-    return group->slot_bytes / (size_t)(group->size - 1) / BLOCK * BLOCK;
-}
-
-static inline char *cell(char *cells, int writer, int reader, size_t width) {
-    return cells + (size_t)(reader - (reader > writer)) * width;
-}
-
-static inline size_t even_shard(const LocalGroup *group, size_t nbytes) {
-    size_t row = BLOCK * (size_t)group->size;
-    return (nbytes + row - 1) / row * BLOCK;
-}
-
-static size_t longest_shard(const LocalGroup *group, const size_t *offsets) {
-    size_t longest = 0;
+    if ((group->is_late = !patient && !wait_briefly(group)))
+        return LATE;
+    if (patient && !wait_for_all(group))
+        return ABORTED;
     for (int rank = 0; rank < group->size; rank++)
-        if (offsets[rank + 1] - offsets[rank] > longest)
-            longest = offsets[rank + 1] - offsets[rank];
-    return longest;
+        exchange->posts[rank] = (const Post *)posted_slot(group, rank)->front;
+    return read_posts(exchange, inline_bytes) ? DONE : MISMATCH;
 }
 
-static Outcome all_reduce_one_round(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out,
-                                    size_t nbytes) {
-    copy(slot_data(next_slot(group), nbytes), in, nbytes);
-    Outcome outcome = post_and_wait(group, fingerprint);
-    if (outcome != DONE)
-        return outcome;
-    const char *ins[group->size];
-    for (int rank = 0; rank < group->size; rank++)
-        ins[rank] = rank == group->rank ? in : slot_data(posted_slot(group, rank), nbytes);
-    reduce(reduction(group, fingerprint), &out, 1, ins, group->size, nbytes);
+/* Where `writer` leaves a piece for `reader`. */
+static inline char *piece_for(const LocalGroup *group, const Exchange *exchange, int writer, int reader,
+                              uint64_t round) {
+    return exchange->is_cut ? traded_cell(group, writer, reader, round, widest_cell(group))
+                            : slot_of(group, writer, round)->data;
+}
+
+static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, size_t width) {
+    int me = group->rank;
+    for (int rank = 0; rank < group->size; rank++) {
+        if (rank == me || !receives(exchange, rank))
+            continue;
+        size_t start = exchange->cuts ? exchange->cuts[rank] : 0;
+        size_t length = window((exchange->cuts ? exchange->cuts[rank + 1] : exchange->nbytes) - start, at, width);
+        if (length)
+            copy(piece_for(group, exchange, me, rank, group->round + 1), exchange->in + start + at, length);
+        if (!exchange->cuts)
+            return; /* all the receivers read that one piece */
+    }
+}
+
+/* The parts go through the slots a piece per round, so the slots stay in cache. */
+static Outcome stream(LocalGroup *group, const Exchange *exchange, char *out, size_t longest) {
+    int me = group->rank;
+    size_t width = exchange->is_cut ? widest_cell(group) : group->slot_bytes, at = 0;
+    bool uncached = exchange->result_bytes >= group->uncached_bytes;
+    const char *pieces[group->size];
+    for (; at < longest; at += width) {
+        fill_pieces(group, exchange, at, width);
+        if (post_and_wait(group) != DONE)
+            return ABORTED;
+        for (int rank = 0; rank < group->size; rank++)
+            pieces[rank] = piece_for(group, exchange, rank, me, group->round);
+        pieces[me] = at < exchange->lengths[me] ? own_part(exchange) + at : NULL;
+        land(exchange, out, pieces, at, width, uncached);
+    }
+    if (at < exchange->lengths[me] && !reduces(exchange)) { /* this rank's own part is the longest */
+        pieces[me] = own_part(exchange) + at;
+        land(exchange, out, pieces, at, SIZE_MAX, uncached);
+    }
     return DONE;
 }
 
-/* A chunk is `size` pieces. Rank r reduces piece r and writes the result back into the cells it came
- * from, whose lines it holds by then. Their owners collect it two rounds after they posted it, just
- * before they fill that slot again, so one round per chunk is enough. */
-Outcome all_reduce(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out, size_t nbytes) {
-    if (nbytes <= group->one_round_bytes)
-        return all_reduce_one_round(group, fingerprint, in, out, nbytes);
-
-    int me = group->rank, size = group->size;
-    size_t piece = least(widest_cell(group), even_shard(group, nbytes)), chunk = piece * (size_t)size;
-    size_t chunks = (nbytes + chunk - 1) / chunk;
-    char *outs[size];
-    const char *ins[size];
-    for (size_t step = 0;; step++) {
-        for (int rank = 0; rank < size; rank++) {
-            if (rank == me)
-                continue;
-            char *mine = cell(lasting_data(group, me, group->round + 1), me, rank, piece);
-            size_t at = step * chunk + (size_t)rank * piece;
-            if (step >= 2 && at - 2 * chunk < nbytes)
-                copy(out + (at - 2 * chunk), mine, window(nbytes, at - 2 * chunk, piece));
-            if (at < nbytes)
-                copy(mine, in + at, window(nbytes, at, piece));
-        }
-        if (step > chunks)
-            return DONE;
-
-        Outcome outcome = post_and_wait(group, step ? NULL : fingerprint);
-        if (outcome != DONE)
-            return outcome;
-
-        size_t at = step * chunk + (size_t)me * piece;
-        if (at >= nbytes)
-            continue;
-        for (int rank = 0; rank < size; rank++)
-            ins[rank] = outs[rank] = cell(lasting_data(group, rank, group->round), rank, me, piece);
-        ins[me] = in + at;
-        outs[me] = out + at;
-        reduce(reduction(group, fingerprint), outs, size, ins, size, window(nbytes, at, piece));
-    }
-}
-
-Outcome all_reduce_mapped(LocalGroup *group, const Fingerprint *fingerprint, char *const *arrays, size_t nbytes) {
-    Outcome outcome = post_and_wait(group, fingerprint);
-    if (outcome != DONE)
-        return outcome;
-    size_t shard = even_shard(group, nbytes), at = shard * (size_t)group->rank;
-    /* A rank that aborted is using its array again, and will not post the second round. */
-    if (at < nbytes && !atomic_load(&control_block(group)->aborted)) {
-        char *shards[group->size];
-        for (int rank = 0; rank < group->size; rank++)
-            shards[rank] = arrays[rank] + at;
-        reduce(reduction(group, fingerprint), shards, group->size, (const char *const *)shards, group->size,
-               window(nbytes, at, shard));
-    }
-    return post_and_wait(group, NULL);
-}
-
-/* Where `writer` leaves `piece` bytes for `reader`: inline in its slot, if all its pieces fit there. */
-static inline char *scatter_cell(const LocalGroup *group, int writer, int reader, uint64_t round, size_t piece) {
-    Slot *slot = slot_of(group, writer, round);
-    return piece * (size_t)(group->size - 1) <= sizeof slot->inline_data
-               ? cell(slot->inline_data, writer, reader, piece)
-               : traded_cell(group, writer, reader, round, widest_cell(group));
-}
-
-Outcome reduce_scatter(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out,
-                       const size_t *offsets) {
-    int me = group->rank, size = group->size;
-    size_t longest = longest_shard(group, offsets), piece = least(widest_cell(group), longest);
-    const char *ins[size];
-    size_t at = 0;
-    do {
-        for (int rank = 0; rank < size; rank++) {
-            size_t length = window(offsets[rank + 1] - offsets[rank], at, piece);
-            if (rank != me && length)
-                copy(scatter_cell(group, me, rank, group->round + 1, piece), in + offsets[rank] + at, length);
-        }
-        Outcome outcome = post_and_wait(group, at ? NULL : fingerprint);
-        if (outcome != DONE)
-            return outcome;
-
-        size_t length = window(offsets[me + 1] - offsets[me], at, piece);
+/* Each receiver copies its parts straight from the senders' vectors. A last round tells the senders that all
+ * have finished, and gives MISMATCH if the system refused any rank. */
+static Outcome pull_parts(LocalGroup *group, const Exchange *exchange, char *out) {
+    bool pulled = true;
+    for (int rank = 0; rank < group->size; rank++) {
+        size_t length = exchange->lengths[rank];
         if (!length)
             continue;
-        char *result = out + at;
-        for (int rank = 0; rank < size; rank++) {
-            char *theirs = scatter_cell(group, rank, me, group->round, piece);
-            ins[rank] = rank == me ? in + offsets[me] + at : theirs;
-            if (rank != me && offsets[size] >= group->uncached_bytes)
-                result = theirs;
-        }
-        reduce(reduction(group, fingerprint), &result, 1, ins, size, length);
-        copy_result(group, offsets[size], out + at, result, length);
-    } while ((at += piece) < longest);
-    return DONE;
+        const Place *place = rank == group->rank ? NULL : posted_place(exchange, rank);
+        if (place)
+            pulled = pulled && pull(out, place->process, place->address + posted_offset(exchange, rank), length);
+        else
+            copy(out, rank == group->rank ? own_part(exchange) : posted_part(exchange, rank), length);
+        out += length;
+    }
+    if (atomic_load(&control_block(group)->aborted))
+        return wait_for_failure(group); /* the rank that aborted may have changed its vector meanwhile */
+    next_slot(group)->front[0] = pulled;
+    if (post_and_wait(group) != DONE)
+        return ABORTED;
+    for (int rank = 0; rank < group->size; rank++)
+        pulled = pulled && (rank == group->rank || posted_slot(group, rank)->front[0]);
+    return pulled ? DONE : MISMATCH;
 }
 
-Outcome all_gather(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out,
-                   const size_t *offsets) {
-    int me = group->rank, size = group->size;
-    size_t longest = longest_shard(group, offsets), piece = least(group->slot_bytes, longest);
-    size_t at = 0;
-    do {
-        size_t length = window(offsets[me + 1] - offsets[me], at, piece);
-        if (length)
-            copy(slot_data(next_slot(group), piece), in + at, length);
-        Outcome outcome = post_and_wait(group, at ? NULL : fingerprint);
-        if (outcome != DONE)
-            return outcome;
-
-        for (int turn = 0; turn < size; turn++) {
-            int rank = (me + turn) % size;
-            if ((length = window(offsets[rank + 1] - offsets[rank], at, piece)))
-                copy_result(group, offsets[size], out + offsets[rank] + at,
-                            turn ? slot_data(posted_slot(group, rank), piece) : in + at, length);
-        }
-    } while ((at += piece) < longest);
-    return DONE;
+static bool all_mapped_alike(const Exchange *exchange) {
+    for (int rank = 0; exchange->mapped && rank < exchange->size; rank++)
+        if (rank != exchange->rank && posted_place(exchange, rank)->mapped != exchange->mapped)
+            return false;
+    return exchange->mapped;
 }
 
-/* The root fills one slot while the others empty the previous one. */
-Outcome broadcast(LocalGroup *group, const Fingerprint *fingerprint, char *data, size_t nbytes) {
-    size_t piece = least(group->slot_bytes, nbytes);
-    size_t at = 0;
-    do {
-        size_t length = window(nbytes, at, piece);
-        if (group->rank == fingerprint->root && length)
-            copy(slot_data(next_slot(group), piece), data + at, length);
-        Outcome outcome = post_and_wait(group, at ? NULL : fingerprint);
-        if (outcome != DONE)
+Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {
+    if (exchange->is_inline) {
+        land_inline(exchange, out);
+        return DONE;
+    }
+    if (shares_the_adding(exchange))
+        return all_mapped_alike(exchange)
+                   ? all_reduce_mapped(group, exchange, arrays)
+                   : all_reduce_streamed(group, exchange, receives(exchange, group->rank) ? out : NULL);
+
+    size_t longest = longest_part(exchange);
+    if (!reduces(exchange) && group->process && longest >= group->pull_bytes) {
+        Outcome outcome = pull_parts(group, exchange, out);
+        if (outcome != MISMATCH)
             return outcome;
-        if (group->rank != fingerprint->root && length)
-            copy_result(group, nbytes, data + at, slot_data(posted_slot(group, fingerprint->root), piece), length);
-    } while ((at += piece) < nbytes);
-    return DONE;
+        group->process = 0;
+    }
+    return stream(group, exchange, out, longest);
 }

@@ -1,19 +1,20 @@
-/* Collectives over a local group's slots. Each posts `fingerprint` in its first round, and writes no user
- * memory unless all ranks' fingerprints are equal. A shard is one rank's part of a vector: `offsets` holds
- * size + 1 byte offsets, and rank r's shard is [offsets[r], offsets[r + 1]). */
+/* An exchange among the ranks of a local group: `agree`, and then `move` if that is DONE. No user memory is
+ * written before `move`. */
 #ifndef SHM_ALGORITHMS_H
 #define SHM_ALGORITHMS_H
 
-#include "reduce/reduce.h"
 #include "shm/local_group.h"
 
-Outcome all_reduce(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out, size_t nbytes);
-Outcome reduce_scatter(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out,
-                       const size_t *offsets);
-Outcome all_gather(LocalGroup *group, const Fingerprint *fingerprint, const char *in, char *out, const size_t *offsets);
-Outcome broadcast(LocalGroup *group, const Fingerprint *fingerprint, char *data, size_t nbytes);
+/* The agreement round. Unless `patient`, it returns LATE after a short wait; call it again to go on. */
+Outcome agree(LocalGroup *group, Exchange *exchange, bool patient);
 
-/* In place, on vectors that all ranks have mapped: arrays[r] is rank r's. */
-Outcome all_reduce_mapped(LocalGroup *group, const Fingerprint *fingerprint, char *const *arrays, size_t nbytes);
+/* `out` has room for the result. It is apart from the input, or this rank's own part lies in its final place.
+ * If the exchange is `mapped`, `arrays` says where each rank's vector lies in this process. */
+Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays);
+
+/* all_reduce.c: two ways to reduce whole vectors, which `move` chooses. `out` is NULL on a rank that gets
+ * no result. */
+Outcome all_reduce_streamed(LocalGroup *group, const Exchange *exchange, char *out);
+Outcome all_reduce_mapped(LocalGroup *group, const Exchange *exchange, char *const *arrays);
 
 #endif

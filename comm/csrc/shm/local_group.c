@@ -1,30 +1,15 @@
-/* Posting a round, and waiting for the other ranks: spin, then yield, then sleep on the futex word. */
+/* Posting a round, and waiting for the other ranks: briefly awake, and then asleep on the futex word. */
 #define _GNU_SOURCE
 #include "shm/local_group.h"
 
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
-static const double YIELD_SECONDS = 1e-3; /* after which a wake-up from sleep costs little in comparison */
-
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
+#include "shm/waiting.h"
 
 /* `*first` is the lowest rank not yet seen; it only moves up. */
 static inline bool all_posted(const LocalGroup *group, int *first) {
@@ -69,44 +54,53 @@ static int spin_limit(const LocalGroup *group) {
     return group->spins;
 }
 
-static bool wait_for_all(LocalGroup *group) {
-    int first = 0;
-    for (int spins = spin_limit(group); spins--; relax())
-        if (all_posted(group, &first))
-            return true;
+void post(LocalGroup *group) {
+    Slot *slot = next_slot(group);
+    atomic_store_explicit(&slot->round, ++group->round, memory_order_release);
+}
 
-    group->before_blocking(group);
-    double until = now() + YIELD_SECONDS;
-    do {
-        sched_yield();
-        if (all_posted(group, &first))
-            return true;
-    } while (now() < until);
-
-    while (!all_posted(group, &first)) {
-        double seconds = group->tick(group);
-        if (seconds < 0) {
-            atomic_store(&control_block(group)->aborted, true);
+bool wait_briefly(LocalGroup *group) {
+    ShortWait wait = {.spins = spin_limit(group)};
+    for (int first = 0; !all_posted(group, &first);) {
+        if (spin(&wait))
+            continue;
+        group->before_blocking(group);
+        if (!give_way(&wait))
             return false;
-        }
-        if (seconds > 0)
-            futex_wait(group, &first, seconds);
-        else
-            sched_yield();
     }
+    wake_sleepers(group);
     return true;
 }
 
-Outcome post_and_wait(LocalGroup *group, const Fingerprint *fingerprint) {
-    Slot *slot = next_slot(group);
-    if (fingerprint)
-        slot->fingerprint = *fingerprint;
-    atomic_store_explicit(&slot->round, ++group->round, memory_order_release);
-    if (!wait_for_all(group))
-        return ABORTED;
+static bool give_up(LocalGroup *group) {
+    atomic_store(&control_block(group)->aborted, true);
+    return false;
+}
+
+bool wait_for_all(LocalGroup *group) {
+    if (wait_briefly(group))
+        return true;
+    for (int first = 0; !all_posted(group, &first);) {
+        double seconds = group->tick(group);
+        if (seconds < 0)
+            return give_up(group);
+        if (seconds > 0)
+            futex_wait(group, &first, seconds);
+        else
+            yield_if_cheap();
+    }
     wake_sleepers(group);
-    for (int rank = 0; fingerprint && rank < group->size; rank++)
-        if (rank != group->rank && memcmp(&posted_slot(group, rank)->fingerprint, fingerprint, sizeof *fingerprint))
-            return MISMATCH;
-    return DONE;
+    return true;
+}
+
+Outcome post_and_wait(LocalGroup *group) {
+    post(group);
+    return wait_for_all(group) ? DONE : ABORTED;
+}
+
+Outcome wait_for_failure(LocalGroup *group) {
+    group->before_blocking(group);
+    for (double seconds; (seconds = group->tick(group)) >= 0;)
+        usleep((useconds_t)(seconds * 1e6));
+    return ABORTED;
 }

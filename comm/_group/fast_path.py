@@ -1,0 +1,166 @@
+"""The Python half of a communicator's fast path. `csrc/fast_path/fast_path.h` says how the whole works."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from collectives.comm._base.arguments import LAST_TAG
+from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.dtypes import UINT8
+from collectives.comm._base.errors import has_passed_a_guard, tensor_has_moved
+from collectives.comm._base.extension import core
+from collectives.comm._base.pool import Bytes
+from collectives.comm._engines.engine_set import EngineSet
+from collectives.comm._engines.shared_memory import spins_for
+from collectives.comm._runtime.control_plane import ControlPlane
+from collectives.comm._runtime.packets import EAGER_BYTES
+from collectives.comm._runtime.requests import Receive, Send
+from collectives.comm._system.rank_info import is_oversubscribed
+from collectives.comm._transport.interface import PAYLOAD_TAGS, PIECE_BYTES, Post
+from collectives.comm._transport.routed import RoutedTransport
+from collectives.comm.protocol import Communicator
+
+from .deferred import DeferredHandle
+from .guard import Attempt
+from .handles import Handle, SentHandle
+from .patterns import Pattern, move, only
+from .work_queue import WorkQueue
+
+
+class Hooks:
+    """What the fast path has Python do for it."""
+
+    def __init__(self, control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> None:
+        self._control, self._messages, self.queue = control, engines.messages, queue
+        self._is_in_update = control.progress.lock._is_owned  # type: ignore[attr-defined]
+
+    def gather_posts(self, call: str) -> bool:
+        """The agreement round, for ranks that share no segment. False declines the call."""
+        if self._is_in_update():
+            return False
+        control = self._control
+        control.call = call
+        control.step(control.gather_frames)
+        control.call = None
+        return True
+
+    def move(
+        self,
+        comm: Communicator,
+        call: str,
+        pattern: Pattern,
+        source: Bytes,
+        target: Bytes,
+        cuts: list[int],
+        lengths: list[int],
+    ) -> None:
+        """Have the engines move what did not fit in that round. The numbers are bytes."""
+        dtype = pattern.dtype if pattern.op and pattern.dtype else UINT8
+        sent = [stop - start for start, stop in pairwise(cuts)] or only(
+            pattern.receiver or 0, len(source), comm.size
+        )
+        self._control.call = call
+        move(
+            comm,
+            pattern,
+            Buffer(source.view(dtype.numpy), dtype),
+            Buffer(target.view(dtype.numpy), dtype),
+            [nbytes // dtype.itemsize for nbytes in sent],
+            [nbytes // dtype.itemsize for nbytes in lengths],
+        )
+        self._control.call = None
+
+    def adopt_send(self, dest: int, tag: int, *moving: Any) -> Send:
+        self._messages.adopt(request := Send(dest, tag), *moving)
+        return request
+
+    def adopt_receive(self, source: int, tag: int, *moving: Any) -> Receive:
+        self._messages.adopt(request := Receive(source, tag, lambda envelope: None), *moving)
+        return request
+
+    def wait(self, send: Send | None, receive: Receive | None) -> None:
+        def wait(attempt: Attempt) -> None:
+            attempt.has_effect = True
+            for request in filter(None, (receive, send)):
+                self._messages.wait(request, self._control.endpoint.timeout)
+
+        self.queue.messages.start("send" if send else "recv", wait)
+
+    def track(self, send: Send, nbytes: int) -> Handle[None]:
+        self._messages.keep_moving(send)
+        return self.queue.messages.track_send(send, nbytes)
+
+    def watch_deferred(self) -> bool:
+        return self._control.endpoint.transport.thread_safe and self.queue.worker.watch_deferred()
+
+    def refuse_moved_tensor(self) -> None:
+        raise tensor_has_moved()
+
+    def fail(self, error: BaseException) -> None:
+        if not has_passed_a_guard(error):
+            self.queue.counters.fail(None, error)
+            self._control.fail(error)
+
+
+class ForCollectives(NamedTuple):
+    segment: "core.Segment | None"  # if all the ranks share one. Otherwise they meet in the frames
+    frames: memoryview
+    frame_ranks: list[int]
+    inline_bytes: int
+    deferred: list[Any]
+    handle_type: type
+
+
+class ForMessages(NamedTuple):
+    """C only looks at the dicts, to learn whether Python has something that must come first."""
+
+    acquire: Callable[[bool], bool]  # these three are the progress engine's lock's
+    release: Callable[[], None]
+    is_owned: Callable[[], bool]
+    isend: Post  # these three are the network's
+    irecv: Post
+    poll: Callable[[memoryview], bool]
+    packet: memoryview
+    unexpected: dict[Any, Any]
+    posted: dict[Any, Any]
+    moving: dict[Any, Any]
+    close_notices: dict[Any, Any]
+    payload_numbers: Iterator[int]
+    eager_bytes: int
+    piece_bytes: int
+    last_tag: int
+    first_payload_tag: int
+    payload_tags: int
+    sent_handle_type: type
+
+
+def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> "core.FastPath":
+    endpoint, frames = control.endpoint, control.frames
+    transport, point_to_point = endpoint.transport, endpoint.point_to_point
+    assert isinstance(transport, RoutedTransport)
+    lock: Any = control.progress.lock  # the stubs of `RLock` lack `_is_owned`
+    return core.FastPath(
+        *(transport.rank, transport.size, transport.queues),
+        hooks=Hooks(control, engines, queue),
+        spins=spins_for(is_oversubscribed(engines.ranks.core_share)),
+        for_collectives=ForCollectives(
+            *(engines.segment, frames.memory, control.frame_ranks, frames.inline_bytes),
+            *(queue.worker.deferred, DeferredHandle),
+        ),
+        for_messages=ForMessages(
+            *(lock.acquire, lock.release, lock._is_owned),
+            *(transport.network.isend, transport.network.irecv, transport.network.poll),
+            packet=point_to_point.packet,
+            unexpected=point_to_point.matcher.messages,
+            posted=point_to_point.matcher.receives,
+            moving=point_to_point.moving,
+            close_notices=endpoint.close_notices,
+            payload_numbers=point_to_point.payload_numbers,
+            eager_bytes=EAGER_BYTES,
+            piece_bytes=PIECE_BYTES,
+            last_tag=LAST_TAG,
+            first_payload_tag=PAYLOAD_TAGS.start,
+            payload_tags=len(PAYLOAD_TAGS),
+            sent_handle_type=SentHandle,
+        ),
+    )

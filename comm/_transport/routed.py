@@ -1,0 +1,65 @@
+"""A transport that reaches each peer the best way: through shared memory on this host, and else a network."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .interface import Post, Transport
+
+if TYPE_CHECKING:
+    from collectives.comm._core import Queues
+
+
+class RoutedTransport:
+    """At first everything goes over `network`. The ranks of a host then `listen` to their queues, and once
+    all are known to, they `route` through them."""
+
+    def __init__(self, network: Transport) -> None:
+        self.network = network
+        self.name, self.rank, self.size = network.name, network.rank, network.size
+        self.thread_safe, self.spins = network.thread_safe, network.spins
+        self.isend: Post = network.isend
+        self.irecv: Post = network.irecv
+        self.queues: Queues | None = None
+
+    @property
+    def shares_core(self) -> bool:
+        return self.network.shares_core
+
+    @shares_core.setter
+    def shares_core(self, shares: bool) -> None:
+        self.network.shares_core = shares
+
+    def listen(self, queues: "Queues") -> None:
+        self.queues = queues
+
+    def route(self, has_network_peers: bool) -> None:
+        assert self.queues
+        self.isend, self.irecv = self.queues.isend, self.queues.irecv
+        self.name = self.name if has_network_peers else "shared_memory"
+
+    def poll(self, memory: memoryview) -> bool:
+        queues = self.queues
+        return (queues is not None and queues.poll(memory)) or self.network.poll(memory)
+
+    def pause(self, seconds: float) -> None:
+        self.network.pause(seconds)
+
+    def set_wary(self, is_wary: bool) -> None:
+        if self.queues:
+            self.queues.set_wary(is_wary)
+
+    def split(self, members: Sequence[int]) -> "RoutedTransport | None":
+        network = self.network.split(members)
+        return RoutedTransport(network) if network else None
+
+    def subgroup(self, members: Sequence[int]) -> "RoutedTransport":
+        return RoutedTransport(self.network.subgroup(members))
+
+    def discard(self) -> None:
+        self.network.discard()
+        if self.queues:
+            self.queues.discard()
+
+    def free(self) -> None:
+        self.network.free()
+        self.queues, self.isend, self.irecv = None, self.network.isend, self.network.irecv

@@ -1,0 +1,213 @@
+/* A collective on one tensor: from its lengths to an exchange, and from that to the result. */
+#include "fast_path/fast_path.h"
+
+static inline bool is_sender(const FastPath *fast, const Recipe *recipe) {
+    return recipe->pattern.sender == EVERY_RANK || recipe->pattern.sender == fast->rank;
+}
+
+/* The tensor is both this rank's part and its result. */
+static PyObject *run_in_place(FastPath *fast, Call *call) {
+    const Operand *x = &call->x;
+    const Recipe *recipe = call->recipe;
+    bool is_read = is_sender(fast, recipe), is_written = recipe->pattern.sender != fast->rank;
+    if (is_written && !can_write(x))
+        return NULL;
+    if (call->mode == CHECK_ONLY)
+        Py_RETURN_NONE;
+    /* A transposed tensor needs no copy, if all ranks have transposed theirs alike. */
+    uint64_t order = 0;
+    bool as_it_lies = x->is_dense || spacing_of(&x->layout, &order) == PERMUTED;
+    Dense *dense = &call->source;
+    if (as_it_lies)
+        dense->data = x->layout.data;
+    else if (!call->is_late && !(is_read ? read_operand(x, dense) : reserve(x, dense)))
+        return NULL;
+
+    Exchange exchange = new_exchange(fast, recipe, mix_words(as_it_lies ? order : 0, x->layout.shape, x->layout.ndim));
+    exchange.in = dense->data;
+    exchange.nbytes = is_read ? x->nbytes : 0;
+    if (fast->segment && fast->segment->regions)
+        find_region(fast->segment, &exchange, fast->arrays);
+    PyObject *owner = owner_of(dense, x);
+    if (!agree_on(fast, call, &exchange) || !finish_exchange(fast, call, &exchange, recipe, owner, dense->data, owner))
+        return NULL;
+    if (is_written)
+        commit(x, dense);
+    count_call(fast, call, x->nbytes, fast->segment);
+    return mark_written(x) ? Py_NewRef(x->object) : NULL;
+}
+
+/* A tensor as rows along axis 0. A 0-d one is one row. */
+typedef struct {
+    int64_t count;
+    int ndim; /* of one row */
+    const int64_t *shape;
+    size_t nbytes; /* of one row */
+} Rows;
+
+static Rows rows_of(int ndim, const int64_t *shape, size_t item_bytes) {
+    Rows rows = ndim ? (Rows){shape[0], ndim - 1, shape + 1, item_bytes} : (Rows){1, 0, NULL, item_bytes};
+    for (int axis = 0; axis < rows.ndim; axis++)
+        rows.nbytes *= (size_t)rows.shape[axis];
+    return rows;
+}
+
+static Rows rows_of_operand(const Operand *operand) {
+    return rows_of(operand->layout.ndim, operand->layout.shape, operand->layout.item_bytes);
+}
+
+static uint64_t row_digest(const Rows *rows) { return mix_words(0, rows->shape, rows->ndim); }
+
+/* Fills `cuts` from the rows for each rank, or as `numpy.array_split` cuts if `counts` is None. */
+static bool cut_rows(const Rows *rows, PyObject *counts, int size, uint64_t *cuts) {
+    bool is_given = counts != Py_None;
+    if (is_given && !((PyList_CheckExact(counts) || PyTuple_CheckExact(counts)) && Py_SIZE(counts) == size))
+        return false;
+    int64_t taken = 0;
+    cuts[0] = 0;
+    for (int rank = 0; rank < size; rank++) {
+        int64_t count = rows->count / size + (rank < rows->count % size);
+        if (is_given && !read_integer(PySequence_Fast_GET_ITEM(counts, rank), rows->count - taken, &count))
+            return false;
+        cuts[rank + 1] = (uint64_t)(taken += count) * rows->nbytes;
+    }
+    return taken == rows->count;
+}
+
+/* Whether `out` fits, as far as this rank can tell. What takes the other ranks' word goes into `*digest`. */
+static bool check_out(const Call *call, const Exchange *exchange, const Rows *rows, uint64_t *digest) {
+    const Operand *x = &call->x, *out = &call->out;
+    Rows out_rows = rows_of_operand(out);
+    bool keeps_shape = reduces(exchange) && !exchange->is_cut, overlaps = may_overlap(x, out);
+    if (!can_write(out) || row_digest(&out_rows) != row_digest(rows) ||
+        out->layout.ndim != (keeps_shape ? x->layout.ndim : rows->ndim + 1))
+        return false;
+    if (overlaps && (keeps_shape || !x->is_dense || !out->is_dense))
+        return false;
+    if (keeps_shape)
+        return out->nbytes == x->nbytes;
+    if (reduces(exchange)) {
+        const uint64_t *cut = exchange->cuts + exchange->rank;
+        return out->nbytes == cut[1] - cut[0] && (!overlaps || out->layout.data == x->layout.data + cut[0]);
+    }
+    /* With equal outs, all ranks find alike whether the parts fill them. With equal parts too, x may lie in
+     * its final place. */
+    *digest = mix(mix(*digest, out->nbytes), overlaps ? x->nbytes : 0);
+    return !overlaps || x->layout.data == out->layout.data + (size_t)exchange->rank * x->nbytes;
+}
+
+/* Describes what this rank sends. False if Python must look at it. */
+static bool describe_source(const Call *call, Exchange *exchange, Rows *rows, uint64_t *cuts, uint64_t *header) {
+    const Operand *x = &call->x;
+    *rows = rows_of_operand(x);
+    if (tracks_gradients(x) || !rows->nbytes)
+        return false;
+    exchange->nbytes = x->nbytes;
+    if (exchange->is_cut) {
+        exchange->cuts = cuts;
+        if (!x->layout.ndim || !cut_rows(rows, argument(call, COUNTS), exchange->size, cuts))
+            return false;
+    }
+    if (exchange->pattern.sender != EVERY_RANK) { /* the other ranks learn all about it from the header */
+        exchange->header = (const char *)header;
+        exchange->header_bytes = write_header(&call->recipe->header, &x->layout, header);
+        return true;
+    }
+    uint64_t digest = reduces(exchange) ? mix_words(0, x->layout.shape, x->layout.ndim) : row_digest(rows);
+    if (reduces(exchange) && exchange->is_cut)
+        digest = mix_words(digest, (const int64_t *)cuts, exchange->size);
+    if (call->out.kind && !check_out(call, exchange, rows, &digest))
+        return false;
+    exchange->fingerprint = mix(exchange->fingerprint, digest);
+    return true;
+}
+
+static bool new_rows(const Operand *like, const Rows *rows, size_t nbytes, Operand *result) {
+    int64_t shape[MOST_DIMENSIONS];
+    shape[0] = (int64_t)(nbytes / rows->nbytes);
+    for (int axis = 0; axis < rows->ndim; axis++)
+        shape[axis + 1] = rows->shape[axis];
+    return new_like(like, rows->ndim + 1, shape, result);
+}
+
+static bool new_rows_from_header(const Recipe *recipe, const Exchange *exchange, Operand *result) {
+    int root = exchange->pattern.sender;
+    Header header;
+    const int64_t *shape;
+    Operand prototype;
+    PyObject *answer = NULL;
+    bool made = false;
+    const uint64_t *words = (const uint64_t *)posted_header(exchange, root);
+    if (read_header(words, exchange->posts[root]->header_bytes, &header, &shape) &&
+        find_prototype(recipe, header, &prototype, &answer)) {
+        Rows rows = rows_of((int)header.ndim, shape, prototype.layout.item_bytes);
+        made = new_rows(&prototype, &rows, exchange->result_bytes, result);
+    } else if (answer && PyExceptionInstance_Check(answer)) {
+        PyErr_SetObject((PyObject *)Py_TYPE(answer), answer);
+    } else if (!PyErr_Occurred()) {
+        PyErr_SetString(PyExc_RuntimeError, "no tensor like the root's can be made here");
+    }
+    Py_XDECREF(answer);
+    return made;
+}
+
+/* Once the lengths are known. `result->object` is a new reference, and None on a rank that gets nothing. */
+static bool find_result(const Call *call, const Exchange *exchange, const Rows *rows, Operand *result) {
+    const Operand *x = &call->x;
+    bool is_barrier = call->function->places[X] < 0;
+    if (is_barrier || !receives(exchange, exchange->rank)) {
+        *result = (Operand){Py_NewRef(Py_None), .is_dense = true};
+        return true;
+    }
+    if (call->out.kind) {
+        *result = call->out;
+        Py_INCREF(result->object);
+        return result->nbytes == exchange->result_bytes;
+    }
+    if (!sends(exchange, exchange->rank))
+        return new_rows_from_header(call->recipe, exchange, result);
+    if (reduces(exchange) && !exchange->is_cut)
+        return new_like(x, x->layout.ndim, x->layout.shape, result);
+    return new_rows(x, rows, exchange->result_bytes, result);
+}
+
+/* The result is `out`, or a new tensor. */
+static PyObject *run_into_result(FastPath *fast, Call *call) {
+    const Recipe *recipe = call->recipe;
+    Exchange exchange = new_exchange(fast, recipe, 0);
+    Rows rows = {.nbytes = 1};
+    uint64_t cuts[fast->size + 1], header[MOST_HEADER_WORDS];
+    bool has_source = call->x.kind && is_sender(fast, recipe);
+    if (has_source && !describe_source(call, &exchange, &rows, cuts, header))
+        return NULL;
+    if (call->mode == CHECK_ONLY)
+        Py_RETURN_NONE;
+    if (has_source && !call->is_late && !read_operand(&call->x, &call->source))
+        return NULL;
+    exchange.in = call->source.data;
+    if (!agree_on(fast, call, &exchange))
+        return NULL;
+
+    Operand result = {0};
+    Dense target = {0};
+    bool done = find_result(call, &exchange, &rows, &result) && reserve(&result, &target);
+    if (!done)
+        abandon_exchange(fast);
+    done = done && finish_exchange(fast, call, &exchange, recipe, owner_of(&call->source, &call->x), target.data,
+                                   owner_of(&target, &result));
+    if (done) {
+        commit(&result, &target);
+        bool gathers_to_all = !reduces(&exchange) && !exchange.is_cut && exchange.pattern.receiver == EVERY_RANK;
+        count_call(fast, call, gathers_to_all ? exchange.result_bytes : exchange.nbytes, fast->segment);
+    }
+    release(&target);
+    if (!done || (call->out.kind && !mark_written(&result)))
+        Py_CLEAR(result.object);
+    if (result.object && argument(call, RETURNS_MORE) == Py_True)
+        return Py_BuildValue("NN", result.object, list_of(exchange.lengths, fast->size, rows.nbytes));
+    return result.object;
+}
+
+PyObject *run_collective(FastPath *fast, Call *call) {
+    return call->recipe->in_place ? run_in_place(fast, call) : run_into_result(fast, call);
+}

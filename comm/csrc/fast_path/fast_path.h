@@ -1,0 +1,175 @@
+/* The fast path: Python decides, and C repeats.
+ *
+ * A call's kind is all about it but the addresses and lengths: its function, its tensors' libraries and
+ * dtypes, and its options. The first time that a communicator meets a kind, Python's own checks judge it,
+ * and leave a recipe. From then on C runs such calls by the recipe, and looks only at what differs from one
+ * to the next.
+ *
+ * C words no errors. If it has a doubt it declines the call, which the Python function then runs. If the
+ * ranks' fingerprints differ, they all decline. A function that runs a call returns the result; or NULL with
+ * an exception; or NULL without one, to decline. */
+#ifndef FAST_PATH_FAST_PATH_H
+#define FAST_PATH_FAST_PATH_H
+
+#include "fast_path/operand.h"
+
+#include "exchange/digest.h"
+
+enum { MOST_FUNCTIONS = 32, MOST_PARAMETERS = 10 };
+
+/* A message's header is described in collectives/_operations/header.py. Here it is kept without the shape. */
+typedef struct {
+    uint64_t version, ndim, dtype, library, device_kind;
+} Header;
+
+enum { MOST_HEADER_WORDS = sizeof(Header) / sizeof(uint64_t) + MOST_DIMENSIONS };
+
+/* How to run one kind of call. _core.pyi says what the fields mean. */
+typedef struct {
+    PyObject_HEAD
+    uint64_t fingerprint;
+    Pattern pattern;
+    int is_cut, in_place;
+    PyObject *given, *for_engines;
+    PyObject *carrier, *number_type;
+    long long largest_integer;
+    Header header, out_header;
+    PyObject *prototype, *status_type, *receive;
+} Recipe;
+
+/* The parameters whose values differ between calls of one kind. The others are options. */
+typedef enum { X, OUT, COUNTS, DEST, SOURCE, TAG, ASYNC_OP, RETURNS_MORE, ROLES, OPTION = ROLES } Role;
+
+/* A public function as a C callable. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *dict, *function, *name, *judge, *prepare, *backend_type;
+    PyObject *parameters, *defaults; /* the names of all, and the values of the last ones */
+    int positional;                  /* how many may be given by position */
+    int number;                      /* of its counters */
+    Role roles[MOST_PARAMETERS];
+    int places[ROLES]; /* among the parameters, or -1 */
+} FastFunction;
+
+typedef enum {
+    PATIENT,
+    CHECK_ONLY, /* stop before the agreement round, and return None */
+    IMPATIENT,  /* decline with `is_late` set, rather than wait for long */
+} Mode;
+
+typedef struct {
+    FastFunction *function;
+    PyObject *values[MOST_PARAMETERS]; /* borrowed; the communicator is the first */
+    Operand x, out;                    /* `kind` is 0 unless it is a tensor */
+    const Recipe *recipe;
+    Mode mode;
+    Dense source;    /* what this rank sends */
+    bool has_effect; /* an exception from now on fails the communicator */
+    bool is_late, used_engines;
+} Call;
+
+/* One communicator's fast path. */
+typedef struct {
+    PyObject_HEAD
+    int rank, size, spins;
+    PyObject *given;   /* the constructor's keywords, which own the objects among the fields */
+    PyObject *hooks;   /* the Python half */
+    PyObject *recipes; /* by the digest of their kind; None for a kind that Python must run */
+    struct Recent {
+        uint64_t digest;
+        PyObject *verdict; /* borrowed from `recipes` */
+    } recent[64];
+    /* Calls are declined while any of these is above 0. */
+    Py_ssize_t holds;            /* all calls: for a profile, and for good once failed or closed */
+    Py_ssize_t collective_holds; /* for a collective that Python is running */
+    Py_ssize_t queued;           /* for work that `worker` has, unless that is the caller */
+    unsigned long worker;        /* the communicator's thread */
+    unsigned long running;       /* the thread inside a collective, or 0 */
+
+    /* Collectives meet in `segment` if there is one, and otherwise in `frames`. */
+    Segment *segment;
+    Py_buffer frames;
+    int *frame_ranks; /* whose each frame is */
+    size_t inline_bytes;
+    /* For the running collective, with an item for each rank. */
+    const Post **posts;
+    uint64_t *lengths;
+    char **arrays;
+
+    PyObject *deferred; /* a list of the background calls that nobody has taken yet, oldest first */
+    PyObject *handle_type, *sent_handle_type;
+    uint64_t deferrals;
+    bool is_watched; /* the communicator's thread will look at `deferred` soon */
+
+    /* What messages need of the endpoint. `ForMessages` in _group/fast_path.py describes it. */
+    Queues *queues;
+    PyObject *acquire, *release, *is_owned, *isend, *irecv, *poll;
+    PyObject *unexpected, *posted, *moving, *close_notices, *payload_numbers;
+    Py_buffer packet;
+    size_t eager_bytes, piece_bytes;
+    int last_tag, first_payload_tag, payload_tags;
+    int sends_under_way; /* on the fast path, on all threads */
+    double polled_at;
+
+    uint64_t calls[MOST_FUNCTIONS], bytes[MOST_FUNCTIONS];
+    uint64_t collectives, steps, shared_calls, network_calls;
+} FastPath;
+
+extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
+
+/* The strings that C needs as Python objects. */
+extern struct Names {
+    PyObject *fast_path, *gather_posts, *test;
+} names;
+int intern_names(void);
+
+static inline PyObject *argument(const Call *call, Role role) {
+    int place = call->function->places[role];
+    return place < 0 ? Py_None : call->values[place];
+}
+
+/* function.c */
+extern PyObject *function_names; /* a list, by their numbers */
+
+/* recipe.c. `read_operands` returns whether x and out are each a tensor or None. `find_recipe` then sets
+ * `call->recipe`, or returns false to decline, perhaps with an exception.
+ * `leaf_recipe` is that of the call with one leaf of a container in place of x. */
+bool read_operands(Call *call);
+bool find_recipe(FastPath *fast, Call *call);
+const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind);
+
+/* header.c */
+size_t write_header(const Header *header, const Layout *layout, uint64_t *words);
+/* `*shape` points into the words. False if they are no header. */
+bool read_header(const uint64_t *words, size_t nbytes, Header *header, const int64_t **shape);
+/* Finds a tensor of the header's kind. The caller owns `*answer`: that tensor, or the reason why Python has
+ * none, or NULL if it raised. */
+bool find_prototype(const Recipe *recipe, Header header, Operand *prototype, PyObject **answer);
+
+/* fast_path.c */
+void count_call(FastPath *fast, const Call *call, size_t nbytes, bool in_shared_memory);
+/* Passes the exception that is being raised to a method of `receiver`, and leaves it raised. */
+void report_error(PyObject *receiver, const char *method);
+/* What a callable without arguments says: 1, 0, or -1 if it raised. */
+int ask(PyObject *question);
+
+/* rounds.c: an exchange among the communicator's ranks, wherever they are. `agree_on` returns false to
+ * decline. Then `finish_exchange` must follow, or `abandon_exchange`. The owners keep the memory alive. */
+Exchange new_exchange(const FastPath *fast, const Recipe *recipe, uint64_t lengths_digest);
+bool agree_on(FastPath *fast, Call *call, Exchange *exchange);
+bool finish_exchange(FastPath *fast, Call *call, const Exchange *exchange, const Recipe *recipe, PyObject *in_owner,
+                     char *out, PyObject *out_owner);
+void abandon_exchange(FastPath *fast);
+/* The numbers as a list, each divided by `unit`. */
+PyObject *list_of(const uint64_t *numbers, int count, size_t unit);
+
+/* collective.c, container.c, deferred.c and message.c */
+PyObject *run_collective(FastPath *fast, Call *call);
+PyObject *run_on_container(FastPath *fast, Call *call);
+PyObject *defer(FastPath *fast, Call *call);
+/* Runs deferred calls on this thread, up to `last` or all. Returns whether it could, or -1 if it raised. */
+int run_deferred(FastPath *fast, PyObject *last);
+PyObject *run_message(FastPath *fast, Call *call);
+
+#endif

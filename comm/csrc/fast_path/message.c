@@ -1,0 +1,97 @@
+/* The calls send, recv and send_recv. */
+#include "fast_path/message.h"
+
+/* The request that Python makes of the send, or None if that has ended. */
+static PyObject *adopt_send(FastPath *fast, Moving *sending) {
+    bool is_moving = sending->transfers && PyList_GET_SIZE(sending->transfers);
+    return is_moving ? adopt(fast, sending, "adopt_send") : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive) {
+    PyObject *send = adopt_send(fast, sending);
+    if (send && (send != Py_None || receive != Py_None))
+        Py_SETREF(send, PyObject_CallMethod(fast->hooks, "wait", "OO", send, receive));
+    return send;
+}
+
+static bool finish_sending(FastPath *fast, Moving *sending) {
+    ShortWait wait = short_wait_for(fast, sending->peer);
+    Peer *peer = sending->transfers ? peer_of(fast, sending->peer) : NULL;
+    /* A peer that sends too may be waiting for us to take its message in, which Python does. */
+    while (!PyErr_Occurred() && !test_transfers(sending) && !PyErr_Occurred() &&
+           !(peer && wait.until && packet_length(peer)) && pause_briefly(&wait))
+        ;
+    PyObject *finished = finish_in_python(fast, sending, Py_None);
+    Py_XDECREF(finished);
+    return finished;
+}
+
+/* Half of a send_recv has begun, so Python cannot start afresh. It counts the call. */
+static PyObject *receive_in_python(FastPath *fast, Call *call, Moving *sending) {
+    PyObject *send = adopt_send(fast, sending);
+    return send ? PyObject_CallFunction(call->recipe->receive, "ONkOOOO", call->values[0], send, call->x.nbytes,
+                                        argument(call, SOURCE), argument(call, TAG), argument(call, OUT),
+                                        argument(call, RETURNS_MORE))
+                : NULL;
+}
+
+static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int tag, Moving *sending) {
+    Front front;
+    PyObject *tensor = receive(fast, call, source, tag, sending, &front);
+    if (!tensor)
+        return call->x.kind ? receive_in_python(fast, call, sending) : NULL;
+    if (!finish_sending(fast, sending) || (call->out.kind && !mark_written(&call->out))) {
+        Py_DECREF(tensor);
+        return NULL;
+    }
+    count_call(fast, call, call->x.nbytes + front.nbytes, peer_of(fast, front.source));
+    if (argument(call, RETURNS_MORE) != Py_True)
+        return tensor;
+    return Py_BuildValue("NN", tensor, PyObject_CallFunction(call->recipe->status_type, "ii", front.source, front.tag));
+}
+
+static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving *sending) {
+    if (sending->peer != ANY && !start_sending(fast, call, sending)) {
+        Py_XDECREF(adopt_send(fast, sending));
+        return NULL;
+    }
+    if (call->function->places[SOURCE] >= 0)
+        return finish_receiving(fast, call, source, sending->tag, sending);
+    bool in_background = argument(call, ASYNC_OP) == Py_True;
+    if (in_background && !test_transfers(sending)) {
+        PyObject *send = adopt_send(fast, sending);
+        return send ? PyObject_CallMethod(fast->hooks, "track", "Nk", send, call->x.nbytes) : NULL;
+    }
+    if (!finish_sending(fast, sending))
+        return NULL;
+    count_call(fast, call, call->x.nbytes, peer_of(fast, sending->peer));
+    return in_background ? PyObject_CallNoArgs(fast->sent_handle_type) : Py_NewRef(Py_None);
+}
+
+static bool read_address(PyObject *value, int most, bool may_be_any, int *address) {
+    int64_t integer = ANY;
+    bool is_valid = value == Py_None ? may_be_any : read_integer(value, most, &integer);
+    *address = (int)integer;
+    return is_valid;
+}
+
+PyObject *run_message(FastPath *fast, Call *call) {
+    bool does_send = call->function->places[DEST] >= 0, does_receive = call->function->places[SOURCE] >= 0;
+    Moving sending = {0};
+    int source;
+    if (!read_address(argument(call, DEST), fast->size - 1, !does_send, &sending.peer) ||
+        !read_address(argument(call, SOURCE), fast->size - 1, true, &source) ||
+        !read_address(argument(call, TAG), fast->last_tag, !does_send, &sending.tag) || sending.peer == fast->rank ||
+        source == fast->rank || fast->size == 1)
+        return NULL;
+    if (does_receive && (argument(call, ASYNC_OP) == Py_True ||
+                         (call->out.kind ? !can_write(&call->out) : tracks_gradients(&call->x))))
+        return NULL;
+    PyObject *queues = Py_XNewRef(fast->queues); /* another thread may close the communicator during a wait */
+    fast->sends_under_way += does_send;
+    PyObject *result = send_and_receive(fast, call, source, &sending);
+    fast->sends_under_way -= does_send;
+    forget(&sending);
+    Py_XDECREF(queues);
+    return result;
+}

@@ -1,0 +1,78 @@
+/* Messages on the fast path. It sends and takes packets itself, and starts their payloads, as long as the
+ * endpoint has nothing that must come first. Like Python, it holds the progress engine's lock for that.
+ *
+ * It waits only briefly. If nothing has happened by then, it declines. If a transfer is under way, Python
+ * adopts it as a request, and so has the deadlines, the errors and the cancelling to itself. */
+#ifndef FAST_PATH_MESSAGE_H
+#define FAST_PATH_MESSAGE_H
+
+#include "fast_path/fast_path.h"
+
+#include "shm/waiting.h"
+
+/* How a packet begins, as in _runtime/packets.py. */
+typedef struct {
+    uint32_t kind;
+    int32_t source, tag;
+    uint32_t header_bytes;
+    uint64_t payload_number, nbytes;
+} Front;
+
+enum { NO_PACKET, MESSAGE, LONE_MESSAGE };
+
+typedef struct {
+    Front front;
+    uint64_t header[MOST_HEADER_WORDS];
+} Head;
+
+enum { ANY = -1 };
+
+/* A message's transfers, from their start until they have ended or Python has adopted them. */
+typedef struct {
+    int peer, tag;
+    uint64_t payload_number;
+    PyObject *transfers; /* a list of those that have not ended, or NULL */
+    PyObject *memory;    /* what they use */
+} Moving;
+
+static inline bool is_message(const Front *front) { return front->kind == MESSAGE || front->kind == LONE_MESSAGE; }
+
+/* NULL for a rank of another host. */
+static inline Peer *peer_of(const FastPath *fast, int rank) { return fast->queues ? fast->queues->peers[rank] : NULL; }
+
+/* The front of what the endpoint's packet buffer holds. */
+static inline Front *buffered(const FastPath *fast) { return fast->packet.buf; }
+
+/* message_steps.c */
+
+/* False if another thread has the lock, or this one is in the middle of an update, or the fast path is off. */
+bool lock(FastPath *fast);
+void unlock(FastPath *fast);
+
+ShortWait short_wait_for(const FastPath *fast, int rank);
+/* False once the short wait is over. */
+bool pause_briefly(ShortWait *wait);
+
+/* With the lock held: whether the packet buffer holds a packet, after a poll of the network if it held none. */
+bool poll_network(FastPath *fast);
+
+/* Starts one more transfer. It takes the reference to `memory`, which is NULL if making that raised. */
+bool start_transfer(FastPath *fast, Moving *moving, bool is_send, PyObject *memory, int transport_tag);
+int payload_tag(const FastPath *fast, uint64_t number);
+/* Whether all have ended. False too if a test raised. */
+bool test_transfers(Moving *moving);
+/* Returns the request that the hook of that name makes of the transfers. An exception may be set before and
+ * after, and Python has the transfers all the same. */
+PyObject *adopt(FastPath *fast, Moving *moving, const char *hook);
+void forget(Moving *moving);
+
+/* message.c. Has Python wait for what is left of `sending`, and for `receive` unless that is None. */
+PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive);
+
+/* send.c. It returns whether the message has begun. What is still under way is in `sending`. */
+bool start_sending(FastPath *fast, Call *call, Moving *sending);
+
+/* receive.c. It returns the tensor, with the front of its packet in `front`, and keeps `sending` moving. */
+PyObject *receive(FastPath *fast, Call *call, int source, int tag, Moving *sending, Front *front);
+
+#endif

@@ -1,0 +1,237 @@
+/* Reads NumPy arrays through NumPy's C API, and torch tensors through DLPack's exchange table. */
+#include "fast_path/operand.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+_Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes are read as 64-bit words");
+
+/* The parts of DLPack's ABI, major version 1, that we read. */
+typedef struct {
+    char *data;
+    int32_t device_type, device_id, ndim;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} DLTensor;
+
+typedef struct {
+    uint32_t major, minor;
+    void *older, *allocate, *export_managed, *import_managed;
+    int (*describe)(void *object, DLTensor *tensor);
+} DLExchange;
+
+enum { DL_CPU = 1, DL_COMPLEX = 5 };
+enum { ARRAY_KIND = 1 << 20, TENSOR_KIND = 2 << 20 }; /* to which the dtype's number is added */
+
+static struct {
+    PyObject *tensor, *parameter, *is_neg, *is_conj, *requires_grad, *bump_versions, *new_tensor, *new_plain_tensor;
+    PyObject *forward_ad, *level_name; /* that module's variables, and the one that is -1 outside forward mode */
+    const DLExchange *exchange;
+} torch;
+
+int import_numpy(void) { return PyArray_ImportNumPyAPI(); }
+
+PyObject *register_tensor_types(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOO!U", &capsule, &torch.tensor, &torch.parameter, &torch.is_neg,
+                          &torch.is_conj, &torch.requires_grad, &torch.bump_versions, &torch.new_tensor,
+                          &torch.new_plain_tensor, &PyDict_Type, &torch.forward_ad, &torch.level_name))
+        return NULL;
+    Py_INCREF(args); /* keeps them all for the life of the process */
+    const DLExchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (exchange && exchange->major == 1 && exchange->describe)
+        torch.exchange = exchange;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+/* Reading */
+
+static bool parse_array(PyArrayObject *array, Operand *operand) {
+    operand->layout = (Layout){PyArray_BYTES(array), (size_t)PyArray_ITEMSIZE(array), PyArray_NDIM(array),
+                               (const int64_t *)PyArray_DIMS(array), (const int64_t *)PyArray_STRIDES(array), 1};
+    operand->kind = ARRAY_KIND + (uint64_t)PyArray_TYPE(array);
+    operand->is_dense = PyArray_IS_C_CONTIGUOUS(array);
+    operand->is_writable = PyArray_ISWRITEABLE(array);
+    return PyArray_ISNOTSWAPPED(array);
+}
+
+static bool is_false(PyObject *question, PyObject *object) {
+    PyObject *answer = PyObject_CallOneArg(question, object);
+    if (!answer)
+        PyErr_Clear();
+    Py_XDECREF(answer);
+    return answer == Py_False;
+}
+
+/* In forward mode any tensor may have a tangent, which only Python can see. */
+static bool in_forward_mode(void) {
+    PyObject *level = PyDict_GetItem(torch.forward_ad, torch.level_name);
+    return !level || !PyLong_CheckExact(level) || PyLong_AsLong(level) >= 0;
+}
+
+static bool parse_tensor(PyObject *object, Operand *operand) {
+    if (in_forward_mode())
+        return false;
+    DLTensor tensor;
+    if (torch.exchange->describe(object, &tensor)) {
+        PyErr_Clear();
+        return false;
+    }
+    if (tensor.device_type != DL_CPU || tensor.lanes != 1 || tensor.bits % 8 || tensor.ndim > MOST_DIMENSIONS)
+        return false;
+    int64_t count = 1;
+    operand->is_dense = operand->is_writable = true;
+    for (int axis = tensor.ndim; axis--; count *= tensor.shape[axis])
+        operand->is_dense &= !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == count;
+    operand->is_dense |= !count;
+    operand->layout = (Layout){tensor.data ? tensor.data + tensor.byte_offset : NULL, tensor.bits / 8, tensor.ndim,
+                               tensor.shape, tensor.strides, tensor.bits / 8};
+    operand->kind = TENSOR_KIND + (uint64_t)(tensor.code << 8 | tensor.bits);
+    /* DLPack drops torch's lazy negation and conjugation. */
+    return (tensor.data || !count) && is_false(torch.is_neg, object) &&
+           (tensor.code != DL_COMPLEX || is_false(torch.is_conj, object));
+}
+
+bool parse(PyObject *object, Operand *operand) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    operand->object = object;
+    operand->is_torch = torch.exchange && (type == torch.tensor || type == torch.parameter);
+    if (operand->is_torch ? !parse_tensor(object, operand)
+                          : !PyArray_CheckExact(object) || !parse_array((PyArrayObject *)object, operand))
+        return false;
+    operand->nbytes = operand->layout.item_bytes;
+    for (int axis = 0; axis < operand->layout.ndim; axis++)
+        operand->nbytes *= (size_t)operand->layout.shape[axis];
+    return true;
+}
+
+bool tracks_gradients(const Operand *operand) {
+    return operand->is_torch && !is_false(torch.requires_grad, operand->object);
+}
+
+bool can_write(const Operand *operand) {
+    uint64_t order;
+    return operand->is_writable && (operand->is_dense || spacing_of(&operand->layout, &order) != OVERLAPPING);
+}
+
+Extent extent(const Operand *operand) {
+    uintptr_t start = (uintptr_t)operand->layout.data;
+    return operand->is_dense ? (Extent){start, start + operand->nbytes} : extent_of(&operand->layout);
+}
+
+bool may_overlap(const Operand *a, const Operand *b) {
+    return a->nbytes && b->nbytes && overlap(extent(a), extent(b));
+}
+
+/* Making and writing */
+
+/* Takes the reference to `object`. */
+static bool adopt(PyObject *object, Operand *made) {
+    if (object && !(parse(object, made) && made->is_dense))
+        Py_CLEAR(object);
+    made->object = object;
+    return object;
+}
+
+bool new_like(const Operand *like, int ndim, const int64_t *shape, Operand *made) {
+    if (!like->is_torch) {
+        PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR((PyArrayObject *)like->object));
+        return adopt(PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, NULL, 0, NULL), made);
+    }
+    PyObject *lengths = PyArray_IntTupleFromIntp(ndim, shape), *args[] = {like->object, lengths};
+    made->object = NULL;
+    /* Inside a transform of torch.func, the quick way gives a tensor with no memory. */
+    if (lengths && !adopt(PyObject_Vectorcall(torch.new_tensor, args, 2, NULL), made) && !PyErr_Occurred() &&
+        !adopt(PyObject_Vectorcall(torch.new_plain_tensor, args, 2, NULL), made) && !PyErr_Occurred())
+        PyErr_SetString(PyExc_RuntimeError, "torch has made a tensor with no memory of its own");
+    Py_XDECREF(lengths);
+    return made->object;
+}
+
+bool mark_all_written(PyObject *tensors) {
+    PyObject *result = PyObject_CallOneArg(torch.bump_versions, tensors);
+    Py_XDECREF(result);
+    return result;
+}
+
+bool mark_written(const Operand *operand) {
+    if (!operand->is_torch)
+        return true;
+    PyObject *tensors = PyTuple_Pack(1, operand->object);
+    bool marked = tensors && mark_all_written(tensors);
+    Py_XDECREF(tensors);
+    return marked;
+}
+
+/* Dense memory */
+
+bool allocate(size_t nbytes, Dense *dense) {
+    dense->owner = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)nbytes}, NPY_UINT8);
+    dense->data = dense->owner ? PyArray_BYTES((PyArrayObject *)dense->owner) : NULL;
+    return dense->owner;
+}
+
+bool reserve(const Operand *operand, Dense *dense) {
+    *dense = (Dense){NULL, operand->layout.data};
+    return operand->is_dense || allocate(operand->nbytes, dense);
+}
+
+bool read_operand(const Operand *operand, Dense *dense) {
+    if (!reserve(operand, dense))
+        return false;
+    if (dense->owner)
+        copy_from_operand(dense->data, operand);
+    return true;
+}
+
+void commit(const Operand *operand, const Dense *dense) {
+    if (dense->owner)
+        copy_to_operand(operand, dense->data);
+}
+
+void copy_from_operand(char *to, const Operand *operand) {
+    if (operand->is_dense)
+        copy(to, operand->layout.data, operand->nbytes);
+    else
+        pack(to, &operand->layout);
+}
+
+void copy_to_operand(const Operand *operand, const char *from) {
+    if (operand->is_dense)
+        copy(operand->layout.data, from, operand->nbytes);
+    else
+        unpack(&operand->layout, from);
+}
+
+PyObject *byte_array(const char *data, size_t nbytes, PyObject *owner) {
+    PyObject *array = PyArray_SimpleNewFromData(1, &(npy_intp){(npy_intp)nbytes}, NPY_UINT8, nbytes ? (char *)data : "");
+    if (array && owner && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(owner)))
+        Py_CLEAR(array);
+    return array;
+}
+
+/* Numbers */
+
+uint64_t number_kind(PyObject *object) {
+    bool is_number = PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
+                     PyArray_CheckAnyScalarExact(object);
+    return is_number ? (uintptr_t)Py_TYPE(object) : 0;
+}
+
+bool store_number(PyObject *carrier, char *to, PyObject *number) {
+    return !PyArray_Pack((PyArray_Descr *)carrier, to, number);
+}
+
+PyObject *load_number(PyObject *carrier, char *from) { return PyArray_Scalar(from, (PyArray_Descr *)carrier, NULL); }
+
+bool read_integer(PyObject *object, int64_t most, int64_t *value) {
+    int overflow;
+    bool is_integer = PyLong_CheckExact(object) ||
+                      (PyArray_IsScalar(object, Integer) && !PyArray_IsScalar(object, Timedelta));
+    *value = is_integer ? PyLong_AsLongLongAndOverflow(object, &overflow) : -1;
+    return *value >= 0 && *value <= most;
+}

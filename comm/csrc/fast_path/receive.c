@@ -1,0 +1,179 @@
+/* Receiving a message. */
+#include "fast_path/message.h"
+
+/* A packet in a peer's queue, or with `peer` NULL in the endpoint's packet buffer. */
+typedef struct {
+    Peer *peer;
+    size_t length;
+    Head head;
+} Packet;
+
+/* False if its sender stalls in the middle of it. */
+static bool read_bytes(const FastPath *fast, const Packet *packet, size_t offset, char *to, size_t nbytes) {
+    if (!packet->peer) {
+        copy(to, (const char *)fast->packet.buf + offset, nbytes);
+        return true;
+    }
+    ShortWait wait = {.spins = fast->spins};
+    for (size_t done = 0; (done += read_packet(packet->peer, offset + done, to + done, nbytes - done)) < nbytes ||
+                          (offset + done == packet->length && !packet_is_whole(packet->peer, packet->length));)
+        if (!pause_briefly(&wait))
+            return false;
+    return true;
+}
+
+/* With the lock held: finds the next packet that may be from `source`. */
+static bool find_packet(FastPath *fast, int source, Packet *packet) {
+    bool is_buffered = buffered(fast)->kind != NO_PACKET;
+    packet->peer = is_buffered || !fast->queues ? NULL
+                   : source == ANY              ? peer_with_packet(&fast->queues->transport)
+                                                : peer_of(fast, source);
+    return packet->peer ? (packet->length = packet_length(packet->peer)) : poll_network(fast);
+}
+
+/* Whether the packet is a message that this receive may take. */
+static bool read_head(const FastPath *fast, Packet *packet, int source, int tag) {
+    Front *front = &packet->head.front;
+    return read_bytes(fast, packet, 0, (char *)front, sizeof *front) && is_message(front) &&
+           (source == ANY || front->source == source) &&
+           (tag == ANY ? front->tag <= fast->last_tag : front->tag == tag) &&
+           front->header_bytes <= sizeof packet->head.header &&
+           read_bytes(fast, packet, sizeof *front, (char *)packet->head.header, front->header_bytes);
+}
+
+static bool has_shape(const Operand *operand, uint64_t ndim, const int64_t *shape) {
+    bool same = (uint64_t)operand->layout.ndim == ndim;
+    for (int axis = 0; same && axis < operand->layout.ndim; axis++)
+        same = operand->layout.shape[axis] == shape[axis];
+    return same;
+}
+
+static bool fills(size_t nbytes, size_t item_bytes, uint64_t ndim, const int64_t *shape) {
+    for (uint64_t axis = 0; axis < ndim; axis++)
+        if (shape[axis] < 0 || __builtin_mul_overflow(item_bytes, (size_t)shape[axis], &item_bytes))
+            return false;
+    return item_bytes == nbytes;
+}
+
+/* Finds or makes the tensor for a message. The caller owns `target->object`. */
+static bool find_target(const Call *call, const Head *head, Operand *target) {
+    Header header;
+    const int64_t *shape;
+    if (!read_header(head->header, head->front.header_bytes, &header, &shape))
+        return false;
+    if (call->out.kind) {
+        const Header *wanted = &call->recipe->out_header;
+        *target = call->out;
+        Py_INCREF(target->object);
+        return header.version == wanted->version && header.dtype == wanted->dtype &&
+               has_shape(target, header.ndim, shape) && target->nbytes == head->front.nbytes;
+    }
+    Operand prototype;
+    PyObject *answer;
+    bool made = find_prototype(call->recipe, header, &prototype, &answer) &&
+                fills(head->front.nbytes, prototype.layout.item_bytes, header.ndim, shape) &&
+                new_like(&prototype, (int)header.ndim, shape, target);
+    Py_XDECREF(answer);
+    return made;
+}
+
+static void drop(FastPath *fast, Call *call, const Packet *packet) {
+    call->has_effect = true;
+    if (packet->peer)
+        drop_packet(packet->peer, packet->length);
+    else
+        buffered(fast)->kind = NO_PACKET;
+}
+
+/* Once a payload has come: whether its sender may have cancelled it. */
+static bool may_be_cancelled(FastPath *fast, int source) {
+    const Peer *peer = peer_of(fast, source);
+    if (peer)
+        return is_wary(peer);
+    return poll_network(fast) && !(buffered(fast)->kind == LONE_MESSAGE && buffered(fast)->source == source);
+}
+
+/* With the lock held, so that no other thread hears of a cancellation that Python could not place. Returns
+ * None once the payload has come, or else the request that Python has made of it. */
+static PyObject *receive_payload(FastPath *fast, const Front *front, PyObject *memory, Moving *sending) {
+    Moving receiving = {front->source, front->tag, front->payload_number, NULL, NULL};
+    bool has_come = false;
+    if (start_transfer(fast, &receiving, false, memory, payload_tag(fast, front->payload_number)))
+        for (ShortWait wait = short_wait_for(fast, front->source); !(has_come = test_transfers(&receiving));)
+            if (PyErr_Occurred() || (!test_transfers(sending) && PyErr_Occurred()) || !pause_briefly(&wait))
+                break;
+    if (receiving.transfers && (!has_come || may_be_cancelled(fast, front->source) || PyErr_Occurred()))
+        return adopt(fast, &receiving, "adopt_receive");
+    forget(&receiving);
+    return has_come ? Py_NewRef(Py_None) : NULL;
+}
+
+/* With the lock held: fills `dense`, or starts to. The result is as that of `receive_payload`. */
+static PyObject *take_message(FastPath *fast, Call *call, const Packet *packet, Operand *target, Dense *dense,
+                              Moving *sending) {
+    const Front *front = &packet->head.front;
+    /* An older payload that nobody has asked for may have the same transport tag. */
+    if (front->payload_number && (front->nbytes > fast->piece_bytes || PyDict_GET_SIZE(fast->unexpected)))
+        return NULL;
+    if (!find_target(call, &packet->head, target) || !reserve(target, dense))
+        return NULL;
+    if (!front->payload_number &&
+        !read_bytes(fast, packet, sizeof *front + front->header_bytes, dense->data, front->nbytes))
+        return NULL;
+    drop(fast, call, packet);
+    return front->payload_number
+               ? receive_payload(fast, front, byte_array(dense->data, front->nbytes, owner_of(dense, target)), sending)
+               : Py_NewRef(Py_None);
+}
+
+/* Whether a receive that Python has posted, or a message that it has taken in, must come first. */
+static bool python_comes_first(const FastPath *fast, int source, int tag) {
+    if (PyDict_GET_SIZE(fast->posted) || !PyDict_GET_SIZE(fast->unexpected))
+        return PyDict_GET_SIZE(fast->posted);
+    PyObject *pattern = Py_BuildValue("NN", source == ANY ? Py_NewRef(Py_None) : PyLong_FromLong(source),
+                                      tag == ANY ? Py_NewRef(Py_None) : PyLong_FromLong(tag));
+    bool is_there = !pattern || PyDict_Contains(fast->unexpected, pattern);
+    Py_XDECREF(pattern);
+    return is_there;
+}
+
+/* Waits for a packet that may be from `source`. If it returns true, the lock is held. */
+static bool await_packet(FastPath *fast, const Call *call, int source, int tag, Moving *sending, Packet *packet) {
+    Peer *peer = source == ANY ? NULL : peer_of(fast, source);
+    for (ShortWait wait = short_wait_for(fast, source); !python_comes_first(fast, source, tag);) {
+        if (!peer || packet_length(peer) || buffered(fast)->kind != NO_PACKET) {
+            /* A handler that raises for a signal that came while we waited must find the message untaken. */
+            if ((!call->has_effect && PyErr_CheckSignals()) || !lock(fast))
+                return false;
+            if (!python_comes_first(fast, source, tag) && find_packet(fast, source, packet))
+                return true;
+            unlock(fast);
+        }
+        if (PyErr_Occurred() || (!test_transfers(sending) && PyErr_Occurred()) || !pause_briefly(&wait))
+            return false;
+    }
+    return false;
+}
+
+PyObject *receive(FastPath *fast, Call *call, int source, int tag, Moving *sending, Front *front) {
+    Packet packet;
+    if (!await_packet(fast, call, source, tag, sending, &packet))
+        return NULL;
+    Operand target = {0};
+    Dense dense = {0};
+    PyObject *request = NULL;
+    if (read_head(fast, &packet, source, tag))
+        request = take_message(fast, call, &packet, &target, &dense, sending);
+    unlock(fast);
+    if (request && request != Py_None)
+        Py_SETREF(request, finish_in_python(fast, sending, request));
+    if (request) {
+        commit(&target, &dense);
+        *front = packet.head.front;
+    } else {
+        Py_CLEAR(target.object);
+    }
+    Py_XDECREF(request);
+    release(&dense);
+    return target.object;
+}

@@ -1,0 +1,104 @@
+/* Recipes, and finding the one for a call. */
+#include "fast_path/fast_path.h"
+
+bool read_operands(Call *call) {
+    PyObject *x = argument(call, X), *out = argument(call, OUT);
+    return (x == Py_None || parse(x, &call->x)) && (out == Py_None || parse(out, &call->out));
+}
+
+/* Adds an option's value to the digest of a kind. False for a value that cannot stand for its equals. */
+static bool mix_option(uint64_t *digest, PyObject *value) {
+    int64_t integer;
+    if (PyUnicode_Check(value))
+        *digest = mix(mix(*digest, 1), (uint64_t)PyUnicode_Type.tp_hash(value));
+    else if (value == Py_None || value == Py_Ellipsis || PyBool_Check(value))
+        *digest = mix(mix(*digest, 2), (uintptr_t)value);
+    else if (read_integer(value, INT16_MAX, &integer))
+        *digest = mix(mix(*digest, 3), (uint64_t)integer);
+    else
+        return false;
+    return true;
+}
+
+/* Has Python judge the call with `x` in place of its own, and keeps the verdict under `key`. An error in the
+ * arguments may be due to their lengths, so the verdict NotImplemented is not kept. */
+static PyObject *judge(FastPath *fast, const Call *call, PyObject *x, PyObject *key) {
+    const FastFunction *function = call->function;
+    PyObject *values[MOST_PARAMETERS];
+    memcpy(values, call->values, sizeof values);
+    if (function->places[X] >= 0)
+        values[function->places[X]] = x;
+    PyObject *verdict = PyObject_Vectorcall(function->judge, values, (size_t)PyTuple_GET_SIZE(function->parameters), NULL);
+    PyObject *kept = verdict && verdict != Py_NotImplemented ? PyDict_SetDefault(fast->recipes, key, verdict) : NULL;
+    Py_XDECREF(verdict);
+    return kept;
+}
+
+const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind) {
+    const FastFunction *function = call->function;
+    uint64_t digest = mix(mix(mix(0, (uint64_t)function->number), leaf_kind), call->out.kind);
+    digest = mix(digest, leaf == argument(call, OUT));
+    for (Py_ssize_t place = 1; place < PyTuple_GET_SIZE(function->parameters); place++)
+        if (function->roles[place] == OPTION && !mix_option(&digest, call->values[place]))
+            return NULL;
+
+    struct Recent *recent = &fast->recent[digest % Py_ARRAY_LENGTH(fast->recent)];
+    if (!recent->verdict || recent->digest != digest) {
+        PyObject *key = PyLong_FromUnsignedLongLong(digest);
+        PyObject *verdict = key ? PyDict_GetItemWithError(fast->recipes, key) : NULL;
+        if (!verdict && !PyErr_Occurred())
+            verdict = judge(fast, call, leaf, key);
+        Py_XDECREF(key);
+        *recent = (struct Recent){digest, verdict};
+    }
+    /* Judging runs Python, during which the fast path may have been held off. */
+    return recent->verdict && Py_IS_TYPE(recent->verdict, &RecipeType) && !fast->holds ? (Recipe *)recent->verdict : NULL;
+}
+
+bool find_recipe(FastPath *fast, Call *call) {
+    return (call->recipe = leaf_recipe(fast, call, argument(call, X), call->x.kind));
+}
+
+static int convert_header(PyObject *bytes, void *header) {
+    if (PyBytes_Size(bytes) != sizeof(Header)) {
+        PyErr_SetString(PyExc_ValueError, "expected the header of a 0-d tensor");
+        return 0;
+    }
+    memcpy(header, PyBytes_AS_STRING(bytes), sizeof(Header));
+    return 1;
+}
+
+static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static char *fields[] = {"fingerprint", "sender",      "receiver",        "dtype",  "op",
+                             "is_cut",      "in_place",    "for_engines",     "carrier", "number_type",
+                             "largest_integer", "header",  "out_header",      "prototype", "status_type",
+                             "receive",     NULL};
+    Recipe *self = (Recipe *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    Pattern *pattern = &self->pattern;
+    *pattern = (Pattern){EVERY_RANK, EVERY_RANK, UINT8, JOIN};
+    self->given = Py_XNewRef(keywords); /* it owns the objects among the fields */
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiippOOOLO&O&OOO", fields, &self->fingerprint,
+                                     &pattern->sender, &pattern->receiver, &pattern->dtype, &pattern->op, &self->is_cut,
+                                     &self->in_place, &self->for_engines, &self->carrier, &self->number_type,
+                                     &self->largest_integer, convert_header, &self->header, convert_header,
+                                     &self->out_header, &self->prototype, &self->status_type, &self->receive))
+        Py_CLEAR(self);
+    else if (pattern->op != JOIN && !can_reduce(pattern->dtype, pattern->op))
+        Py_SETREF(self, (Recipe *)PyErr_Format(PyExc_ValueError, "no kernel has this dtype and op"));
+    return (PyObject *)self;
+}
+
+static void recipe_dealloc(Recipe *self) {
+    Py_XDECREF(self->given);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject RecipeType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "collectives.comm._core.Recipe",
+    .tp_basicsize = sizeof(Recipe),
+    .tp_new = recipe_new,
+    .tp_dealloc = (destructor)recipe_dealloc,
+};

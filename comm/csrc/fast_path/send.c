@@ -1,0 +1,83 @@
+/* Starting to send a message. */
+#include "fast_path/message.h"
+
+/* A rank that sends to another host looks for its close notice first, unless it has looked this recently. */
+static const double FRESH_SECONDS = 1e-4;
+
+/* A rank that also receives has no time to copy a long message, and lets its peer pull it. */
+enum { PULL_BYTES = 1 << 18 };
+
+/* Whether the data goes in the packet. */
+static bool is_eager(const FastPath *fast, const Call *call, const Peer *peer, size_t head_bytes) {
+    size_t nbytes = call->x.nbytes;
+    if (!peer)
+        return nbytes <= fast->eager_bytes;
+    bool also_receives = call->function->places[SOURCE] >= 0;
+    return head_bytes + nbytes <= longest_packet(peer) && !(also_receives && peer->can_pull && nbytes >= PULL_BYTES);
+}
+
+/* With the lock held: false if the peer may have left, or wants its messages from Python. */
+static bool is_welcome(FastPath *fast, const Peer *peer) {
+    if (peer)
+        return !is_wary(peer);
+    if (now() - fast->polled_at > FRESH_SECONDS)
+        poll_network(fast);
+    return !PyErr_Occurred() && !PyDict_GET_SIZE(fast->close_notices) &&
+           (buffered(fast)->kind == NO_PACKET || is_message(buffered(fast)));
+}
+
+static bool take_payload_number(FastPath *fast, Front *front) {
+    PyObject *number = PyIter_Next(fast->payload_numbers);
+    front->payload_number = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    return number;
+}
+
+/* With the lock held. False if the queue has no room, or if it raised. */
+static bool send_packet(FastPath *fast, Call *call, Moving *sending, Head *head, size_t head_bytes) {
+    Front *front = &head->front;
+    size_t data_bytes = front->payload_number ? 0 : front->nbytes;
+    front->kind = PyDict_GET_SIZE(fast->moving) || fast->sends_under_way > 1 ? MESSAGE : LONE_MESSAGE;
+    Peer *peer = peer_of(fast, sending->peer);
+    if (peer)
+        return (call->has_effect = write_packet(peer, (const char *)head, head_bytes, call->source.data, data_bytes));
+    PyObject *packet = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(head_bytes + data_bytes));
+    if (packet) {
+        copy(PyBytes_AS_STRING(packet), (const char *)head, head_bytes);
+        copy(PyBytes_AS_STRING(packet) + head_bytes, call->source.data, data_bytes);
+        call->has_effect = true;
+    }
+    return start_transfer(fast, sending, true, packet, PACKET_TAG);
+}
+
+static bool send_payload(FastPath *fast, Call *call, Moving *sending, uint64_t number) {
+    sending->payload_number = number;
+    PyObject *memory = byte_array(call->source.data, call->x.nbytes, owner_of(&call->source, &call->x));
+    return start_transfer(fast, sending, true, memory, payload_tag(fast, number));
+}
+
+bool start_sending(FastPath *fast, Call *call, Moving *sending) {
+    Head head;
+    size_t header_bytes = write_header(&call->recipe->header, &call->x.layout, head.header);
+    size_t head_bytes = sizeof head.front + header_bytes;
+    head.front = (Front){MESSAGE, fast->rank, sending->tag, (uint32_t)header_bytes, 0, call->x.nbytes};
+    Peer *peer = peer_of(fast, sending->peer);
+    if (!is_eager(fast, call, peer, head_bytes)) {
+        /* A receive into x itself, or a caller that does not wait, is for Python. */
+        bool needs_python = call->x.nbytes > fast->piece_bytes || argument(call, ASYNC_OP) == Py_True ||
+                            (call->out.kind && may_overlap(&call->x, &call->out));
+        if (needs_python || !take_payload_number(fast, &head.front))
+            return false;
+    }
+    if (!read_operand(&call->x, &call->source))
+        return false;
+    for (ShortWait wait = short_wait_for(fast, sending->peer); lock(fast);) {
+        bool may_send = is_welcome(fast, peer);
+        bool has_begun = may_send && send_packet(fast, call, sending, &head, head_bytes) &&
+                         (!head.front.payload_number || send_payload(fast, call, sending, head.front.payload_number));
+        unlock(fast);
+        if (has_begun || !may_send || PyErr_Occurred() || !pause_briefly(&wait))
+            return has_begun;
+    }
+    return false;
+}

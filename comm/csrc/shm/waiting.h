@@ -1,0 +1,40 @@
+/* The short wait, with which every wait for another rank begins: spin, then give way, for a millisecond
+ * in all. After that a sleep costs little in comparison.
+ *
+ * To give way is to yield the core, which a rank that shares it may need. But a yield to a process that
+ * computes loses a whole time slice. So after a slow yield, this process does not yield for a while. */
+#ifndef SHM_WAITING_H
+#define SHM_WAITING_H
+
+#include <stdbool.h>
+
+typedef struct {
+    int spins;    /* how many are left */
+    double until; /* 0 while it spins */
+} ShortWait;
+
+double now(void);
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Each of these pauses for a moment, or returns false when its stage of the wait is over. */
+static inline bool spin(ShortWait *wait) {
+    if (!wait->spins)
+        return false;
+    wait->spins--;
+    relax();
+    return true;
+}
+
+bool give_way(ShortWait *wait);
+
+/* Yields, unless that has been slow of late. Returns whether it did. */
+bool yield_if_cheap(void);
+
+#endif
