@@ -1,5 +1,7 @@
 """The optional C core: `core` is the module, or None where it was not built."""
 
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,4 +14,7 @@ else:
 
 HAVE_CORE: bool = core is not None
 
-__all__ = ["HAVE_CORE", "core"]
+#: Lets another process have the core, unless that has been slow of late.
+give_way: Callable[[], object] = core.yield_if_cheap if HAVE_CORE else os.sched_yield
+
+__all__ = ["HAVE_CORE", "core", "give_way"]

@@ -16,7 +16,7 @@ from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.packets import EAGER_BYTES
 from collectives.comm._runtime.requests import Receive, Send
 from collectives.comm._system.rank_info import is_oversubscribed
-from collectives.comm._transport.interface import PAYLOAD_TAGS, PIECE_BYTES, Post
+from collectives.comm._transport.interface import PAYLOAD_TAGS, PIECE_BYTES, Post, Transfer
 from collectives.comm._transport.routed import RoutedTransport
 from collectives.comm.protocol import Communicator
 
@@ -32,17 +32,18 @@ class Hooks:
 
     def __init__(self, control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> None:
         self._control, self._messages, self.queue = control, engines.messages, queue
-        self._is_in_update = control.progress.lock._is_owned  # type: ignore[attr-defined]
 
-    def gather_posts(self, call: str) -> bool:
-        """The agreement round, for ranks that share no segment. False declines the call."""
-        if self._is_in_update():
-            return False
-        control = self._control
-        control.call = call
-        control.step(control.gather_frames)
-        control.call = None
-        return True
+    def wait_in_round(self, call: str, transfers: list[Transfer]) -> None:
+        endpoint = self._control.endpoint
+        endpoint.in_collective = True
+        try:
+            self._control.wait(call=call).for_transfers(transfers)
+        finally:
+            endpoint.in_collective = False
+
+    def abandon_round(self, transfers: list[Transfer]) -> None:
+        """The last one is the receive."""
+        self._control.endpoint.abandon(transfers[-1:], transfers[:-1], self._control.frames)
 
     def move(
         self,
@@ -102,11 +103,17 @@ class Hooks:
             self._control.fail(error)
 
 
+class ForFrames(NamedTuple):
+    memory: memoryview
+    inline_bytes: int
+    segment: "core.Segment | None"  # that of this host's ranks
+    ranks: list[int]
+    hops: list[tuple[int, int, int, int]]
+
+
 class ForCollectives(NamedTuple):
     segment: "core.Segment | None"  # if all the ranks share one. Otherwise they meet in the frames
-    frames: memoryview
-    frame_ranks: list[int]
-    inline_bytes: int
+    frames: ForFrames
     deferred: list[Any]
     handle_type: type
 
@@ -144,8 +151,12 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
         hooks=Hooks(control, engines, queue),
         spins=spins_for(is_oversubscribed(engines.ranks.core_share)),
         for_collectives=ForCollectives(
-            *(engines.segment, frames.memory, control.frame_ranks, frames.inline_bytes),
-            *(queue.worker.deferred, DeferredHandle),
+            engines.segment,
+            ForFrames(
+                frames.memory, frames.inline_bytes, endpoint.segment, control.frame_ranks, control.hops
+            ),
+            queue.worker.deferred,
+            DeferredHandle,
         ),
         for_messages=ForMessages(
             *(lock.acquire, lock.release, lock._is_owned),

@@ -57,19 +57,21 @@ class ControlPlane:
         swaps = total.bit_count() == 1
         around = [groups[mine ^ i if swaps else (mine + i) % total] for i in range(total)]
         ranks_before = list(accumulate(map(len, around), initial=0))
-        self._hops = [  # to whom, from whom, how many frames to send, and how many are here by then
+        self.hops = [  # to whom, from whom, how many frames to send, and how many are here by then
             (around[d if swaps else -d][0], around[d][0], ranks_before[min(d, total - d)], ranks_before[d])
             for d in (1 << step for step in range((total - 1).bit_length()))
+            if self._leads
         ]
         self.frame_ranks = [rank for group in around for rank in group]
 
     def fit_pieces(self, topology: "Topology") -> None:
         """Send short pieces over slow links. MPI shakes hands before a long one, and on a slow link
-        the handshake queues behind the data."""
+        the handshake queues behind the data. Plans avoid slow links, which the agreement round cannot."""
         me = self._transport.rank
         for peer in self.endpoint.peers:
             if bandwidth := max(topology.bandwidth(me, peer), topology.bandwidth(peer, me)):
                 self._pieces[peer] = min(max(int(bandwidth * _PIECE_SECONDS), _SHORTEST_PIECE), PIECE_BYTES)
+        self.frames.limit_to(min(self._pieces))
 
     def step(self, action: Callable[[*Ts], T], *args: *Ts) -> T:
         """Run one collective step. If it breaks off, so does the communicator."""
@@ -118,12 +120,11 @@ class ControlPlane:
         frames, segment = self.frames, self._segment
         memory, end_of = frames.memory, frames.end_of
         if segment:
-            frames.put_all(b"".join(segment.all_gather(memory[: end_of(1)]) or ()))
-        for dest, source, sent, held in self._hops if self._leads else ():
+            segment.relay(memory, end_of(1), True)
+        for dest, source, sent, held in self.hops:
             self._swap(memory[: end_of(sent)], dest, memory[end_of(held) :], source)
         if segment:
-            everyone = memory[: end_of(frames.size) if self._leads else 0]
-            frames.put_all(b"".join(segment.all_gather(everyone) or ()))
+            segment.relay(memory, end_of(frames.size) if self._leads else 0, False)
 
     def _swap(self, outgoing: memoryview, dest: int, incoming: memoryview, source: int) -> None:
         transport = self._transport

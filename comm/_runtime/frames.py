@@ -15,7 +15,7 @@ LAST, MORE, FROM_FAST_PATH = range(3)  # the marks; MORE says that the rank has 
 
 #: How much of a tensor may travel with its fingerprint, in all frames together. Every rank gets every frame,
 #: which wastes nothing between two ranks.
-_INLINE_BYTES, _INLINE_BYTES_OF_A_PAIR = 1 << 15, 1 << 19
+_INLINE_BYTES, _INLINE_BYTES_OF_A_PAIR = 1 << 18, 1 << 19
 _POST_BYTES = 2048  # more than the rest of a post, besides a word for each rank
 
 
@@ -26,6 +26,11 @@ class Frames:
         self.longest = self.inline_bytes + _POST_BYTES + 8 * size  # of a frame's content
         self.memory = np.empty(size * (_HEAD.size + self.longest), np.uint8).data
         self._words = self.memory.cast("I")
+
+    def limit_to(self, nbytes: int) -> None:
+        """Let no more than that travel with the fingerprints. Ranks need not agree on it."""
+        if self.size > 2:
+            self.inline_bytes = min(self.inline_bytes, nbytes // self.size)
 
     def end_of(self, count: int) -> int:
         """Where the first `count` frames end."""
@@ -38,9 +43,6 @@ class Frames:
     def put_own(self, content: bytes, mark: int) -> None:
         _HEAD.pack_into(self.memory, 0, _HEAD.size + len(content), mark)
         self.memory[_HEAD.size : _HEAD.size + len(content)] = content
-
-    def put_all(self, frames: bytes) -> None:
-        self.memory[: len(frames)] = frames
 
     def __iter__(self) -> Iterator[tuple[int, memoryview]]:
         """Each frame's mark and content."""

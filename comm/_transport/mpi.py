@@ -1,6 +1,5 @@
 """A transport over one MPI communicator, which it owns."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from mpi4py import MPI
 
 from collectives.comm._base.errors import BackendUnavailableError
+from collectives.comm._base.extension import give_way
 
 from .interface import PACKET_TAG, SUBGROUP_TAG, Post, Transport
 from .routed import RoutedTransport
@@ -46,7 +46,7 @@ class MPITransport:
                 time.sleep(_IDLE_SLEEP)
             self._resumed = time.perf_counter()
         else:
-            os.sched_yield()
+            give_way()
 
     def set_wary(self, is_wary: bool) -> None:
         """Every peer is treated alike."""

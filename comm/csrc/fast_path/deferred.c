@@ -107,8 +107,7 @@ static bool run(Deferred *self, Mode mode) {
 int run_deferred(FastPath *fast, PyObject *last) {
     while (PyList_GET_SIZE(fast->deferred) && !(last && !((Deferred *)last)->values)) {
         Deferred *first = (Deferred *)PyList_GET_ITEM(fast->deferred, 0);
-        bool can_pause = fast->segment || fast->size == 1; /* a round over the network runs Python */
-        if (!can_pause || fast->queued || fast->collective_holds || fast->running || first->is_declined)
+        if (fast->queued || fast->collective_holds || fast->running || first->is_declined)
             return 0;
         Py_INCREF(first);
         bool fine = run(first, IMPATIENT), has_ended = !first->values;

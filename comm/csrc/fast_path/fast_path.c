@@ -7,7 +7,6 @@ struct Names names;
 
 int intern_names(void) {
     bool made = (names.fast_path = PyUnicode_InternFromString("_fast_path")) &&
-                (names.gather_posts = PyUnicode_InternFromString("gather_posts")) &&
                 (names.test = PyUnicode_InternFromString("Test")) && (function_names = PyList_New(0));
     return made ? 0 : -1;
 }
@@ -53,36 +52,19 @@ static PyObject *fast_path_close(FastPath *self, PyObject *Py_UNUSED(ignored)) {
     Py_RETURN_NONE;
 }
 
-static int convert_frame_ranks(PyObject *list, void *fast_path) {
-    FastPath *self = fast_path;
-    size_t size = (size_t)self->size;
-    self->frame_ranks = PyMem_New(int, size);
-    self->posts = PyMem_New(const Post *, size);
-    self->lengths = PyMem_New(uint64_t, size);
-    self->arrays = PyMem_New(char *, size);
-    if (!self->frame_ranks || !self->posts || !self->lengths || !self->arrays)
-        return PyErr_NoMemory() != NULL;
-    for (int i = 0; i < self->size; i++) {
-        int64_t rank;
-        PyObject *item = PyList_GetItem(list, i);
-        if (!item || !read_integer(item, self->size - 1, &rank))
-            return PyErr_Format(PyExc_ValueError, "expected a list of all the ranks") != NULL;
-        self->frame_ranks[i] = (int)rank;
-    }
-    return 1;
-}
-
 static int convert_for_collectives(PyObject *fields, void *fast_path) {
     FastPath *self = fast_path;
-    PyObject *segment;
-    if (!PyArg_ParseTuple(fields, "Ow*O&kO!O!", &segment, &self->frames, convert_frame_ranks, self, &self->inline_bytes,
-                          &PyList_Type, &self->deferred, &PyType_Type, &self->handle_type))
+    PyObject *segment, *frames;
+    if (!PyArg_ParseTuple(fields, "OO!O!O!", &segment, &PyTuple_Type, &frames, &PyList_Type, &self->deferred,
+                          &PyType_Type, &self->handle_type))
         return 0;
     self->segment = Py_IS_TYPE(segment, &SegmentType) ? (Segment *)segment : NULL;
-    size_t longest_frame = sizeof(uint64_t) + post_overhead(self->size) + self->inline_bytes;
-    if ((size_t)self->frames.len < (size_t)self->size * longest_frame)
-        return PyErr_Format(PyExc_ValueError, "the frames have no room for the posts") != NULL;
-    return 1;
+    self->posts = PyMem_New(const Post *, (size_t)self->size);
+    self->lengths = PyMem_New(uint64_t, (size_t)self->size);
+    self->arrays = PyMem_New(char *, (size_t)self->size);
+    if (!self->posts || !self->lengths || !self->arrays)
+        return PyErr_NoMemory() != NULL;
+    return open_frames(&self->frames, self->size, frames);
 }
 
 static int convert_for_messages(PyObject *fields, void *fast_path) {
@@ -120,9 +102,8 @@ static int fast_path_traverse(FastPath *self, visitproc visit, void *arg) {
 
 static void fast_path_dealloc(FastPath *self) {
     PyObject_GC_UnTrack(self);
-    PyBuffer_Release(&self->frames);
+    close_frames(&self->frames);
     PyBuffer_Release(&self->packet);
-    PyMem_Free(self->frame_ranks);
     PyMem_Free(self->posts);
     PyMem_Free(self->lengths);
     PyMem_Free(self->arrays);

@@ -69,6 +69,31 @@ typedef struct {
     bool is_late, used_engines;
 } Call;
 
+/* Transfers of the transport, as Python objects. Both lists are NULL until one has been started. */
+typedef struct {
+    PyObject *open;   /* those that have not ended */
+    PyObject *memory; /* what they use */
+} Transfers;
+
+/* A leader sends its first `sent` frames, and receives more behind the first `held`. */
+typedef struct {
+    int dest, source, sent, held;
+} Hop;
+
+enum { MOST_HOPS = 16 };
+
+/* Where ranks meet if they share no segment. _runtime/frames.py describes the memory. */
+typedef struct {
+    Py_buffer memory;
+    size_t inline_bytes;
+    Segment *segment; /* that of this host's ranks, if it has several */
+    int *ranks;       /* whose each frame is */
+    Hop hops[MOST_HOPS];
+    int hop_count;
+    int stage; /* of the running round */
+    Transfers transfers;
+} Frames;
+
 /* One communicator's fast path. */
 typedef struct {
     PyObject_HEAD
@@ -89,9 +114,7 @@ typedef struct {
 
     /* Collectives meet in `segment` if there is one, and otherwise in `frames`. */
     Segment *segment;
-    Py_buffer frames;
-    int *frame_ranks; /* whose each frame is */
-    size_t inline_bytes;
+    Frames frames;
     /* For the running collective, with an item for each rank. */
     const Post **posts;
     uint64_t *lengths;
@@ -120,7 +143,7 @@ extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
 
 /* The strings that C needs as Python objects. */
 extern struct Names {
-    PyObject *fast_path, *gather_posts, *test;
+    PyObject *fast_path, *test;
 } names;
 int intern_names(void);
 
@@ -153,6 +176,11 @@ void count_call(FastPath *fast, const Call *call, size_t nbytes, bool in_shared_
 void report_error(PyObject *receiver, const char *method);
 /* What a callable without arguments says: 1, 0, or -1 if it raised. */
 int ask(PyObject *question);
+
+/* frames.c */
+bool open_frames(Frames *frames, int size, PyObject *fields);
+void close_frames(Frames *frames);
+Outcome agree_in_frames(FastPath *fast, const Call *call, Exchange *exchange);
 
 /* rounds.c: an exchange among the communicator's ranks, wherever they are. `agree_on` returns false to
  * decline. Then `finish_exchange` must follow, or `abandon_exchange`. The owners keep the memory alive. */

@@ -29,7 +29,8 @@ static bool is_flag(PyObject *value) { return value == Py_None || PyBool_Check(v
 
 static PyObject *try_collective(FastPath *fast, Call *call) {
     unsigned long thread = PyThread_get_thread_ident();
-    if (fast->collective_holds || fast->running == thread)
+    /* Python's engines cannot run in the middle of an update, as from a signal handler. */
+    if (fast->collective_holds || fast->running == thread || (!fast->segment && ask(fast->is_owned)))
         return NULL;
     if (argument(call, ASYNC_OP) == Py_True) {
         call->has_effect = true; /* the other ranks make the call, whatever happens here */

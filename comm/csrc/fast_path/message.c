@@ -1,9 +1,40 @@
 /* The calls send, recv and send_recv. */
 #include "fast_path/message.h"
 
+bool lock(FastPath *fast) {
+    if (fast->holds || ask(fast->is_owned))
+        return false;
+    PyObject *acquired = PyObject_CallOneArg(fast->acquire, Py_False);
+    Py_XDECREF(acquired);
+    return acquired == Py_True;
+}
+
+void unlock(FastPath *fast) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallNoArgs(fast->release));
+    PyErr_Restore(type, error, traceback);
+}
+
+bool poll_network(FastPath *fast) {
+    if (buffered(fast)->kind == NO_PACKET) {
+        Py_XDECREF(PyObject_CallOneArg(fast->poll, fast->packet.obj));
+        fast->polled_at = now();
+    }
+    return buffered(fast)->kind != NO_PACKET && !PyErr_Occurred();
+}
+
+PyObject *adopt(FastPath *fast, Moving *moving, const char *hook) {
+    Transfers *transfers = &moving->transfers;
+    PyObject *request = hand_over(fast, hook, Py_BuildValue("iiKOO", moving->peer, moving->tag, moving->payload_number,
+                                                            transfers->open, transfers->memory));
+    forget(transfers);
+    return request;
+}
+
 /* The request that Python makes of the send, or None if that has ended. */
 static PyObject *adopt_send(FastPath *fast, Moving *sending) {
-    bool is_moving = sending->transfers && PyList_GET_SIZE(sending->transfers);
+    bool is_moving = sending->transfers.open && PyList_GET_SIZE(sending->transfers.open);
     return is_moving ? adopt(fast, sending, "adopt_send") : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -16,9 +47,9 @@ PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive) {
 
 static bool finish_sending(FastPath *fast, Moving *sending) {
     ShortWait wait = short_wait_for(fast, sending->peer);
-    Peer *peer = sending->transfers ? peer_of(fast, sending->peer) : NULL;
+    Peer *peer = sending->transfers.open ? peer_of(fast, sending->peer) : NULL;
     /* A peer that sends too may be waiting for us to take its message in, which Python does. */
-    while (!PyErr_Occurred() && !test_transfers(sending) && !PyErr_Occurred() &&
+    while (!PyErr_Occurred() && !test_transfers(&sending->transfers) && !PyErr_Occurred() &&
            !(peer && wait.until && packet_length(peer)) && pause_briefly(&wait))
         ;
     PyObject *finished = finish_in_python(fast, sending, Py_None);
@@ -58,7 +89,7 @@ static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving
     if (call->function->places[SOURCE] >= 0)
         return finish_receiving(fast, call, source, sending->tag, sending);
     bool in_background = argument(call, ASYNC_OP) == Py_True;
-    if (in_background && !test_transfers(sending)) {
+    if (in_background && !test_transfers(&sending->transfers)) {
         PyObject *send = adopt_send(fast, sending);
         return send ? PyObject_CallMethod(fast->hooks, "track", "Nk", send, call->x.nbytes) : NULL;
     }
@@ -91,7 +122,7 @@ PyObject *run_message(FastPath *fast, Call *call) {
     fast->sends_under_way += does_send;
     PyObject *result = send_and_receive(fast, call, source, &sending);
     fast->sends_under_way -= does_send;
-    forget(&sending);
+    forget(&sending.transfers);
     Py_XDECREF(queues);
     return result;
 }

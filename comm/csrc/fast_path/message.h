@@ -6,9 +6,7 @@
 #ifndef FAST_PATH_MESSAGE_H
 #define FAST_PATH_MESSAGE_H
 
-#include "fast_path/fast_path.h"
-
-#include "shm/waiting.h"
+#include "fast_path/transfers.h"
 
 /* How a packet begins, as in _runtime/packets.py. */
 typedef struct {
@@ -25,48 +23,35 @@ typedef struct {
     uint64_t header[MOST_HEADER_WORDS];
 } Head;
 
-enum { ANY = -1 };
-
 /* A message's transfers, from their start until they have ended or Python has adopted them. */
 typedef struct {
     int peer, tag;
     uint64_t payload_number;
-    PyObject *transfers; /* a list of those that have not ended, or NULL */
-    PyObject *memory;    /* what they use */
+    Transfers transfers;
 } Moving;
 
 static inline bool is_message(const Front *front) { return front->kind == MESSAGE || front->kind == LONE_MESSAGE; }
 
-/* NULL for a rank of another host. */
-static inline Peer *peer_of(const FastPath *fast, int rank) { return fast->queues ? fast->queues->peers[rank] : NULL; }
-
 /* The front of what the endpoint's packet buffer holds. */
 static inline Front *buffered(const FastPath *fast) { return fast->packet.buf; }
 
-/* message_steps.c */
+static inline int payload_tag(const FastPath *fast, uint64_t number) {
+    return fast->first_payload_tag + (int)(number % (uint64_t)fast->payload_tags);
+}
+
+/* message.c */
 
 /* False if another thread has the lock, or this one is in the middle of an update, or the fast path is off. */
 bool lock(FastPath *fast);
 void unlock(FastPath *fast);
 
-ShortWait short_wait_for(const FastPath *fast, int rank);
-/* False once the short wait is over. */
-bool pause_briefly(ShortWait *wait);
-
 /* With the lock held: whether the packet buffer holds a packet, after a poll of the network if it held none. */
 bool poll_network(FastPath *fast);
 
-/* Starts one more transfer. It takes the reference to `memory`, which is NULL if making that raised. */
-bool start_transfer(FastPath *fast, Moving *moving, bool is_send, PyObject *memory, int transport_tag);
-int payload_tag(const FastPath *fast, uint64_t number);
-/* Whether all have ended. False too if a test raised. */
-bool test_transfers(Moving *moving);
-/* Returns the request that the hook of that name makes of the transfers. An exception may be set before and
- * after, and Python has the transfers all the same. */
+/* The request that the hook of that name makes of a message, as by `hand_over`. */
 PyObject *adopt(FastPath *fast, Moving *moving, const char *hook);
-void forget(Moving *moving);
 
-/* message.c. Has Python wait for what is left of `sending`, and for `receive` unless that is None. */
+/* Has Python wait for what is left of `sending`, and for the request `receive` unless that is None. */
 PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive);
 
 /* send.c. It returns whether the message has begun. What is still under way is in `sending`. */

@@ -77,6 +77,9 @@ static bool find_target(const Call *call, const Head *head, Operand *target) {
     return made;
 }
 
+/* False if it raised. */
+static bool keep_moving(Moving *sending) { return test_transfers(&sending->transfers) || !PyErr_Occurred(); }
+
 static void drop(FastPath *fast, Call *call, const Packet *packet) {
     call->has_effect = true;
     if (packet->peer)
@@ -96,15 +99,16 @@ static bool may_be_cancelled(FastPath *fast, int source) {
 /* With the lock held, so that no other thread hears of a cancellation that Python could not place. Returns
  * None once the payload has come, or else the request that Python has made of it. */
 static PyObject *receive_payload(FastPath *fast, const Front *front, PyObject *memory, Moving *sending) {
-    Moving receiving = {front->source, front->tag, front->payload_number, NULL, NULL};
+    Moving receiving = {front->source, front->tag, front->payload_number, {0}};
+    Transfers *transfers = &receiving.transfers;
     bool has_come = false;
-    if (start_transfer(fast, &receiving, false, memory, payload_tag(fast, front->payload_number)))
-        for (ShortWait wait = short_wait_for(fast, front->source); !(has_come = test_transfers(&receiving));)
-            if (PyErr_Occurred() || (!test_transfers(sending) && PyErr_Occurred()) || !pause_briefly(&wait))
+    if (start_transfer(fast, transfers, false, memory, front->source, payload_tag(fast, front->payload_number)))
+        for (ShortWait wait = short_wait_for(fast, front->source); !(has_come = test_transfers(transfers));)
+            if (PyErr_Occurred() || !keep_moving(sending) || !pause_briefly(&wait))
                 break;
-    if (receiving.transfers && (!has_come || may_be_cancelled(fast, front->source) || PyErr_Occurred()))
+    if (transfers->open && (!has_come || may_be_cancelled(fast, front->source) || PyErr_Occurred()))
         return adopt(fast, &receiving, "adopt_receive");
-    forget(&receiving);
+    forget(transfers);
     return has_come ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -149,7 +153,7 @@ static bool await_packet(FastPath *fast, const Call *call, int source, int tag, 
                 return true;
             unlock(fast);
         }
-        if (PyErr_Occurred() || (!test_transfers(sending) && PyErr_Occurred()) || !pause_briefly(&wait))
+        if (PyErr_Occurred() || !keep_moving(sending) || !pause_briefly(&wait))
             return false;
     }
     return false;

@@ -1,14 +1,6 @@
-/* An exchange among a communicator's ranks. If they share a segment, it all happens there. Otherwise Python
- * gathers the posts over the transport, and its engines move what did not fit in them. */
+/* An exchange among a communicator's ranks. If they share a segment, it all happens there. Otherwise the
+ * posts travel in frames, and Python's engines move what did not fit in them. */
 #include "fast_path/fast_path.h"
-
-/* What comes before each rank's post when they are gathered, as in _runtime/frames.py. */
-typedef struct {
-    uint32_t nbytes; /* with this head, and without the padding to a whole word */
-    uint32_t mark;
-} FrameHead;
-
-enum { FROM_FAST_PATH = 2 };
 
 /* A call that its `wait` runs should stay clear of signal handlers, once all ranks are in it. */
 static const double QUIET_SECONDS = 0.25;
@@ -18,33 +10,14 @@ Exchange new_exchange(const FastPath *fast, const Recipe *recipe, uint64_t lengt
                       .is_cut = recipe->is_cut, .posts = fast->posts, .lengths = fast->lengths};
 }
 
-static bool agree_in_frames(FastPath *fast, Call *call, Exchange *exchange) {
-    FrameHead *head = fast->frames.buf;
-    size_t nbytes = sizeof *head + write_post(exchange, (Post *)(head + 1), fast->inline_bytes, 0);
-    *head = (FrameHead){(uint32_t)nbytes, FROM_FAST_PATH};
-    PyObject *gathered = PyObject_CallMethodOneArg(fast->hooks, names.gather_posts, call->function->name);
-    Py_XDECREF(gathered);
-    if (gathered != Py_True)
-        return false;
-    for (int i = 0; i < fast->size; i++) {
-        if (head->mark != FROM_FAST_PATH)
-            return false;
-        exchange->posts[fast->frame_ranks[i]] = (const Post *)(head + 1);
-        head = (FrameHead *)((char *)head + round_up(head->nbytes, sizeof(uint64_t)));
-    }
-    return read_posts(exchange, fast->inline_bytes);
-}
-
 bool agree_on(FastPath *fast, Call *call, Exchange *exchange) {
     if (fast->size == 1)
         return read_posts(exchange, 0);
-    if (!fast->segment)
-        return agree_in_frames(fast, call, exchange);
-    if (!fast->segment->mapping)
-        return false;
-    Outcome outcome = segment_agree(fast->segment, call->function->name, exchange, call->mode != IMPATIENT);
+    Outcome outcome = fast->segment
+                          ? segment_agree(fast->segment, call->function->name, exchange, call->mode != IMPATIENT)
+                          : agree_in_frames(fast, call, exchange);
     call->is_late = outcome == LATE;
-    fast->steps += outcome == MISMATCH;
+    fast->steps += outcome == MISMATCH || (outcome == DONE && !fast->segment);
     return outcome == DONE;
 }
 

@@ -47,13 +47,13 @@ static bool send_packet(FastPath *fast, Call *call, Moving *sending, Head *head,
         copy(PyBytes_AS_STRING(packet) + head_bytes, call->source.data, data_bytes);
         call->has_effect = true;
     }
-    return start_transfer(fast, sending, true, packet, PACKET_TAG);
+    return start_transfer(fast, &sending->transfers, true, packet, sending->peer, PACKET_TAG);
 }
 
 static bool send_payload(FastPath *fast, Call *call, Moving *sending, uint64_t number) {
     sending->payload_number = number;
     PyObject *memory = byte_array(call->source.data, call->x.nbytes, owner_of(&call->source, &call->x));
-    return start_transfer(fast, sending, true, memory, payload_tag(fast, number));
+    return start_transfer(fast, &sending->transfers, true, memory, sending->peer, payload_tag(fast, number));
 }
 
 bool start_sending(FastPath *fast, Call *call, Moving *sending) {

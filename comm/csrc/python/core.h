@@ -63,6 +63,9 @@ extern bool in_forked_child;
 /* segment.c. `agree` and `move`, with the GIL released where that pays. ABORTED comes with an exception. */
 Outcome segment_agree(Segment *segment, PyObject *call, Exchange *exchange, bool patient);
 Outcome segment_move(Segment *segment, PyObject *call, const Exchange *exchange, char *out, char *const *arrays);
+/* The first `nbytes` of each rank's memory are joined in the first rank's, or else that one's go to all. */
+Outcome segment_relay(Segment *segment, PyObject *call, const Py_buffer *memory, size_t nbytes, bool to_leader,
+                      bool patient);
 
 /* region.c */
 PyObject *new_region(Segment *segment, PyObject *mappings);

@@ -55,6 +55,10 @@ static Outcome end(Segment *self, Outcome outcome) {
 }
 
 Outcome segment_agree(Segment *self, PyObject *call, Exchange *exchange, bool patient) {
+    if (!self->mapping) {
+        PyErr_SetString(PyExc_RuntimeError, "the segment is closed");
+        return ABORTED;
+    }
     begin(self, call, false);
     return end(self, agree(&self->group, exchange, patient));
 }
@@ -64,6 +68,23 @@ Outcome segment_move(Segment *self, PyObject *call, const Exchange *exchange, ch
     Outcome outcome = end(self, move(&self->group, exchange, out, arrays));
     self->running = false;
     return outcome;
+}
+
+Outcome segment_relay(Segment *self, PyObject *call, const Py_buffer *memory, size_t nbytes, bool to_leader,
+                      bool patient) {
+    int size = self->group.size;
+    const Post *posts[size];
+    uint64_t lengths[size];
+    Pattern pattern = {to_leader ? EVERY_RANK : 0, to_leader ? 0 : EVERY_RANK, UINT8, JOIN};
+    Exchange exchange = {self->group.rank, size, pattern, .in = memory->buf, .nbytes = nbytes, .posts = posts,
+                         .lengths = lengths};
+    Outcome outcome = segment_agree(self, call, &exchange, patient);
+    if (outcome == MISMATCH || (outcome == DONE && exchange.result_bytes > (size_t)memory->len)) {
+        self->running = false;
+        PyErr_SetString(PyExc_RuntimeError, "the ranks of this host are out of step");
+        return ABORTED;
+    }
+    return outcome == DONE ? segment_move(self, call, &exchange, memory->buf, NULL) : outcome;
 }
 
 /* The calls that Python makes */
@@ -161,6 +182,17 @@ static PyObject *segment_all_gather(Segment *self, PyObject *argument) {
     return result;
 }
 
+static PyObject *segment_relay_frames(Segment *self, PyObject *args) {
+    Py_buffer memory;
+    size_t nbytes;
+    int to_leader;
+    if (!ready(self) || !PyArg_ParseTuple(args, "w*kp", &memory, &nbytes, &to_leader))
+        return NULL;
+    Outcome outcome = segment_relay(self, Py_None, &memory, least(nbytes, (size_t)memory.len), to_leader, true);
+    PyBuffer_Release(&memory);
+    return outcome == DONE ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *segment_has_posted(Segment *self, PyObject *argument) {
     long rank = PyLong_AsLong(argument);
     if (!self->mapping || rank < 0 || rank >= self->group.size)
@@ -218,6 +250,7 @@ PyTypeObject SegmentType = {
     .tp_methods = (PyMethodDef[]){
         {"exchange", (PyCFunction)segment_exchange, METH_VARARGS, NULL},
         {"all_gather", (PyCFunction)segment_all_gather, METH_O, NULL},
+        {"relay", (PyCFunction)segment_relay_frames, METH_VARARGS, NULL},
         {"region", (PyCFunction)new_region, METH_O, NULL},
         {"has_posted", (PyCFunction)segment_has_posted, METH_O, NULL},
         {"close", (PyCFunction)segment_close, METH_NOARGS, NULL},

@@ -2,14 +2,14 @@
 #include "shm/waiting.h"
 
 #include <sched.h>
-#include <stdatomic.h>
 #include <time.h>
 
 static const double SHORT_WAIT_SECONDS = 1e-3;
-static const double SLOW_YIELD_SECONDS = 1e-3; /* about the shortest time slice */
-static const double ABSTINENCE = 50;           /* times the length of the slow yield */
+static const double SLOW_YIELD_SECONDS = 1e-3, LONGEST_SLICE_SECONDS = 1e-2;
+static const double MOST_ABSTINENCE = 64;
 
-static _Atomic double yields_resume_at;
+/* After a slow yield, the thread does without for `abstinence` times as long. That grows while yields stay slow. */
+static _Thread_local double abstinence, yields_resume_at;
 
 double now(void) {
     struct timespec time;
@@ -19,13 +19,16 @@ double now(void) {
 
 bool yield_if_cheap(void) {
     double start = now();
-    if (start < atomic_load_explicit(&yields_resume_at, memory_order_relaxed))
+    if (start < yields_resume_at)
         return false;
     sched_yield();
-    double seconds = now() - start;
-    if (seconds > SLOW_YIELD_SECONDS)
-        atomic_store_explicit(&yields_resume_at, start + ABSTINENCE * (seconds < 0.01 ? seconds : 0.01),
-                              memory_order_relaxed);
+    double end = now(), seconds = end - start < LONGEST_SLICE_SECONDS ? end - start : LONGEST_SLICE_SECONDS;
+    if (seconds > SLOW_YIELD_SECONDS) {
+        yields_resume_at = end + abstinence * seconds;
+        abstinence = 4 * abstinence + 1 < MOST_ABSTINENCE ? 4 * abstinence + 1 : MOST_ABSTINENCE;
+    } else {
+        abstinence = abstinence > 1 ? 0.875 * abstinence : 0;
+    }
     return true;
 }
 

@@ -2,7 +2,7 @@
  * in all. After that a sleep costs little in comparison.
  *
  * To give way is to yield the core, which a rank that shares it may need. But a yield to a process that
- * computes loses a whole time slice. So after a slow yield, this process does not yield for a while. */
+ * computes loses a whole time slice. So after slow yields a thread does without for a while, and sleeps. */
 #ifndef SHM_WAITING_H
 #define SHM_WAITING_H
 

@@ -1,0 +1,30 @@
+/* Transfers that the fast path starts on the communicator's transport, and its short waits for them. */
+#ifndef FAST_PATH_TRANSFERS_H
+#define FAST_PATH_TRANSFERS_H
+
+#include "fast_path/fast_path.h"
+
+#include "shm/waiting.h"
+
+enum { ANY = -1 }; /* as a source or a tag */
+
+/* NULL for a rank of another host. */
+static inline Peer *peer_of(const FastPath *fast, int rank) { return fast->queues ? fast->queues->peers[rank] : NULL; }
+
+ShortWait short_wait_for(const FastPath *fast, int rank);
+/* False once the short wait is over. */
+bool pause_briefly(ShortWait *wait);
+
+/* Starts one more. It takes the reference to `memory`, which is NULL if making that raised. */
+bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, PyObject *memory, int rank, int transport_tag);
+
+/* Whether all have ended. False too if a test raised. */
+bool test_transfers(Transfers *transfers);
+
+/* Calls the hook by which Python takes over open transfers, and returns its result. An exception may be set
+ * before or after, and Python has the transfers all the same. It takes the reference to `arguments`. */
+PyObject *hand_over(FastPath *fast, const char *hook, PyObject *arguments);
+
+void forget(Transfers *transfers);
+
+#endif
