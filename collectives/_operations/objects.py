@@ -7,17 +7,22 @@ from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
 
-from collectives._arrays import is_tensor
+import numpy as np
+
+from collectives._arrays import is_tensor, wrap
 from collectives.comm._api.base import (
     UINT8,
+    Bytes,
     Communicator,
     UsageError,
     bytes_buffer,
     checked_rank,
     host_scratch,
+    is_from_signal_handler,
 )
-from collectives.comm._api.group import Handle, WorkItem, WorkQueue, queue_of
+from collectives.comm._api.group import Handle, Pattern, WorkItem, WorkQueue, queue_of
 
+from .recipes import fast_path_of
 from .runner import collective
 
 T = TypeVar("T")
@@ -25,6 +30,11 @@ T = TypeVar("T")
 
 def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
     """The root's `obj` on every rank. The other ranks' `obj` is ignored."""
+    queue = queue_of(comm, "broadcast_object")
+    if not async_op and queue.is_fast and type(root) is int:
+        mine = _pickled_now(queue, obj) if comm.rank == root else None
+        if (data := _broadcast_pickle(comm, mine, root)) is not None:
+            return obj if comm.rank == root else pickle.loads(data)
     outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
     return _then(comm, outcome, lambda data: obj if data is None else pickle.loads(data))
 
@@ -35,6 +45,10 @@ def all_gather_object(comm: Communicator, obj: T, *, async_op: Literal[False] = 
 def all_gather_object(comm: Communicator, obj: T, *, async_op: Literal[True]) -> Handle[list[T]]: ...
 def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -> Any:
     """A copy of every rank's `obj`, in rank order."""
+    queue = queue_of(comm, "all_gather_object")
+    if not async_op and queue.is_fast and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))):
+        joined, ends = gathered[0].data, pairwise(accumulate(gathered[1], initial=0))
+        return [pickle.loads(joined[start:stop]) for start, stop in ends]
     outcome = collective("all_gather_object", async_op, _all_gather_object, comm, obj)
     return _then(comm, outcome, lambda pickles: [pickle.loads(data) for data in pickles])
 
@@ -108,3 +122,38 @@ def _all_gather_object(comm: Communicator, queue: WorkQueue, obj: Any) -> WorkIt
     item = WorkItem({}, run, _piggyback(queue, data))
     item.may_be_stale = may_be_stale
     return item
+
+
+# On the fast path, a pickle is a tensor of bytes.
+
+
+def _pickled_now(queue: WorkQueue, obj: object) -> Bytes | None:
+    """None, which the fast path declines, if `obj` cannot be pickled."""
+    try:
+        return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), np.uint8)
+    except BaseException as error:
+        if isinstance(error, Exception) and not is_from_signal_handler(error):
+            return None
+        queue.fail(error)  # the other ranks are making the call
+        raise
+
+
+def _check_broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
+    dtype = wrap(x).dtype if comm.rank == checked_rank("root", root, comm.size) else None
+    return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root))
+
+
+@fast_path_of("broadcast_object", _check_broadcast)
+def _broadcast_pickle(comm: Communicator, x: Bytes | None, root: int) -> Bytes | None:
+    return None
+
+
+def _check_all_gather(comm: Communicator, queue: WorkQueue, x: Any) -> WorkItem:
+    return WorkItem({}, list, pattern=Pattern(wrap(x).dtype))
+
+
+@fast_path_of("all_gather_object", _check_all_gather)
+def _all_gather_pickles(
+    comm: Communicator, x: Bytes | None, return_counts: bool = True
+) -> tuple[Bytes, list[int]] | None:
+    return None

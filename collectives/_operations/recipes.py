@@ -23,15 +23,26 @@ from .header import ON_HOST, Header
 
 F = TypeVar("F", bound=Callable[..., Any])
 Fields = dict[str, Any]  # of a `core.Recipe`
+Check = Callable[..., WorkItem | Fields | None]
 
 
-def with_fast_path(function: F, check: Callable[..., WorkItem | Fields | None]) -> F:
-    """`check(comm, queue, ...)` takes those of the function's parameters that the fast path can serve, by
-    the same names. For a collective it is what prepares the work item."""
+def with_fast_path(function: F, check: Check) -> F:
+    """For a public function. `check(comm, queue, ...)` takes those of its parameters that the fast path can
+    serve, by the same names. For a collective it is what prepares the work item."""
     function.__module__ = "collectives"
+    return _behind_fast_path(function, function.__name__, check, {})
+
+
+def fast_path_of(call: str, check: Check, **fields: Any) -> Callable[[F], F]:
+    """For a private function that stands for the public `call`, and adds `fields` to its recipes. Its body
+    runs if the fast path declines, and tells the caller to take the general path."""
+    return lambda function: _behind_fast_path(function, call, check, fields)
+
+
+def _behind_fast_path(function: F, name: str, check: Check, extra: Fields) -> F:
     if not HAVE_CORE:
         return function
-    code, name = function.__code__, function.__name__
+    code = function.__code__
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     checked = check.__code__.co_varnames[2 : check.__code__.co_argcount]
@@ -53,7 +64,7 @@ def with_fast_path(function: F, check: Callable[..., WorkItem | Fields | None]) 
         if isinstance(verdict, WorkItem):
             del verdict.run  # as after running it: it may refer to the item, and so keep the tensors alive
             verdict = _collective_fields(name, verdict, given.get("x"), values[0].size)
-        return None if verdict is None else core.Recipe(**verdict)
+        return None if verdict is None else core.Recipe(**verdict, **extra)
 
     entry = core.FastFunction(function, name, parameters, defaults, code.co_argcount, judge, prepare, Backend)
     return cast(F, update_wrapper(entry, function))

@@ -36,10 +36,12 @@ def all_reduce(
     """
     if differentiable:
         return _differentiable_all_reduce(comm, x, op, out, algorithm, async_op)
-    return collective("all_reduce", async_op, _all_reduce, comm, x, op, out, algorithm)
+    return collective("all_reduce", async_op, prepare_all_reduce, comm, x, op, out, algorithm)
 
 
-def _all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, algorithm: Any) -> WorkItem:
+def prepare_all_reduce(
+    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, algorithm: Any
+) -> WorkItem:
     source = try_wrap(x)
     algorithm = checked_algorithm(algorithm)
     if source is None:
@@ -107,5 +109,5 @@ def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any) ->
     return WorkItem(signature, run, placement(queue, source), source.nbytes, pattern=pattern)
 
 
-all_reduce = with_fast_path(all_reduce, _all_reduce)
+all_reduce = with_fast_path(all_reduce, prepare_all_reduce)
 reduce = with_fast_path(reduce, _reduce)

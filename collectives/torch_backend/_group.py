@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import AllreduceOptions, PrefixStore, Store
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -26,10 +26,13 @@ from ._checks import agree
 from ._dispatcher import attach_backend
 from ._identity import Identity
 from ._options import Options, read_options
-from ._tracers import refuse_tracers
+from ._reductions import all_reduce_plain
+from ._tracers import is_observed, refuse_tracers
 from ._work import Background, Finished, in_backward, profiled, seconds_of
 
 Tensors = list[Tensor]
+
+_NO_TIMEOUT = timedelta(0)  # or less
 
 
 def _listed(*values: Any) -> Tensors:
@@ -101,8 +104,19 @@ class Group(Identity):
         # to wait for its peers; other code may have to move on before they can come.
         return not (comm.local_size == comm.size and in_backward())
 
-    def allreduce(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:
-        options = read_options(*args, **named)
+    @shield
+    def allreduce(self, tensors: Tensors, opts: Any = None, *args: Any, **named: Any) -> dist.Work:
+        # The commonest call needs none of `_run`, which takes many times as long as a short all_reduce.
+        if (
+            type(opts) is AllreduceOptions
+            and not (getattr(opts, "asyncOp", True) or opts.timeout > _NO_TIMEOUT or is_observed())
+            and type(tensors) is list
+            and len(tensors) == 1
+            and all_reduce_plain(self._comm, tensors[0], hash(opts.reduceOp)) is not None
+        ):
+            self._collectives_started += 1
+            return Finished(tensors)
+        options = read_options(opts, *args, **named)
         return self._run("all_reduce", tensors, options, _reductions.all_reduce, tensors, options.op)
 
     def allreduce_coalesced(self, tensors: Tensors, *args: Any, **named: Any) -> dist.Work:

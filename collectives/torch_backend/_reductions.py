@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from collectives._operations import reductions, shards
-from collectives.comm._api.group import Backend, Signature
+from collectives._operations.recipes import fast_path_of
+from collectives.comm._api.group import Backend, Signature, WorkItem, WorkQueue
 
 from ._checks import agree, check_fit, check_list, check_pairs, dtype_name, only, refuse, signature_of
 
@@ -48,10 +49,22 @@ def _inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _ours(op: Any, dtype: torch.dtype) -> str | None:
-    """Our op with the same result, if there is one."""
+@functools.cache
+def _our_ops(dtype: torch.dtype) -> dict[int, str]:
+    """Our ops with the same result as torch's, by the hash of that. Comparing the ops themselves is slow."""
     names = _OURS if _inexact(dtype) else _OURS_FOR_BOOL if dtype is torch.bool else _OURS_FOR_INTEGERS
-    return names.get(_kind(op))
+    return {hash(kind): name for kind, name in names.items()}
+
+
+def _check_plain(comm: Backend, queue: WorkQueue, x: Tensor, op_hash: int) -> WorkItem | None:
+    op = _our_ops(x.dtype).get(op_hash)
+    return reductions.prepare_all_reduce(comm, queue, x, op, None, None) if op else None
+
+
+@fast_path_of("all_reduce", _check_plain, keeps_version=True)
+def all_reduce_plain(comm: Backend, x: Tensor, op_hash: int) -> Tensor | None:
+    """`x`, or None if only `all_reduce` can reduce it."""
+    return None
 
 
 def _composed(comm: Backend, call: str, x: Tensor, op: Any, signature: Signature) -> Tensor:
@@ -87,14 +100,14 @@ def all_reduce(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
     x = only(comm, "all_reduce", tensors)
     if x.is_sparse:
         _sum_sparse(comm, x, op)
-    elif name := _ours(op, x.dtype):
+    elif name := _our_ops(x.dtype).get(hash(op)):
         reductions.all_reduce(comm, x.data, name)
     else:
         x.data.copy_(_composed(comm, "all_reduce", x.data, op, {}))
 
 
 def all_reduce_coalesced(comm: Backend, tensors: Sequence[Tensor], op: Any) -> None:
-    names = {_ours(op, x.dtype) for x in tensors}
+    names = {_our_ops(x.dtype).get(hash(op)) for x in tensors}
     if len(names) == 1 and (name := names.pop()):
         reductions.all_reduce(comm, [x.data for x in tensors], name)
         return
@@ -105,7 +118,7 @@ def all_reduce_coalesced(comm: Backend, tensors: Sequence[Tensor], op: Any) -> N
 
 def reduce(comm: Backend, tensors: Sequence[Tensor], op: Any, root: int) -> None:
     x = only(comm, "reduce", tensors).data
-    if name := _ours(op, x.dtype):
+    if name := _our_ops(x.dtype).get(hash(op)):
         result = reductions.reduce(comm, x, name, root)
     else:
         result = _composed(comm, "reduce", x, op, {"the root": root})
@@ -115,7 +128,7 @@ def reduce(comm: Backend, tensors: Sequence[Tensor], op: Any, root: int) -> None
 
 def _reduce_rows(comm: Backend, out: Tensor, x: Tensor, op: Any, counts: list[int] | None = None) -> None:
     """Give `out` this rank's rows of the result: `counts[rank]` of them, or one."""
-    if not (name := _ours(op, x.dtype)):
+    if not (name := _our_ops(x.dtype).get(hash(op))):
         result = _composed(comm, "reduce_scatter", x, op, {"the counts": counts and tuple(counts)})
         out.copy_(torch.split(result, counts or 1)[comm.rank].reshape(out.shape))
     elif counts:

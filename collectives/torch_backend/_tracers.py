@@ -6,6 +6,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from collectives.comm._api.base import UsageError
 
 _in_jit_trace = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
+_function_modes, _dispatch_modes = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+_in_profile = torch._C._autograd._profiler_enabled
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a mode or the profiler may be watching. It is quick, and errs towards True."""
+    return bool(_function_modes() or _dispatch_modes() or _in_jit_trace() or _in_profile())
 
 
 def refuse_tracers(call: str) -> None:

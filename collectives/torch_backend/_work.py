@@ -12,6 +12,8 @@ from torch._C._profiler import _RecordFunctionFast
 from collectives.comm._api.base import CollectiveTimeoutError, Future, untaken, wait_for_any
 from collectives.comm._api.group import Handle, call_site
 
+_start_work = dist.Work.__init__  # quicker than `super()`
+
 
 def seconds_of(timeout: timedelta | None) -> float | None:
     """torch spells "no timeout given" as zero or less."""
@@ -31,8 +33,10 @@ def profiled(call: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManag
 class Finished(dist.Work):
     """A call that has ended well. Its subclasses may still be running, and may fail."""
 
+    __slots__ = ("_tensors",)
+
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__()
+        _start_work(self)
         self._tensors = tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:

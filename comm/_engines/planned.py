@@ -16,6 +16,8 @@ from .interface import reduce_as, share_of
 if TYPE_CHECKING:
     from collectives.topology import Plan, Topology
 
+_SIGNIFICANT_BITS = 5  # of a length, when it is planned for
+
 
 class PlannedEngine:
     def __init__(
@@ -30,6 +32,7 @@ class PlannedEngine:
         self._topology, self._algorithm, self._rank = topology, algorithm, rank
         self._transfer, self._counters, self._path = transfer, counters, path
         self._segment_bytes = int(os.environ.get("COLLECTIVES_SEGMENT_BYTES", 0)) or None
+        self._plan_for = lru_cache(maxsize=256)(self._plan)
         self._prepare = lru_cache(maxsize=256)(self._choose)
 
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
@@ -61,15 +64,24 @@ class PlannedEngine:
     def _program(
         self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, rounds: bool = False
     ) -> "tuple[Program, Plan, DType]":
-        chosen = self._prepare(call, tuple(counts), dtype, root, rounds)
-        self._counters.took(self._path, chosen[1].algorithm, chosen[1].seconds)
-        return chosen
+        program, plan, dtype, seconds = self._prepare(call, tuple(counts), dtype, root, rounds)
+        self._counters.took(self._path, plan.algorithm, seconds)
+        return program, plan, dtype
 
     def _choose(
         self, call: str, counts: tuple[int, ...], dtype: DType, root: int, rounds: bool
-    ) -> "tuple[Program, Plan, DType]":
+    ) -> "tuple[Program, Plan, DType, float]":
+        """Planning takes longer than many a call, so lengths that are nearly equal share a plan."""
+        count = sum(counts)
+        grain = 1 << max(count.bit_length() - _SIGNIFICANT_BITS, 0)
+        rounded = -(-count // grain) * grain
+        plan, dtype = self._plan_for(call, rounded, dtype, root, rounds)
+        seconds = plan.seconds * (count / rounded if count else 1)
+        return Program(plan.schedule, self._rank, counts), plan, dtype, seconds
+
+    def _plan(self, call: str, count: int, dtype: DType, root: int, rounds: bool) -> "tuple[Plan, DType]":
         """A narrow float may round only once, so it travels as float32 unless a plan reduces it in one go."""
-        count, topology, segment_bytes = sum(counts), self._topology, self._segment_bytes
+        topology, segment_bytes = self._topology, self._segment_bytes
         best = partial(planning.plan, topology, call, root=root, segment_bytes=segment_bytes)
         plan = best(count * dtype.itemsize, self._algorithm)
         if rounds and not plan.single_fold:
@@ -78,4 +90,4 @@ class PlannedEngine:
             direct = [p for p in narrow if p.single_fold and self._algorithm in (None, p.algorithm)]
             plan = min([*direct, wide], key=lambda p: p.seconds)
             dtype = FLOAT32 if plan is wide else dtype
-        return Program(plan.schedule, self._rank, counts), plan, dtype
+        return plan, dtype

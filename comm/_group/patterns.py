@@ -36,6 +36,8 @@ def move(
     elif sender is None:
         comm.all_gather(source, target, received, None)
     else:
+        if comm.rank == sender and not in_place:
+            target.assign(source)
         comm.broadcast(target, sender, None)
 
 

@@ -92,6 +92,14 @@ class WorkQueue:
     def idle(self) -> bool:
         return self.worker.idle
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether a blocking collective may take the fast path, and no background one can change its input."""
+        return self._fast_path is not None and not self._fast_path.holds and self.worker.idle
+
+    def fail(self, error: BaseException) -> None:
+        self._control.fail(error)
+
     def run(self, call: str, prepare: Prepare, *args: Any) -> Any:
         """Check the arguments with `prepare(*args)`, agree with the other ranks, and run the work item."""
         return self.guard.run(call, True, self._run, call, prepare, args)

@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
-from collectives.comm._transport.interface import AGREEMENT_TAG, DATA_TAG, PIECE_BYTES, Transfer, post_pieces
+from collectives.comm._transport.interface import (
+    AGREEMENT_TAG,
+    DATA_TAG,
+    LONG_DEADLINE,
+    LONG_PIECE_BYTES,
+    PIECE_BYTES,
+    Transfer,
+    post_pieces,
+)
 from collectives.comm.protocol import Meanwhile, Timeout, Transfers
 
 from .endpoint import Endpoint
@@ -63,6 +71,14 @@ class ControlPlane:
             if self._leads
         ]
         self.frame_ranks = [rank for group in around for rank in group]
+
+    def agree_on_pieces(self, spans_hosts: bool) -> None:
+        """Collective, before any message. Every piece must get through within every rank's deadline."""
+        timeout = self.endpoint.timeout
+        is_patient = spans_hosts and (timeout is None or timeout >= LONG_DEADLINE)
+        if all(self.all_gather(b"patient" * is_patient)):
+            self.endpoint.point_to_point.payloads.piece_bytes = LONG_PIECE_BYTES
+            self._pieces = [LONG_PIECE_BYTES if piece == PIECE_BYTES else piece for piece in self._pieces]
 
     def fit_pieces(self, topology: "Topology") -> None:
         """Send short pieces over slow links. MPI shakes hands before a long one, and on a slow link

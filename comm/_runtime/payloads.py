@@ -1,14 +1,18 @@
 """The data of long messages, which follows their packets under transport tags of its own."""
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.pool import POOL
-from collectives.comm._transport.interface import PAYLOAD_TAGS, Transfer, Transport, post_pieces
+from collectives.comm._base.pool import POOL, Bytes
+from collectives.comm._transport.interface import PAYLOAD_TAGS, PIECE_BYTES, Transfer, Transport, post_pieces
 
 from .progress import ProgressEngine
-from .requests import Message
+from .requests import Message, Send
 
 #: A waiting rank takes in another payload while it holds less than this.
 BUFFER_LIMIT = 1 << 30
+
+
+def is_over_limit(nbytes: int) -> bool:
+    return nbytes >= BUFFER_LIMIT
 
 
 def payload_tag(number: int) -> int:
@@ -26,6 +30,7 @@ class Payloads:
 
     def __init__(self, transport: Transport, progress: ProgressEngine) -> None:
         self._transport, self._progress = transport, progress
+        self.piece_bytes = PIECE_BYTES  # alike on all ranks
         self._by_tag: dict[tuple[int, int], Message] = {}  # the newest of each source and payload tag
         self._by_number: dict[tuple[int, int], Message] = {}  # all of them, by source and number
         self._at_sender: dict[Message, None] = {}  # those that may be buffered, oldest first
@@ -35,6 +40,10 @@ class Payloads:
     @property
     def need_polling(self) -> bool:
         return bool(self._at_sender or self._arriving)
+
+    def send(self, send: Send, memory: Bytes) -> None:
+        tag = payload_tag(send.payload_number)
+        post_pieces(send.transfers, self._transport.isend, memory, send.peer, tag, self.piece_bytes)
 
     def announce(self, message: Message) -> None:
         """The transport keeps the order of one tag's data, so an older payload with the same tag must be
@@ -57,13 +66,7 @@ class Payloads:
         """Add the transfers that bring the payload: to `message.data` if that is set, or else to `into`."""
         message.claimed = True
         if message.data is None:
-            post_pieces(
-                transfers,
-                self._transport.irecv,
-                into.memory(),
-                message.envelope.source,
-                payload_tag(message.payload_number),
-            )
+            self._receive(message, into.memory(), transfers)
         else:
             transfers += message.buffering
         self._unlist(message)
@@ -81,10 +84,10 @@ class Payloads:
 
     def poll(self) -> bool:
         """Buffer the payloads that nobody has asked for. True while one is arriving."""
-        for message in list(self._at_sender) if self._progress.buffered_bytes < BUFFER_LIMIT else ():
+        for message in list(self._at_sender) if not is_over_limit(self._progress.buffered_bytes) else ():
             if not message.noticed:
                 message.noticed = True  # a `recv` that is waiting for it gets one turn first
-            elif self._progress.buffered_bytes < BUFFER_LIMIT:
+            elif not is_over_limit(self._progress.buffered_bytes):
                 try:
                     self._buffer(message)
                 except MemoryError:  # it waits for its receive, which may need no copy
@@ -97,15 +100,17 @@ class Payloads:
         return bool(self._arriving)
 
     def _buffer(self, message: Message) -> None:
-        source, _, _, nbytes = message.envelope
+        nbytes = message.envelope.nbytes
         message.data = space = POOL.scratch(nbytes)
         self._at_sender.pop(message, None)
         self._buffered.add(message)
         self._progress.buffered_bytes += nbytes
         self._arriving[message] = None
-        post_pieces(
-            message.buffering, self._transport.irecv, space, source, payload_tag(message.payload_number)
-        )
+        self._receive(message, space, message.buffering)
+
+    def _receive(self, message: Message, memory: Bytes, transfers: list[Transfer]) -> None:
+        source, tag = message.envelope.source, payload_tag(message.payload_number)
+        post_pieces(transfers, self._transport.irecv, memory, source, tag, self.piece_bytes)
 
     def _unlist(self, message: Message) -> None:
         self._at_sender.pop(message, None)

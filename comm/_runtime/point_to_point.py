@@ -12,10 +12,9 @@ from collectives.comm._base.errors import is_from_signal_handler
 from collectives.comm._transport.interface import PACKET_BYTES, PACKET_TAG, Transfer, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
-from . import payloads
 from .matching import Matcher, patterns_of
 from .packets import CANCELLATION, CONTROL, EAGER_BYTES, FRONT, MESSAGE, NO_PACKET
-from .payloads import Payloads, payload_tag
+from .payloads import Payloads, is_over_limit
 from .progress import ProgressEngine
 from .requests import Message, Receive, Request, Send
 
@@ -46,7 +45,7 @@ class PointToPoint:
     ) -> None:
         self._transport, self._progress, self._on_control, self._fail = transport, progress, on_control, fail
         self.matcher = Matcher()
-        self._payloads = Payloads(transport, progress)
+        self.payloads = Payloads(transport, progress)
         self.payload_numbers = count(1)
         self.packet = np.empty(PACKET_BYTES, np.uint8).data  # its kind is cleared once it is dealt with
         self.packet[: FRONT.size] = bytes(FRONT.size)
@@ -79,9 +78,7 @@ class PointToPoint:
         send.memory = packet, data
         post_pieces(send.transfers, transport.isend, packet, dest, PACKET_TAG)
         if send.payload_number:
-            post_pieces(
-                send.transfers, transport.isend, data.memory(), dest, payload_tag(send.payload_number)
-            )
+            self.payloads.send(send, data.memory())
         if not self.test(send):
             self._set_moving(send)
 
@@ -93,7 +90,7 @@ class PointToPoint:
         elif isinstance(request, Receive):
             assert request.peer is not None and request.tag is not None
             request.message = Message(Envelope(request.peer, request.tag, b"", 0), payload_number, None)
-            self._payloads.adopt(request.message)
+            self.payloads.adopt(request.message)
         self._set_moving(request)
         if self._stopped:
             self.abandon(request)
@@ -148,7 +145,7 @@ class PointToPoint:
                 self.abandon(request)
         self._stopped = True
         self.matcher.clear()
-        for message in self._payloads.unclaimed():
+        for message in self.payloads.unclaimed():
             self._drop_payload(message)
 
     def _set_moving(self, request: Request) -> None:
@@ -193,19 +190,19 @@ class PointToPoint:
         if kind == CONTROL:
             self._on_control(source, header)
         elif kind == CANCELLATION:
-            if cancelled := self._payloads.find(source, payload_number):
+            if cancelled := self.payloads.find(source, payload_number):
                 self._drop_payload(cancelled)
         elif not self._stopped:
             data = None if payload_number else packet[end : end + nbytes].tobytes()
             message = Message(Envelope(source, tag, header, nbytes), payload_number, data)
             if payload_number:
-                self._payloads.announce(message)
+                self.payloads.announce(message)
             self._deliver(message, waiting)
 
     def _drop_payload(self, message: Message) -> None:
         """The message keeps its place in the matcher, so that its receive fails and does not get the next."""
         message.cancelled = True
-        self._payloads.release(message)
+        self.payloads.release(message)
         if not message.claimed:
             self.detach(message.buffering, message.data)
             message.data = None
@@ -248,7 +245,7 @@ class PointToPoint:
             self._set_moving(receive)  # first, so that a failure in the next lines abandons it
             receive.message, receive.into, receive.memory = message, into, (message, into)
             if not message.cancelled:
-                self._payloads.claim(message, into, receive.transfers)
+                self.payloads.claim(message, into, receive.transfers)
         else:
             into.memory().data[:] = message.data  # type: ignore[assignment]
             receive.ended = True
@@ -264,7 +261,7 @@ class PointToPoint:
             return False
         if message.data is not None and into:
             into.memory().data[:] = message.data  # type: ignore[assignment]
-        self._payloads.release(message)
+        self.payloads.release(message)
         return True
 
     # Polling
@@ -275,13 +272,13 @@ class PointToPoint:
         self._mind_backlog()
         if self._detached:
             self._detached = [each for each in self._detached if not all(t.Test() for t in each[0])]
-        if not (self.moving or self._payloads.need_polling):
+        if not (self.moving or self.payloads.need_polling):
             return False
         try:
             for request in list(islice(self.moving, _TESTS_PER_POLL)):
                 if not self.test(request) and request in self.moving:
                     self.moving.move_to_end(request)
-            arriving = self._payloads.poll()
+            arriving = self.payloads.poll()
         except BaseException as error:
             self._fail(error)
             raise
@@ -291,7 +288,7 @@ class PointToPoint:
 
     def _mind_backlog(self) -> None:
         """Long packets cannot be left at their senders, so ask for none while too many are waiting here."""
-        is_full = self.matcher.eager_bytes > payloads.BUFFER_LIMIT
+        is_full = is_over_limit(self.matcher.eager_bytes)
         if is_full != self._is_full and not self._stopped:
             self._is_full = is_full
             self._transport.set_wary(is_full)

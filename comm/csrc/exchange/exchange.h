@@ -51,6 +51,7 @@ typedef struct {
     uint64_t mapped;      /* as in Place */
     const char *header;   /* whole words that a root tells the others, such as its tensor's shape */
     size_t header_bytes;
+    bool result_is_new; /* its pages may have yet to be touched; where parts are joined, alike on all ranks */
 
     /* Known once the posts have been read. The caller provides the arrays, with room for `size` items. */
     const Post **posts; /* the other ranks'; they last until the next round */

@@ -34,7 +34,7 @@ static PyObject *run_in_place(FastPath *fast, Call *call) {
     if (is_written)
         commit(x, dense);
     count_call(fast, call, x->nbytes, fast->segment);
-    return mark_written(x) ? Py_NewRef(x->object) : NULL;
+    return recipe->keeps_version || mark_written(x) ? Py_NewRef(x->object) : NULL;
 }
 
 /* A tensor as rows along axis 0. A 0-d one is one row. */
@@ -185,6 +185,7 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     if (has_source && !call->is_late && !read_operand(&call->x, &call->source))
         return NULL;
     exchange.in = call->source.data;
+    exchange.result_is_new = !call->out.kind;
     if (!agree_on(fast, call, &exchange))
         return NULL;
 

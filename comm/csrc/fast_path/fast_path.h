@@ -29,7 +29,7 @@ typedef struct {
     PyObject_HEAD
     uint64_t fingerprint;
     Pattern pattern;
-    int is_cut, in_place;
+    int is_cut, in_place, keeps_version;
     PyObject *given, *for_engines;
     PyObject *carrier, *number_type;
     long long largest_integer;

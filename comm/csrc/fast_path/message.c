@@ -45,13 +45,24 @@ PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive) {
     return send;
 }
 
-static bool finish_sending(FastPath *fast, Moving *sending) {
-    ShortWait wait = short_wait_for(fast, sending->peer);
-    Peer *peer = sending->transfers.open ? peer_of(fast, sending->peer) : NULL;
-    /* A peer that sends too may be waiting for us to take its message in, which Python does. */
-    while (!PyErr_Occurred() && !test_transfers(&sending->transfers) && !PyErr_Occurred() &&
-           !(peer && wait.until && packet_length(peer)) && pause_briefly(&wait))
-        ;
+/* Whether the peer may be waiting for us to buffer its own payload, which Python does. */
+static bool offers_payload(FastPath *fast, int rank) {
+    Peer *peer = peer_of(fast, rank);
+    if (peer)
+        return packet_length(peer);
+    if (!lock(fast))
+        return true;
+    bool offers = poll_network(fast) && (!is_message(buffered(fast)) || buffered(fast)->payload_number);
+    unlock(fast);
+    return offers;
+}
+
+static bool finish_sending(FastPath *fast, const Call *call, Moving *sending) {
+    bool may_block_peer = sending->payload_number && call->function->places[SOURCE] < 0;
+    bool is_last_test = false;
+    for (ShortWait wait = short_wait_for(fast, sending->peer);
+         !PyErr_Occurred() && !test_transfers(&sending->transfers) && !PyErr_Occurred() && !is_last_test;)
+        is_last_test = !pause_briefly(&wait) || (may_block_peer && offers_payload(fast, sending->peer));
     PyObject *finished = finish_in_python(fast, sending, Py_None);
     Py_XDECREF(finished);
     return finished;
@@ -71,7 +82,7 @@ static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int ta
     PyObject *tensor = receive(fast, call, source, tag, sending, &front);
     if (!tensor)
         return call->x.kind ? receive_in_python(fast, call, sending) : NULL;
-    if (!finish_sending(fast, sending) || (call->out.kind && !mark_written(&call->out))) {
+    if (!finish_sending(fast, call, sending) || (call->out.kind && !mark_written(&call->out))) {
         Py_DECREF(tensor);
         return NULL;
     }
@@ -93,7 +104,7 @@ static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving
         PyObject *send = adopt_send(fast, sending);
         return send ? PyObject_CallMethod(fast->hooks, "track", "Nk", send, call->x.nbytes) : NULL;
     }
-    if (!finish_sending(fast, sending))
+    if (!finish_sending(fast, call, sending))
         return NULL;
     count_call(fast, call, call->x.nbytes, peer_of(fast, sending->peer));
     return in_background ? PyObject_CallNoArgs(fast->sent_handle_type) : Py_NewRef(Py_None);

@@ -1,9 +1,10 @@
 #include "fast_path/transfers.h"
 
-enum { NETWORK_SPINS = 4 }; /* each is a call of the transport, which takes about as long as a yield */
+enum { NETWORK_SPINS = 64 }; /* each is a call of the transport: enough for a round trip on a local network */
 
 ShortWait short_wait_for(const FastPath *fast, int rank) {
-    return (ShortWait){.spins = rank != ANY && peer_of(fast, rank) ? fast->spins : NETWORK_SPINS};
+    bool is_near = rank != ANY && peer_of(fast, rank);
+    return (ShortWait){.spins = core_is_wanted() ? 0 : is_near ? fast->spins : NETWORK_SPINS};
 }
 
 bool pause_briefly(ShortWait *wait) {

@@ -48,7 +48,8 @@ static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, 
 static Outcome stream(LocalGroup *group, const Exchange *exchange, char *out, size_t longest) {
     int me = group->rank;
     size_t width = exchange->is_cut ? widest_cell(group) : group->slot_bytes, at = 0;
-    bool uncached = exchange->result_bytes >= group->uncached_bytes;
+    /* The system clears a new page in the cache, just before we fill it. */
+    bool uncached = exchange->result_bytes >= group->uncached_bytes && !exchange->result_is_new;
     const char *pieces[group->size];
     for (; at < longest; at += width) {
         fill_pieces(group, exchange, at, width);
@@ -91,6 +92,19 @@ static Outcome pull_parts(LocalGroup *group, const Exchange *exchange, char *out
     return pulled ? DONE : MISMATCH;
 }
 
+/* Streaming takes two copies, and a pull only one, but a slower one. */
+static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, size_t longest) {
+    if (reduces(exchange) || !group->process || longest < group->pull_bytes)
+        return false;
+    if (exchange->is_cut)
+        return true;
+    if (exchange->pattern.receiver != EVERY_RANK) /* the senders have time to make the first copy */
+        return false;
+    if (exchange->pattern.sender != EVERY_RANK) /* so has the root, but past this size the slots hold it back */
+        return longest >= group->uncached_bytes;
+    return longest < group->uncached_bytes || exchange->result_is_new; /* else it pays more to write past the cache */
+}
+
 static bool all_mapped_alike(const Exchange *exchange) {
     for (int rank = 0; exchange->mapped && rank < exchange->size; rank++)
         if (rank != exchange->rank && posted_place(exchange, rank)->mapped != exchange->mapped)
@@ -109,7 +123,7 @@ Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const
                    : all_reduce_streamed(group, exchange, receives(exchange, group->rank) ? out : NULL);
 
     size_t longest = longest_part(exchange);
-    if (!reduces(exchange) && group->process && longest >= group->pull_bytes) {
+    if (is_worth_pulling(group, exchange, longest)) {
         Outcome outcome = pull_parts(group, exchange, out);
         if (outcome != MISMATCH)
             return outcome;

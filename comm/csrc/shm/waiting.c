@@ -5,11 +5,14 @@
 #include <time.h>
 
 static const double SHORT_WAIT_SECONDS = 1e-3;
+static const double SWITCH_SECONDS = 2.5e-6; /* a yield that takes longer has let another process run */
 static const double SLOW_YIELD_SECONDS = 1e-3, LONGEST_SLICE_SECONDS = 1e-2;
 static const double MOST_ABSTINENCE = 64;
+enum { RECENT_YIELDS = 16 };
 
 /* After a slow yield, the thread does without for `abstinence` times as long. That grows while yields stay slow. */
 static _Thread_local double abstinence, yields_resume_at;
+static _Thread_local int yields_since_switch = RECENT_YIELDS;
 
 double now(void) {
     struct timespec time;
@@ -23,6 +26,10 @@ bool yield_if_cheap(void) {
         return false;
     sched_yield();
     double end = now(), seconds = end - start < LONGEST_SLICE_SECONDS ? end - start : LONGEST_SLICE_SECONDS;
+    if (seconds > SWITCH_SECONDS && seconds <= SLOW_YIELD_SECONDS)
+        yields_since_switch = 0;
+    else if (yields_since_switch < RECENT_YIELDS)
+        yields_since_switch++;
     if (seconds > SLOW_YIELD_SECONDS) {
         yields_resume_at = end + abstinence * seconds;
         abstinence = 4 * abstinence + 1 < MOST_ABSTINENCE ? 4 * abstinence + 1 : MOST_ABSTINENCE;
@@ -31,6 +38,8 @@ bool yield_if_cheap(void) {
     }
     return true;
 }
+
+bool core_is_wanted(void) { return yields_since_switch < RECENT_YIELDS; }
 
 bool give_way(ShortWait *wait) {
     if (!wait->until)

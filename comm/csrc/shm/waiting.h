@@ -37,4 +37,8 @@ bool give_way(ShortWait *wait);
 /* Yields, unless that has been slow of late. Returns whether it did. */
 bool yield_if_cheap(void);
 
+/* Whether one of this thread's last yields let another process run for a moment. That is likely a rank, which
+ * spinning would keep waiting. */
+bool core_is_wanted(void);
+
 #endif
