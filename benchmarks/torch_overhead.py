@@ -42,9 +42,7 @@ def main() -> None:
     rounds = [(microseconds(idle, x), microseconds(dist.group.WORLD, x)) for _ in range(ROUNDS)]
     if comm.rank == 0:
         theirs, ours = (median(times) for times in zip(*rounds, strict=True))
-        print(
-            f"a back end that does nothing {theirs:.2f} µs, ours {ours:.2f} µs, so {ours - theirs:.2f} µs more"
-        )
+        print(f"an idle back end {theirs:.2f} µs, ours {ours:.2f} µs, so {ours - theirs:.2f} µs more")
     dist.destroy_process_group()
 
 

@@ -35,11 +35,9 @@ class Hooks:
 
     def wait_in_round(self, call: str, transfers: list[Transfer]) -> None:
         endpoint = self._control.endpoint
-        endpoint.in_collective = True
-        try:
-            self._control.wait(call=call).for_transfers(transfers)
-        finally:
-            endpoint.in_collective = False
+        endpoint.in_collective = True  # after an error it stays so, for the notice of the failure
+        self._control.wait(call=call).for_transfers(transfers)
+        endpoint.in_collective = False
 
     def abandon_round(self, transfers: list[Transfer]) -> None:
         """The last one is the receive."""

@@ -2,7 +2,6 @@
 
 import marshal
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -275,7 +274,7 @@ class RankGroup:
         """If a signal handler or a destructor has interrupted a call, closing is deferred until that ends."""
         if self.endpoint.in_child:
             return False
-        if not any(group._is_reentered() for group in self._family()):
+        if not any(group.queue.guard.is_reentered for group in self._family()):
             return True
         self.endpoint.progress.deferred.append(self._close_if_quiet)
         for group in self._family():
@@ -285,10 +284,6 @@ class RankGroup:
 
     def _has_background_calls(self) -> bool:
         return not self.queue.idle or self.endpoint.point_to_point.is_moving
-
-    def _is_reentered(self) -> bool:
-        fast_path = self.fast_path
-        return self.queue.guard.is_reentered or bool(fast_path and fast_path.running == threading.get_ident())
 
     def _close_if_quiet(self) -> bool:
         for group in self._family():

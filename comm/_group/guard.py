@@ -11,7 +11,7 @@ So that the first holds up to the last line, whoever calls `Guard.run` returns i
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from collectives.comm._base.errors import (
     DistributedError,
@@ -22,6 +22,9 @@ from collectives.comm._base.errors import (
 )
 
 from .control import Control
+
+if TYPE_CHECKING:
+    from collectives.comm._core import FastPath
 
 T = TypeVar("T")
 
@@ -41,6 +44,7 @@ class Guard:
 
     It tells a half-finished update by the locks that the calling thread holds: the progress engine's, under
     which no call may run, and `collective_lock`, under which no collective of this communicator may.
+    A collective on the fast path marks its thread there in place of that lock.
     """
 
     def __init__(self, control: Control) -> None:
@@ -48,23 +52,29 @@ class Guard:
         self._update_lock: Any = control.progress.lock  # the stubs of `RLock` lack `_is_owned`
         self.collective_lock: Any = threading.RLock()
         self.attempts: set[Attempt] = set()  # the calls in progress, on all threads
+        self.fast_path: FastPath | None = None
 
     @property
     def is_reentered(self) -> bool:
         """Whether this thread is in the middle of an update, or of a call on this communicator."""
-        return bool(self._update_lock._is_owned() or self._own_attempts())
+        return bool(self._update_lock._is_owned() or self._own_attempts() or self._is_on_fast_path())
 
     def _own_attempts(self) -> list[Attempt]:
         me = threading.get_ident()
         return [each for each in self.attempts.copy() if each.thread == me]
 
+    def _is_on_fast_path(self) -> bool:
+        return self.fast_path is not None and self.fast_path.running == threading.get_ident()
+
     def _is_in_collective(self) -> bool:
-        return self.collective_lock._is_owned() or any(each.awaits_turn for each in self._own_attempts())
+        if self.collective_lock._is_owned() or self._is_on_fast_path():
+            return True
+        return bool(self.attempts) and any(each.awaits_turn for each in self._own_attempts())
 
     def run(self, call: str, is_collective: bool, body: Callable[..., T], *args: Any) -> T:
         """Return `body(attempt, *args)`. A collective has an effect from the start: the other ranks make
         the call whatever happens here, so leaving it out would put this rank out of step."""
-        if self._update_lock._is_owned() or (is_collective and self.attempts and self._is_in_collective()):
+        if self._update_lock._is_owned() or (is_collective and self._is_in_collective()):
             raise refuse_reentry(call)
         attempt = Attempt(is_collective)
         try:

@@ -1,13 +1,12 @@
 """Runs one communicator's checked collectives: in call order, each after its agreement round."""
 
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from collectives.comm._base.counters import Counters
-from collectives.comm._base.errors import UsageError, is_from_signal_handler, named, refuse_reentry
+from collectives.comm._base.errors import UsageError, is_from_signal_handler, named
 from collectives.comm._base.future import Future
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._engines.engine_set import EngineSet
@@ -86,7 +85,7 @@ class WorkQueue:
 
     def share_with(self, fast_path: "FastPath") -> None:
         """From now on, it and the fast path take turns."""
-        self._fast_path = self.worker.fast_path = fast_path
+        self._fast_path = self.worker.fast_path = self.guard.fast_path = fast_path
 
     @property
     def idle(self) -> bool:
@@ -94,7 +93,7 @@ class WorkQueue:
 
     @property
     def is_fast(self) -> bool:
-        """Whether a blocking collective may take the fast path, and no background one can change its input."""
+        """Whether a blocking collective may take the fast path, with no background one before it."""
         return self._fast_path is not None and not self._fast_path.holds and self.worker.idle
 
     def fail(self, error: BaseException) -> None:
@@ -105,7 +104,7 @@ class WorkQueue:
         return self.guard.run(call, True, self._run, call, prepare, args)
 
     def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
-        self._admit(call)
+        self._control.check(call)
         if self.worker.queued or self.worker.deferred:
             attempt.awaits_turn = True
             self.drain()
@@ -117,7 +116,7 @@ class WorkQueue:
         return self.guard.run(call, True, self._start, call, prepare, args)
 
     def _start(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Handle[Any]:
-        self._admit(call)
+        self._control.check(call)
         item, site = _prepared(call, prepare, args), call_site()
         if isinstance(item, Exception):
             self.submit(self.guard.run, call, True, self._execute, call, UsageError(str(item)), site)
@@ -134,11 +133,6 @@ class WorkQueue:
     def run_queued(self, call: str, prepare: Prepare, site: str) -> Any:
         """On the communicator's thread: run a background call that the fast path has declined after all."""
         return self.guard.run(call, True, self._execute, call, _prepared(call, prepare, ()), site)
-
-    def _admit(self, call: str) -> None:
-        if self._fast_path and self._fast_path.running == threading.get_ident():
-            raise refuse_reentry(call)
-        self._control.check(call)
 
     def _execute(self, attempt: Attempt, call: str, item: WorkItem | Exception, site: str | None) -> Any:
         control, counters, fast_path = self._control, self.counters, self._fast_path

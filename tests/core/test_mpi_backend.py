@@ -48,9 +48,9 @@ PATHS = """
 @pytest.mark.parametrize(
     ("first", "env", "printed", "warnings"),
     [
-        ("", {}, "{'shared_memory': 2} 1", 0),
+        ("", {}, "{'shared_memory': 2} 2", 0),
         ("", {"COLLECTIVES_FAST_PATH": "0"}, "{'shared_memory': 2} 0", 0),
-        ("", {"COLLECTIVES_SHARED_MEMORY": "0"}, "{'fallback': 2} 0", 0),
+        ("", {"COLLECTIVES_SHARED_MEMORY": "0"}, "{'fallback': 2} 2", 0),
         ("import support.no_core", {}, "{'fallback': 2} 0", 1),
         (
             "from mpi4py import MPI; MPI.COMM_WORLD.rank and __import__('support.no_core')",
@@ -61,7 +61,7 @@ PATHS = """
         (
             "import os, collectives.comm._core as core; core.memfd_create = lambda: os.open('/no/such', 0)",
             {},
-            "{'fallback': 2} 0",
+            "{'fallback': 2} 2",
             1,
         ),
     ],

@@ -180,8 +180,8 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     bool has_source = call->x.kind && is_sender(fast, recipe);
     if (has_source && !describe_source(call, &exchange, &rows, cuts, header))
         return NULL;
-    if (call->mode == CHECK_ONLY)
-        Py_RETURN_NONE;
+    if (call->mode == CHECK_ONLY) /* what a root sends may be for a GPU, whose current stream Python must note */
+        return is_sender(fast, recipe) ? Py_NewRef(Py_None) : NULL;
     if (has_source && !call->is_late && !read_operand(&call->x, &call->source))
         return NULL;
     exchange.in = call->source.data;
