@@ -38,6 +38,9 @@ class DeferredHandle(core.Deferred, Handle[Any]):
         ended.run()
         return ended
 
+    def _finish_now(self) -> None:
+        self._queue.worker.run_here(self.future)
+
     def _run(self) -> Any:
         fast_path = self._fast_path
         if fast_path.running and not self._has_ended:  # a wait for it may have begun to run it

@@ -75,11 +75,15 @@ class Worker:
                 self.take_deferred()
                 self._enqueue(future)
                 return future
+        self.run_here(future)
+        return future
+
+    def run_here(self, future: Future[Any]) -> None:
+        """Run it on the caller, in its turn."""
         self.drain()
         future.run()
         if not isinstance(future.exception(), Exception | None):  # Ctrl-C is meant for the caller
             future.result()
-        return future
 
     def watch_deferred(self) -> bool:
         """Have the thread look at `deferred`. False if it cannot."""

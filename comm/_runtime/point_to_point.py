@@ -51,7 +51,7 @@ class PointToPoint:
         self.packet[: FRONT.size] = bytes(FRONT.size)
         self.moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
         self._detached: list[tuple[list[Transfer], object]] = []
-        self._stopped = self._is_full = False
+        self._stopped = self._is_wary_for_good = False
         self.transfers_ended = [0] * transport.size  # by peer, so that a wait can see the link move
         self._moved_at = self._caught_up_at = -inf
 
@@ -131,7 +131,7 @@ class PointToPoint:
             self.matcher.remove_receive(request)
             self.cancel_transfers(request.transfers)
         elif isinstance(request, Send) and request.payload_number and not self._stopped:
-            self._transport.set_wary(True)
+            self._be_wary_for_good()
             self._send_packet(CANCELLATION, request.peer, b"", request.payload_number)
         self.detach(request.transfers, request.memory)
         self.moving.pop(request, None)
@@ -139,7 +139,7 @@ class PointToPoint:
 
     def stop(self, abandon_moving: bool) -> None:
         """Receive nothing more. Requests that are moving may be left to end by themselves."""
-        self._transport.set_wary(True)
+        self._be_wary_for_good()
         for request in list(self.moving) if abandon_moving else ():
             if isinstance(request, Receive) or not self.test(request):
                 self.abandon(request)
@@ -288,10 +288,11 @@ class PointToPoint:
 
     def _mind_backlog(self) -> None:
         """Long packets cannot be left at their senders, so ask for none while too many are waiting here."""
-        is_full = is_over_limit(self.matcher.eager_bytes)
-        if is_full != self._is_full and not self._stopped:
-            self._is_full = is_full
-            self._transport.set_wary(is_full)
+        self._transport.set_wary(self._is_wary_for_good or is_over_limit(self.matcher.eager_bytes))
+
+    def _be_wary_for_good(self) -> None:
+        self._is_wary_for_good = True
+        self._transport.set_wary(True)
 
     def cancel_transfers(self, receiving: Sequence[Transfer]) -> None:
         for transfer in receiving:

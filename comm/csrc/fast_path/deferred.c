@@ -44,24 +44,9 @@ static PyObject *keep_values(Call *call) {
     return values;
 }
 
-/* Nothing may release the GIL between this and adding the call to the list. */
-static bool have_it_watched(FastPath *fast) {
-    fast->deferrals++;
-    while (!fast->is_watched) {
-        PyObject *answer = PyObject_CallMethod(fast->hooks, "watch_deferred", NULL);
-        Py_XDECREF(answer);
-        if (answer != Py_True)
-            return false;
-    }
-    return true;
-}
-
-PyObject *defer(FastPath *fast, Call *call) {
-    call->mode = CHECK_ONLY;
-    PyObject *passed = run_collective(fast, call);
-    Py_XDECREF(passed);
+static Deferred *new_deferred(FastPath *fast, const Call *call) {
     PyTypeObject *type = (PyTypeObject *)fast->handle_type;
-    Deferred *self = passed ? (Deferred *)type->tp_alloc(type, 0) : NULL;
+    Deferred *self = (Deferred *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->fast = (FastPath *)Py_NewRef(fast);
@@ -70,10 +55,9 @@ PyObject *defer(FastPath *fast, Call *call) {
     PyFrameObject *frame = PyEval_GetFrame();
     self->code = frame ? (PyObject *)PyFrame_GetCode(frame) : NULL;
     self->instruction = frame ? PyFrame_GetLasti(frame) : 0;
-    if (!(self->values = keep_values(&self->call)) || !have_it_watched(fast) ||
-        PyList_Append(fast->deferred, (PyObject *)self))
+    if (!(self->values = keep_values(&self->call)))
         Py_CLEAR(self);
-    return (PyObject *)self;
+    return self;
 }
 
 static void keep_error(Deferred *self) {
@@ -104,10 +88,46 @@ static bool run(Deferred *self, Mode mode) {
     return !self->error;
 }
 
+static bool is_free(const FastPath *fast) { return !fast->queued && !fast->collective_holds && !fast->running; }
+
+/* False if no thread may run the call. Nothing may release the GIL between this and listing the call. */
+static bool have_it_watched(FastPath *fast) {
+    fast->deferrals++;
+    while (!fast->is_watched) {
+        PyObject *answer = PyObject_CallMethodNoArgs(fast->hooks, names.watch_deferred);
+        Py_XDECREF(answer);
+        if (answer != Py_True)
+            return false;
+    }
+    return true;
+}
+
+static void finish_now(Deferred *self) {
+    FastPath *fast = self->fast;
+    if (is_free(fast) && !PyList_GET_SIZE(fast->deferred))
+        run(self, IMPATIENT);
+    if (self->values)
+        Py_XDECREF(PyObject_CallMethod((PyObject *)self, "_finish_now", NULL));
+}
+
+PyObject *defer(FastPath *fast, Call *call) {
+    call->mode = CHECK_ONLY;
+    PyObject *passed = run_collective(fast, call);
+    Py_XDECREF(passed);
+    Deferred *self = passed ? new_deferred(fast, call) : NULL;
+    if (self && have_it_watched(fast))
+        PyList_Append(fast->deferred, (PyObject *)self);
+    else if (self && !PyErr_Occurred())
+        finish_now(self);
+    if (PyErr_Occurred())
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
 int run_deferred(FastPath *fast, PyObject *last) {
     while (PyList_GET_SIZE(fast->deferred) && !(last && !((Deferred *)last)->values)) {
         Deferred *first = (Deferred *)PyList_GET_ITEM(fast->deferred, 0);
-        if (fast->queued || fast->collective_holds || fast->running || first->is_declined)
+        if (!is_free(fast) || first->is_declined)
             return 0;
         Py_INCREF(first);
         bool fine = run(first, IMPATIENT), has_ended = !first->values;

@@ -7,6 +7,7 @@ struct Names names;
 
 int intern_names(void) {
     bool made = (names.fast_path = PyUnicode_InternFromString("_fast_path")) &&
+                (names.watch_deferred = PyUnicode_InternFromString("watch_deferred")) &&
                 (names.test = PyUnicode_InternFromString("Test")) && (function_names = PyList_New(0));
     return made ? 0 : -1;
 }

@@ -143,7 +143,7 @@ extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
 
 /* The strings that C needs as Python objects. */
 extern struct Names {
-    PyObject *fast_path, *test;
+    PyObject *fast_path, *test, *watch_deferred;
 } names;
 int intern_names(void);
 

@@ -55,6 +55,7 @@ typedef struct {
     Peer **peers; /* by rank in the communicator; NULL for this rank and for those of other hosts */
     int size;
     PyObject *isend, *irecv; /* the network's */
+    bool has_lost_a_send;    /* one was dropped before it had ended, so this rank is wary for good */
 } Queues;
 
 extern PyTypeObject MappingType, RegionType, SegmentType, QueuesType, TransferType;

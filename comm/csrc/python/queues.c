@@ -24,7 +24,7 @@ static PyObject *transfer_cancel(TransferObject *self, PyObject *Py_UNUSED(ignor
 
 static void transfer_dealloc(TransferObject *self) {
     if (self->is_send && !has_ended(&self->transfer))
-        atomic_store(&self->queues->transport.flags->wary, true);
+        atomic_store(&self->queues->transport.flags->wary, self->queues->has_lost_a_send = true);
     drop_transfer(&self->transfer);
     PyBuffer_Release(&self->memory);
     Py_DECREF(self->queues);
@@ -96,7 +96,9 @@ static PyObject *queues_discard(Queues *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 static PyObject *queues_set_wary(Queues *self, PyObject *argument) {
-    atomic_store(&self->transport.flags->wary, argument == Py_True);
+    bool is_wary = argument == Py_True || self->has_lost_a_send;
+    if (atomic_load(&self->transport.flags->wary) != is_wary) /* a store would take the line from its readers */
+        atomic_store(&self->transport.flags->wary, is_wary);
     Py_RETURN_NONE;
 }
 

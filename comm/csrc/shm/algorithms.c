@@ -106,10 +106,10 @@ static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, 
 }
 
 static bool all_mapped_alike(const Exchange *exchange) {
-    for (int rank = 0; exchange->mapped && rank < exchange->size; rank++)
-        if (rank != exchange->rank && posted_place(exchange, rank)->mapped != exchange->mapped)
-            return false;
-    return exchange->mapped;
+    bool alike = exchange->mapped && exchange->pattern.receiver == EVERY_RANK;
+    for (int rank = 0; alike && rank < exchange->size; rank++)
+        alike = rank == exchange->rank || posted_place(exchange, rank)->mapped == exchange->mapped;
+    return alike;
 }
 
 Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {

@@ -137,6 +137,9 @@ static bool take_step(Peer *peer, Transfer *transfer) {
 static void empty_outbox(Peer *peer) {
     while (!TAILQ_EMPTY(&peer->outbox) && take_step(peer, TAILQ_FIRST(&peer->outbox)))
         ;
+    while (TAILQ_EMPTY(&peer->outbox) && !TAILQ_EMPTY(&peer->streaming) &&
+           take_step(peer, TAILQ_FIRST(&peer->streaming)))
+        ;
 }
 
 /* Reading notes */
@@ -168,7 +171,8 @@ static void hear_answer(Peer *peer, const Note *note) {
         drop_transfer(send);
     } else if (send) {
         send->nbytes = note->nbytes;
-        send_next(peer, send, CHUNK);
+        send->next_step = CHUNK;
+        enlist(&peer->streaming, send);
     }
 }
 
@@ -270,7 +274,7 @@ bool open_transport(Transport *transport, int rank, int size, char *memory, Capa
     atomic_store(&transport->flags->process, process);
     for (int other = 0; other < size; other++) {
         Peer *peer = &peers[other];
-        TransferList *lists[] = {&peer->outbox, &peer->offered, &peer->unmatched,
+        TransferList *lists[] = {&peer->outbox, &peer->streaming, &peer->offered, &peer->unmatched,
                                  &peer->posted, &peer->matched, &peer->landing};
         for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
             TAILQ_INIT(lists[i]);
@@ -288,6 +292,7 @@ void close_transport(Transport *transport) {
     drop_unanswered(transport);
     for (Peer *peer = transport->peers; peer < transport->peers + transport->size; peer++) {
         drop_all(&peer->outbox);
+        drop_all(&peer->streaming);
         drop_all(&peer->matched);
         for (Transfer *offer; (offer = TAILQ_FIRST(&peer->unmatched)); free(offer))
             drop_transfer(offer);

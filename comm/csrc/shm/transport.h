@@ -2,8 +2,8 @@
  *
  * Each ordered pair of ranks has two queues. The system gives them memory only where they are used.
  *
- * The packet queue carries whole packets, each behind a word with its length. A packet stays there until the
- * receiver asks for one.
+ * The packet queue carries whole packets, each behind a word with its length, which is not 0. A packet stays
+ * there until the receiver asks for one.
  *
  * The note queue carries the steps of transfers, and its reader never has to leave a note there:
  *   1. The sender makes an OFFER, with the tag and the address of its data.
@@ -11,10 +11,10 @@
  *      else answers READY.
  *   3. After READY, the sender streams the data in CHUNKs.
  *
- * What does not fit in its queue waits in the pair's outbox, and everything behind it waits too. So streamed
- * data never overtakes a packet. Pulled data could, and a packet may say that the data is no longer valid.
- * So a rank sets its `wary` flag before it takes back memory that it has offered, and data that was pulled
- * from a wary rank counts for nothing and is streamed. */
+ * What does not fit in its queue waits in the pair's outbox, and chunks go out only while that is empty. So
+ * streamed data never overtakes a packet. Pulled data could, and a packet may say that the data is no longer
+ * valid. So a rank sets its `wary` flag before it takes back memory that it has offered, and data that was
+ * pulled from a wary rank counts for nothing and is streamed. */
 #ifndef SHM_TRANSPORT_H
 #define SHM_TRANSPORT_H
 
@@ -52,6 +52,7 @@ typedef struct {
     bool can_pull;
     uint64_t offers_made;
     TransferList outbox;
+    TransferList streaming; /* sends that have chunks to write, once the outbox is empty */
     TransferList offered;   /* sends that await an answer */
     TransferList unmatched; /* offers that await a receive; the transport owns these */
     TransferList posted;    /* receives that await an offer */
