@@ -22,17 +22,20 @@ static inline size_t window(size_t total, size_t at, size_t width) {
     return at < total ? least(total - at, width) : 0;
 }
 
+static inline bool is_amd(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 /* glibc's memcpy uses `rep movsb`, which on AMD's Zen 3 is over ten times slower if the target lies 1 to 31
  * bytes further into its page than the source. That is common: two arrays of whole pages that malloc
  * returns one after the other are 16 bytes apart in this sense. */
 static inline bool memcpy_stalls(const char *to, const char *from) {
-#ifdef __x86_64__
     size_t ahead = ((uintptr_t)to - (uintptr_t)from) % PAGE;
-    return ahead > 0 && ahead < 32 && __builtin_cpu_is("amd");
-#else
-    (void)to, (void)from;
-    return false;
-#endif
+    return ahead > 0 && ahead < 32 && is_amd();
 }
 
 /* The source and the target are the same bytes, or do not overlap. */
@@ -58,6 +61,15 @@ static inline void copy_uncached(char *to, const char *from, size_t nbytes) {
     }
 #endif
     copy(to, from, nbytes);
+}
+
+/* For memory that another core has read before, and will read next. On AMD's CPUs that core may have another
+ * last-level cache, and taking the lines back from there is two or three times slower than passing it by. */
+static inline void copy_for_reader(char *to, const char *from, size_t nbytes) {
+    if (is_amd())
+        copy_uncached(to, from, nbytes);
+    else
+        copy(to, from, nbytes);
 }
 
 #endif

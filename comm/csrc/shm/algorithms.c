@@ -30,6 +30,10 @@ static inline char *piece_for(const LocalGroup *group, const Exchange *exchange,
                             : slot_of(group, writer, round)->data;
 }
 
+static inline bool has_root(const Exchange *exchange) {
+    return exchange->pattern.sender != EVERY_RANK || exchange->pattern.receiver != EVERY_RANK;
+}
+
 static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, size_t width) {
     int me = group->rank;
     for (int rank = 0; rank < group->size; rank++) {
@@ -37,8 +41,9 @@ static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, 
             continue;
         size_t start = exchange->cuts ? exchange->cuts[rank] : 0;
         size_t length = window((exchange->cuts ? exchange->cuts[rank + 1] : exchange->nbytes) - start, at, width);
-        if (length)
-            copy(piece_for(group, exchange, me, rank, group->round + 1), exchange->in + start + at, length);
+        char *piece = piece_for(group, exchange, me, rank, group->round + 1);
+        if (length) /* if data flows both ways, this rank has just read these lines, and holds them */
+            (has_root(exchange) ? copy_for_reader : copy)(piece, exchange->in + start + at, length);
         if (!exchange->cuts)
             return; /* all the receivers read that one piece */
     }
@@ -98,10 +103,8 @@ static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, 
         return false;
     if (exchange->is_cut)
         return true;
-    if (exchange->pattern.receiver != EVERY_RANK) /* the senders have time to make the first copy */
+    if (has_root(exchange)) /* its senders have nothing else to do than make the first copy */
         return false;
-    if (exchange->pattern.sender != EVERY_RANK) /* so has the root, but past this size the slots hold it back */
-        return longest >= group->uncached_bytes;
     return longest < group->uncached_bytes || exchange->result_is_new; /* else it pays more to write past the cache */
 }
 

@@ -44,9 +44,9 @@ static inline bool queue_has_room(Queue *queue, size_t nbytes) {
 
 static inline void queue_put(Queue *queue, const void *from, size_t nbytes) {
     size_t first = queue_unbroken(queue, 0, nbytes);
-    copy(queue_address(queue, 0), from, first);
+    copy_for_reader(queue_address(queue, 0), from, first);
     if (first < nbytes)
-        copy(queue->ring, (const char *)from + first, nbytes - first);
+        copy_for_reader(queue->ring, (const char *)from + first, nbytes - first);
     queue->mine += nbytes;
 }
 
