@@ -84,7 +84,7 @@ class RankGroup:
             if not is_host:
                 self.engines.start()
                 # A split cannot be interrupted. This round also shows that no rank has failed.
-                self.control.agree_on_pieces(len(ranks.hosts) > 1)
+                self.control.agree_on_pieces()
                 self.host = self._split_off(ranks.neighbours, is_host=True)
         progress.communicators.add(self)
         weakref.finalize(self, progress.deferred.append, partial(_close_orphan, self.endpoint)).atexit = False

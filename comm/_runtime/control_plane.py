@@ -72,12 +72,14 @@ class ControlPlane:
         ]
         self.frame_ranks = [rank for group in around for rank in group]
 
-    def agree_on_pieces(self, spans_hosts: bool) -> None:
+    def agree_on_pieces(self) -> None:
         """Collective, before any message. Every piece must get through within every rank's deadline."""
         timeout = self.endpoint.timeout
-        is_patient = spans_hosts and (timeout is None or timeout >= LONG_DEADLINE)
+        is_patient = timeout is None or timeout >= LONG_DEADLINE
         if all(self.all_gather(b"patient" * is_patient)):
             self.endpoint.point_to_point.payloads.piece_bytes = LONG_PIECE_BYTES
+            if self.endpoint.fast_path:
+                self.endpoint.fast_path.piece_bytes = LONG_PIECE_BYTES
             self._pieces = [LONG_PIECE_BYTES if piece == PIECE_BYTES else piece for piece in self._pieces]
 
     def fit_pieces(self, topology: "Topology") -> None:

@@ -197,6 +197,8 @@ class Endpoint:
         """Tell the peers, with a `reason` that completes "rank 1 ...". Messages that an exiting rank has
         started to send can still be received."""
         with self.progress.lock:
+            if self.fast_path:
+                self.fast_path.close()
             self.point_to_point.stop(abandon_moving=not exiting)
             if not self._said_final and (exiting or not (self.failure or self.closed)):
                 final = exiting or not self.is_control_connection
@@ -206,8 +208,6 @@ class Endpoint:
                 endpoint, steps_then = self._failures_seen.popitem()
                 endpoint.outlived |= self.steps > steps_then and not self.failure
             self.closed = True
-            if self.fast_path:
-                self.fast_path.close()
             if self.segment:
                 self.segment.close()
             if self in self.progress.endpoints:

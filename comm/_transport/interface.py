@@ -21,7 +21,7 @@ PAYLOAD_TAGS = range(16, 32768)  # one for each long message in flight
 
 #: Long transfers go in pieces, so that a wait can see progress and no count reaches 2**31.
 PIECE_BYTES = 2 << 20
-#: Over TCP, MPICH is a third faster with these. They are for deadlines that any link meets even so.
+#: These are up to a third faster. They are for deadlines that any link meets even so.
 LONG_PIECE_BYTES, LONG_DEADLINE = 16 << 20, 60.0
 #: No packet is longer. Only the fast path makes long ones, and only in shared memory.
 PACKET_BYTES = 2 << 20

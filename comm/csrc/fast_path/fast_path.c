@@ -133,6 +133,7 @@ PyTypeObject FastPathType = {
         {"collective_holds", T_PYSSIZET, offsetof(FastPath, collective_holds), 0, NULL},
         {"queued", T_PYSSIZET, offsetof(FastPath, queued), 0, NULL},
         {"worker", T_ULONG, offsetof(FastPath, worker), 0, NULL},
+        {"piece_bytes", T_ULONG, offsetof(FastPath, piece_bytes), 0, NULL},
         {"running", T_ULONG, offsetof(FastPath, running), READONLY, NULL},
         {"is_watched", T_BOOL, offsetof(FastPath, is_watched), 0, NULL},
         {"deferrals", T_ULONGLONG, offsetof(FastPath, deferrals), READONLY, NULL},

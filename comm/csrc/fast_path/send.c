@@ -16,10 +16,8 @@ static bool is_eager(const FastPath *fast, const Call *call, const Peer *peer, s
     return head_bytes + nbytes <= longest_packet(peer) && !(also_receives && peer->can_pull && nbytes >= PULL_BYTES);
 }
 
-/* With the lock held: false if the peer may have left, or wants its messages from Python. */
-static bool is_welcome(FastPath *fast, const Peer *peer) {
-    if (peer)
-        return !is_wary(peer);
+/* With the lock held: false if a rank of another host may have left. */
+static bool none_has_left(FastPath *fast) {
     if (now() - fast->polled_at > FRESH_SECONDS)
         poll_network(fast);
     return !PyErr_Occurred() && !PyDict_GET_SIZE(fast->close_notices) &&
@@ -33,27 +31,41 @@ static bool take_payload_number(FastPath *fast, Front *front) {
     return number;
 }
 
-/* With the lock held. False if the queue has no room, or if it raised. */
-static bool send_packet(FastPath *fast, Call *call, Moving *sending, Head *head, size_t head_bytes) {
-    Front *front = &head->front;
-    size_t data_bytes = front->payload_number ? 0 : front->nbytes;
-    front->kind = PyDict_GET_SIZE(fast->moving) || fast->sends_under_way > 1 ? MESSAGE : LONE_MESSAGE;
-    Peer *peer = peer_of(fast, sending->peer);
-    if (peer)
-        return (call->has_effect = write_packet(peer, (const char *)head, head_bytes, call->source.data, data_bytes));
-    PyObject *packet = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(head_bytes + data_bytes));
-    if (packet) {
-        copy(PyBytes_AS_STRING(packet), (const char *)head, head_bytes);
-        copy(PyBytes_AS_STRING(packet) + head_bytes, call->source.data, data_bytes);
-        call->has_effect = true;
-    }
-    return start_transfer(fast, &sending->transfers, true, packet, sending->peer, PACKET_TAG);
-}
-
 static bool send_payload(FastPath *fast, Call *call, Moving *sending, uint64_t number) {
     sending->payload_number = number;
+    if (!number)
+        return true;
     PyObject *memory = byte_array(call->source.data, call->x.nbytes, owner_of(&call->source, &call->x));
     return start_transfer(fast, &sending->transfers, true, memory, sending->peer, payload_tag(fast, number));
+}
+
+static size_t data_bytes(const Front *front) { return front->payload_number ? 0 : front->nbytes; }
+
+/* It needs no lock, because it writes the packet and offers the payload without releasing the GIL. */
+static bool send_in_queue(FastPath *fast, Call *call, Moving *sending, const Head *head, size_t head_bytes) {
+    Peer *peer = peer_of(fast, sending->peer);
+    for (ShortWait wait = short_wait_for(fast, sending->peer); !fast->holds && !is_wary(peer);) {
+        call->has_effect = write_packet(peer, (const char *)head, head_bytes, call->source.data, data_bytes(&head->front));
+        if (call->has_effect)
+            return send_payload(fast, call, sending, head->front.payload_number);
+        if (!pause_briefly(&wait))
+            break;
+    }
+    return false;
+}
+
+/* With the lock held. */
+static bool send_over_network(FastPath *fast, Call *call, Moving *sending, Head *head, size_t head_bytes) {
+    if (!PyDict_GET_SIZE(fast->moving) && fast->sends_under_way == 1)
+        head->front.kind = LONE_MESSAGE;
+    PyObject *packet = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(head_bytes + data_bytes(&head->front)));
+    if (packet) {
+        copy(PyBytes_AS_STRING(packet), (const char *)head, head_bytes);
+        copy(PyBytes_AS_STRING(packet) + head_bytes, call->source.data, data_bytes(&head->front));
+        call->has_effect = true;
+    }
+    return start_transfer(fast, &sending->transfers, true, packet, sending->peer, PACKET_TAG) &&
+           send_payload(fast, call, sending, head->front.payload_number);
 }
 
 bool start_sending(FastPath *fast, Call *call, Moving *sending) {
@@ -71,13 +83,11 @@ bool start_sending(FastPath *fast, Call *call, Moving *sending) {
     }
     if (!read_operand(&call->x, &call->source))
         return false;
-    for (ShortWait wait = short_wait_for(fast, sending->peer); lock(fast);) {
-        bool may_send = is_welcome(fast, peer);
-        bool has_begun = may_send && send_packet(fast, call, sending, &head, head_bytes) &&
-                         (!head.front.payload_number || send_payload(fast, call, sending, head.front.payload_number));
-        unlock(fast);
-        if (has_begun || !may_send || PyErr_Occurred() || !pause_briefly(&wait))
-            return has_begun;
-    }
-    return false;
+    if (peer)
+        return send_in_queue(fast, call, sending, &head, head_bytes);
+    if (!lock(fast))
+        return false;
+    bool has_begun = none_has_left(fast) && send_over_network(fast, call, sending, &head, head_bytes);
+    unlock(fast);
+    return has_begun;
 }

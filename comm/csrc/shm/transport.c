@@ -77,7 +77,8 @@ bool write_packet(Peer *peer, const char *head, size_t head_bytes, const char *d
 
 size_t packet_length(Peer *peer) {
     uint64_t length = 0;
-    __builtin_prefetch(queue_address(&peer->packets_in, 0));
+    for (size_t offset = 0; offset < LINE_PAIR; offset += CACHE_LINE) /* they then arrive along with the counter */
+        __builtin_prefetch(queue_address(&peer->packets_in, offset));
     if (queue_holds(&peer->packets_in, sizeof length))
         queue_peek(&peer->packets_in, 0, &length, sizeof length);
     return length;
