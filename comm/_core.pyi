@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, Protocol
 
 MOST_INPUTS: int
@@ -7,7 +8,8 @@ def reduce(out: Any, inputs: list[Any], dtype: int, op: int, divisor: int, /) ->
 def kernels(select: str = ..., /) -> str: ...
 def memfd_create() -> int: ...
 def segment_bytes(size: int, slot_bytes: int, /) -> int: ...
-def register_dtype(type_number: int, dtype: int, /) -> None: ...
+def queue_bytes(size: int, capacities: tuple[int, int], /) -> int: ...
+def yield_if_cheap() -> None: ...
 def register_tensor_types(
     exchange_table: object,
     tensor: type,
@@ -17,6 +19,7 @@ def register_tensor_types(
     requires_grad: Callable[[Any], bool],
     bump_versions: Callable[[Sequence[Any]], object],
     new_tensor: Callable[[Any, tuple[int, ...]], object],
+    new_plain_tensor: Callable[[Any, tuple[int, ...]], object],
     forward_ad: dict[str, Any],
     level_name: str,
     /,
@@ -24,15 +27,13 @@ def register_tensor_types(
 
 class _WaitHandler(Protocol):
     def watch(self, call: str | None) -> Callable[[], float]: ...
-    def fail(self, error: BaseException) -> None: ...
 
 class Mapping:
     def __init__(self, descriptor: int, nbytes: int, /) -> None: ...
 
 class Segment:
-    holds: int
     @property
-    def running(self) -> int: ...
+    def running(self) -> bool: ...
     @property
     def size(self) -> int: ...
     @property
@@ -42,33 +43,140 @@ class Segment:
         mapping: Mapping,
         rank: int,
         size: int,
+        wait_handler: _WaitHandler,
+        /,
         slot_bytes: int,
         one_round_bytes: int,
         uncached_bytes: int,
+        pull_bytes: int,
+        process: int,  # 0 if no rank may read another's memory
         spins: int,
         oversubscribed: bool,
-        wait_handler: _WaitHandler,
-        /,
     ) -> None: ...
-    def run(
+    def exchange(  # False if the fingerprints differ. -1 is every sender, or no op
         self,
-        call: int,
+        fingerprint: int,
         source: Any,
         target: Any,
+        sender: int,
         dtype: int,
         op: int,
-        root: int,
-        offsets: list[int] | None,
+        cuts: list[int] | None,
         /,
     ) -> bool: ...
-    def all_gather(self, blob: bytes, /) -> list[bytes]: ...
+    def all_gather(
+        self, blob: bytes, /
+    ) -> list[bytes] | None: ...  # None if a rank has posted something else
+    def relay(self, memory: memoryview, nbytes: int, to_leader: bool, /) -> None: ...
     def region(self, mappings: tuple[Mapping, ...], /) -> Any: ...  # a buffer: this rank's mapping
     def has_posted(self, rank: int, /) -> bool: ...
-    def counters(self) -> list[tuple[int, int]]: ...
     def close(self) -> None: ...
 
-class FastPathFunction:
+class Transfer:
+    def Test(self) -> bool: ...
+    def Cancel(self) -> None: ...
+
+class Queues:
     def __init__(
-        self, function: Callable[..., Any], name: str, call: int, backend: type, ops: dict[str, int], /
+        self,
+        mapping: Mapping,
+        capacities: tuple[int, int],
+        host_ranks: list[int],
+        local_rank: int,
+        size: int,
+        process: int,
+        isend: Callable[[Any, int, int], Any],  # these two are for the ranks of other hosts
+        irecv: Callable[[Any, int, int], Any],
+        /,
+    ) -> None: ...
+    def isend(self, memory: Any, rank: int, tag: int, /) -> Transfer: ...
+    def irecv(self, memory: Any, rank: int, tag: int, /) -> Transfer: ...
+    def poll(self, memory: memoryview, /) -> bool: ...
+    def set_wary(self, is_wary: bool, /) -> None: ...
+    def discard(self) -> None: ...
+
+class Recipe:
+    def __init__(
+        self,
+        *,
+        # Of a collective. C adds each call's lengths to the fingerprint.
+        fingerprint: int = ...,
+        sender: int = ...,  # by default, every rank
+        receiver: int = ...,
+        dtype: int = ...,
+        op: int = ...,  # by default, the parts are joined
+        is_cut: bool = ...,
+        in_place: bool = ...,
+        keeps_version: bool = ...,  # autograd is not told of the write
+        for_engines: object = ...,  # what the hook `move` is given
+        # Of a number: the NumPy dtype that it travels as, and so on.
+        carrier: Any = ...,
+        number_type: type = ...,
+        largest_integer: int = ...,
+        # Of a message, or a root's tensor: the headers of x and out, without their shapes.
+        header: bytes = ...,
+        out_header: bytes = ...,
+        prototype: Callable[[bytes], Any] = ...,  # gives a tensor of the kind that a header names
+        status_type: type = ...,
+        receive: Callable[..., Any] = ...,  # finishes a send_recv whose send has begun
+    ) -> None: ...
+
+class FastPath:
+    hooks: Any
+    holds: int
+    collective_holds: int
+    queued: int
+    worker: int
+    is_watched: bool
+    piece_bytes: int
+    @property
+    def running(self) -> int: ...
+    @property
+    def deferrals(self) -> int: ...
+    @property
+    def collectives(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def shared_calls(self) -> int: ...
+    @property
+    def network_calls(self) -> int: ...
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        queues: Queues | None,
+        /,
+        *,
+        hooks: object,
+        spins: int,
+        for_collectives: tuple[Any, ...],
+        for_messages: tuple[Any, ...],
+    ) -> None: ...
+    def counters(self) -> list[tuple[str, int, int]]: ...  # each function's name, calls and bytes
+    def close(self) -> None: ...
+
+class FastFunction:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        parameters: tuple[str, ...],
+        defaults: tuple[Any, ...],
+        positional: int,
+        judge: Callable[
+            ..., Any
+        ],  # given all the arguments: a Recipe, None, or NotImplemented if they are wrong
+        prepare: Callable[..., Any],  # given the same: the work item
+        backend: type,
+        /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class Deferred:
+    _fast_path: FastPath
+    _result: Any
+    _has_ended: bool
+    def _run_here(self) -> bool: ...  # these two return whether `_result` is set
+    def _run_in_turn(self) -> bool: ...
+    def _take_call(self) -> tuple[str, Callable[..., Any], tuple[Any, ...], CodeType | None, int]: ...

@@ -17,6 +17,7 @@ from collectives.comm._system.rank_info import RankTable
 from collectives.comm.protocol import Transfers
 
 from .interface import Engine
+from .link_speed import LinkSpeed
 from .planned import PlannedEngine
 from .shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
 
@@ -78,8 +79,9 @@ class EngineSet:
         direct = algorithm is None and len(self.ranks.hosts) == 1
         topology = planning.Topology.cluster(1, self.ranks.size) if direct else self.topology
         path = self.inline_path if direct else self.transport.name
+        speed = LinkSpeed(self._control.all_gather) if len(self.ranks.hosts) > 1 else None
         return PlannedEngine(
-            topology, algorithm, self.ranks.rank, self._control.transfer, self._counters, path
+            topology, algorithm, self.ranks.rank, self._control.transfer, self._counters, path, speed
         )
 
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:

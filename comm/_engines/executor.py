@@ -1,7 +1,7 @@
 """Runs one rank's steps of a schedule on a work buffer."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,6 +58,16 @@ class Program:
             recvs = [(s, recv.reduce) for recv in step.recvs if (s := span(*recv[:3])).start < s.stop]
             if sends or recvs:
                 self._add_stage(rank, sends, recvs)
+        self._share = Span(rank, cuts[rank], cuts[rank + 1])
+
+    @cached_property
+    def writes_only_own_share(self) -> bool:
+        _, start, stop = self._share
+        return all(
+            all(aside for _, aside in stage.stores)
+            and all(start <= each.start and each.stop <= stop for each in stage.reductions)
+            for stage in self._stages
+        )
 
     def _add_stage(self, rank: int, sends: list[Span], recvs: list[tuple[Span, bool]]) -> None:
         stores, used = [], 0
@@ -81,9 +91,25 @@ class Program:
         self._scratch = max(self._scratch, used)
 
     def run(
-        self, work: Buffer, transfer: RunTransfers, op: ReduceOp = ReduceOp.SUM, divisor: int = 1
+        self,
+        work: Buffer,
+        transfer: RunTransfers,
+        op: ReduceOp = ReduceOp.SUM,
+        divisor: int = 1,
+        share: Buffer | None = None,
     ) -> None:
-        """A stage's reductions run while the next stage's transfers are in flight, wherever they may."""
+        """A stage's reductions run while the next stage's transfers are in flight, wherever they may.
+
+        If it reduces only this rank's share, and each element once, that may go to `share` and not to `work`.
+        """
+        results, offset = (share, self._share.start) if share else (work, 0)
+
+        def reduce_all(reductions: list[Reduction], scratch: Buffer) -> None:
+            for start, stop, places in reductions:
+                own = work.slice(start, stop)
+                inputs = [own if at is None else scratch.slice(at, at + own.count) for at in places]
+                results.slice(start - offset, stop - offset).fold(inputs, op, divisor)
+
         scratches = [work.scratch(self._scratch) if self._scratch else work for _ in self._stages[:2]]
         pending: Meanwhile = None
         for number, (sends, stores, reductions, needs_reductions) in enumerate(self._stages):
@@ -99,14 +125,6 @@ class Program:
                 ],
                 pending,
             )
-            pending = partial(_reduce_all, reductions, work, scratch, op, divisor) if reductions else None
+            pending = partial(reduce_all, reductions, scratch) if reductions else None
         if pending:
             pending()
-
-
-def _reduce_all(
-    reductions: list[Reduction], work: Buffer, scratch: Buffer, op: ReduceOp, divisor: int
-) -> None:
-    for start, stop, offsets in reductions:
-        own = work.slice(start, stop)
-        own.fold([own if at is None else scratch.slice(at, at + own.count) for at in offsets], op, divisor)

@@ -132,8 +132,8 @@ def spins_for(oversubscribed: bool) -> int:
 
 def _queue_capacities(size: int, slot_bytes: int) -> tuple[int, int]:
     """Those of a pair's packet queue and note queue. A rank's queues have a budget, which they divide."""
-    share = 1 << (_QUEUE_BUDGET // max(size - 1, 1)).bit_length() - 1
-    packets = max(min(share, PACKET_BYTES, 16 * slot_bytes), _SHORTEST_PACKET_QUEUE)
+    share = max(min(_QUEUE_BUDGET // max(size - 1, 1), PACKET_BYTES, 16 * slot_bytes), _SHORTEST_PACKET_QUEUE)
+    packets = 1 << (share.bit_length() - 1)
     return packets, max(packets // 4, _SHORTEST_NOTE_QUEUE)
 
 

@@ -15,7 +15,7 @@ LAST, MORE, FROM_FAST_PATH = range(3)  # the marks; MORE says that the rank has 
 
 #: How much of a tensor may travel with its fingerprint, in all frames together. Every rank gets every frame,
 #: which wastes nothing between two ranks.
-_INLINE_BYTES, _INLINE_BYTES_OF_A_PAIR = 1 << 18, 1 << 19
+_INLINE_BYTES, _INLINE_BYTES_OF_A_PAIR = 1 << 18, 1 << 21
 _POST_BYTES = 2048  # more than the rest of a post, besides a word for each rank
 
 
@@ -29,8 +29,7 @@ class Frames:
 
     def limit_to(self, nbytes: int) -> None:
         """Let no more than that travel with the fingerprints. Ranks need not agree on it."""
-        if self.size > 2:
-            self.inline_bytes = min(self.inline_bytes, nbytes // self.size)
+        self.inline_bytes = min(self.inline_bytes, nbytes // self.size)
 
     def end_of(self, count: int) -> int:
         """Where the first `count` frames end."""

@@ -28,7 +28,7 @@ def test_only_the_intended_names_are_public():
     }
 
 
-@pytest.mark.parametrize("name", ["all_reduce", "broadcast", "reduce_scatter", "all_gather", "barrier"])
+@pytest.mark.parametrize("name", ["all_reduce", "scatter", "barrier", "send", "recv"])
 def test_functions_with_a_fast_path_look_like_any_other(name):
     function = getattr(cc, name)
     assert function.__name__ == name and inspect.isroutine(function)

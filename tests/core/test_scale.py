@@ -4,6 +4,8 @@ import psutil
 import pytest
 from support import jobs
 
+from collectives.comm._engines import shared_memory
+
 
 def need_memory(gibibytes):
     if psutil.virtual_memory().available < gibibytes << 30:
@@ -101,3 +103,38 @@ def test_sixteen_ranks(tmp_path):
         """,
     )
     assert jobs.run(16, script, timeout=300).stdout.count("right") == 16
+
+
+def test_shared_memory_stays_under_16_mebibytes_for_each_of_64_ranks():
+    """That is with every queue in use, on a communicator and on its `host`."""
+    core = pytest.importorskip("collectives.comm._core")
+    longest_slot = 1 << 19
+    for size in range(2, 65):
+        queues = core.queue_bytes(size, shared_memory._queue_capacities(size, longest_slot))
+        assert 2 * (core.segment_bytes(size, longest_slot) + queues) / size < 16 << 20
+
+
+def test_a_rank_that_waits_takes_in_only_so_much_of_what_is_sent_to_it(tmp_path):
+    script = jobs.write_script(
+        tmp_path,
+        """
+        import numpy as np
+        import collectives as cc
+        from collectives.comm._runtime import payloads
+
+        payloads.BUFFER_LIMIT = 4 << 20
+        comm, count, length = cc.init(), 300, 1 << 14
+        if comm.rank == 0:
+            sends = [cc.send(comm, np.full(length, number), 1, async_op=True) for number in range(count)]
+            cc.barrier(comm)
+            cc.wait_all(sends)
+        else:
+            cc.barrier(comm)
+            for _ in range(200):
+                cc.poll(comm)
+            endpoint = comm._group.endpoint
+            print(endpoint.point_to_point.matcher.eager_bytes + endpoint.progress.buffered_bytes)
+            assert all((cc.recv(comm, 0) == number).all() for number in range(count))
+        """,
+    )
+    assert 4 << 20 <= int(jobs.run(2, script).stdout) < 12 << 20

@@ -12,15 +12,20 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import collectives as cc
+from collectives._operations.runner import collective
 
-_ENTRY_POINTS = (cc.all_reduce, cc.broadcast, cc.reduce_scatter, cc.all_gather, cc.barrier)
-_PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POINTS}
+_ENTRY_POINTS = [
+    *(cc.all_reduce, cc.reduce, cc.reduce_scatter, cc.broadcast, cc.all_gather, cc.gather, cc.scatter),
+    *(cc.all_to_all, cc.barrier, cc.send, cc.recv, cc.send_recv),
+]
+_PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POINTS} | {
+    id(collective.__code__)
+}
 
 
 class Expected(NamedTuple):
     shared_memory: bool  # all ranks have it in common
-    fast: bool  # every call with a fast path takes dense tensors, of any size
-    small_all_reduce: bool  # all_reduce takes one small tensor in place, as it does across hosts too
+    fast: bool  # the fast path takes this library's tensors
 
 
 def over_mpi(comm):
@@ -36,7 +41,7 @@ def expected(comm, lib=None):
     can_share, switched_on = map(all, zip(*cc.all_gather_object(comm, mine), strict=True))
     shared_memory = can_share and comm.local_size == comm.size > 1
     entered = switched_on and (lib is None or _readable_in_c(lib))
-    return Expected(shared_memory, entered and shared_memory, entered)
+    return Expected(shared_memory, entered)
 
 
 def _readable_in_c(lib):
@@ -79,3 +84,15 @@ def takes(fast, case=""):
         assert not general, f"{general[0]} took the general path {case}"
     else:
         assert general, f"no call took the general path {case}"
+
+
+def is_ever_fast(comm, calls, watch=general_call):
+    """Collective: whether in one of many tries `calls()` is fast on all ranks. That is for calls which go
+    to Python whenever a peer is late."""
+    for _ in range(200 if expected(comm).fast else 1):
+        cc.barrier(comm)
+        with watch() as found:
+            calls()
+        if not any(cc.all_gather_object(comm, found)):
+            return True
+    return False

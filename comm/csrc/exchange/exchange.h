@@ -68,6 +68,10 @@ static inline bool receives(const Exchange *exchange, int rank) {
     return exchange->pattern.receiver == EVERY_RANK || exchange->pattern.receiver == rank;
 }
 
+static inline bool has_root(const Exchange *exchange) {
+    return exchange->pattern.sender != EVERY_RANK || exchange->pattern.receiver != EVERY_RANK;
+}
+
 static inline bool reduces(const Exchange *exchange) { return exchange->pattern.op != JOIN; }
 
 static inline Reduction reduction_of(const Exchange *exchange) {

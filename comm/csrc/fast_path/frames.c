@@ -11,6 +11,7 @@ typedef struct {
 } FrameHead;
 
 enum { FROM_FAST_PATH = 2 };
+enum { ONE_WAY_BYTES = 1 << 18 };
 enum { AGREEMENT_TAG = 1 }; /* as in _transport/interface.py */
 
 static FrameHead *next_frame(const FrameHead *head) {
@@ -68,8 +69,10 @@ static Outcome take_stage(FastPath *fast, const Call *call, int stage) {
 Outcome agree_in_frames(FastPath *fast, const Call *call, Exchange *exchange) {
     Frames *frames = &fast->frames;
     FrameHead *head = frames->memory.buf;
+    /* Where data flows one way, nothing hides the copies into and out of a frame. */
+    size_t inline_bytes = has_root(exchange) ? least(frames->inline_bytes, ONE_WAY_BYTES) : frames->inline_bytes;
     if (!call->is_late) {
-        size_t nbytes = sizeof *head + write_post(exchange, (Post *)(head + 1), frames->inline_bytes, 0);
+        size_t nbytes = sizeof *head + write_post(exchange, (Post *)(head + 1), inline_bytes, 0);
         *head = (FrameHead){(uint32_t)nbytes, FROM_FAST_PATH};
         frames->stage = 0;
     }
@@ -83,7 +86,7 @@ Outcome agree_in_frames(FastPath *fast, const Call *call, Exchange *exchange) {
             return MISMATCH;
         exchange->posts[frames->ranks[i]] = (const Post *)(head + 1);
     }
-    if (!read_posts(exchange, frames->inline_bytes))
+    if (!read_posts(exchange, inline_bytes))
         return MISMATCH;
     return exchange->is_inline || call->mode != IMPATIENT ? DONE : LATE; /* the engines cannot be left */
 }

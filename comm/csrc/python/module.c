@@ -73,9 +73,9 @@ static PyObject *core_queue_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *core_yield_if_cheap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyThreadState *saved = PyEval_SaveThread();
-    bool yielded = yield_if_cheap();
+    yield_if_cheap();
     PyEval_RestoreThread(saved);
-    return PyBool_FromLong(yielded);
+    Py_RETURN_NONE;
 }
 
 /* A Python that was built against an old C library, as conda's is, has no os.memfd_create. */

@@ -30,10 +30,6 @@ static inline char *piece_for(const LocalGroup *group, const Exchange *exchange,
                             : slot_of(group, writer, round)->data;
 }
 
-static inline bool has_root(const Exchange *exchange) {
-    return exchange->pattern.sender != EVERY_RANK || exchange->pattern.receiver != EVERY_RANK;
-}
-
 static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, size_t width) {
     int me = group->rank;
     for (int rank = 0; rank < group->size; rank++) {

@@ -20,10 +20,8 @@ double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-bool yield_if_cheap(void) {
+static void timed_yield(void) {
     double start = now();
-    if (start < yields_resume_at)
-        return false;
     sched_yield();
     double end = now(), seconds = end - start < LONGEST_SLICE_SECONDS ? end - start : LONGEST_SLICE_SECONDS;
     if (seconds > SWITCH_SECONDS && seconds <= SLOW_YIELD_SECONDS)
@@ -36,7 +34,6 @@ bool yield_if_cheap(void) {
     } else {
         abstinence = abstinence > 1 ? 0.875 * abstinence : 0;
     }
-    return true;
 }
 
 bool core_is_wanted(void) { return yields_since_switch < RECENT_YIELDS; }
@@ -46,5 +43,13 @@ bool give_way(ShortWait *wait) {
         wait->until = now() + SHORT_WAIT_SECONDS;
     else if (now() > wait->until)
         return false;
-    return yield_if_cheap();
+    if (now() < yields_resume_at)
+        return false;
+    timed_yield();
+    return true;
+}
+
+void yield_if_cheap(void) {
+    if (core_is_wanted() || now() >= yields_resume_at)
+        timed_yield();
 }

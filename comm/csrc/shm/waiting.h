@@ -34,8 +34,8 @@ static inline bool spin(ShortWait *wait) {
 
 bool give_way(ShortWait *wait);
 
-/* Yields, unless that has been slow of late. Returns whether it did. */
-bool yield_if_cheap(void);
+/* For a thread that cannot sleep. It yields, unless that has been slow of late and no rank wants the core. */
+void yield_if_cheap(void);
 
 /* Whether one of this thread's last yields let another process run for a moment. That is likely a rank, which
  * spinning would keep waiting. */

@@ -28,7 +28,7 @@ def test_parameters_and_tensors_in_every_mode(comm):
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             for x in (TORCH.tensor(inputs[comm.rank]), torch.nn.Parameter(TORCH.tensor(inputs[comm.rank]))):
-                with takes(want.small_all_reduce, f"for a {type(x).__name__} in {mode.__name__}"):
+                with takes(want.fast, f"for a {type(x).__name__} in {mode.__name__}"):
                     cc.all_reduce(comm, x)
                 assert_same(TORCH.numpy(x), sum(inputs))
 
@@ -47,7 +47,7 @@ def test_averaging_gradients(comm, way):
             push(model["a"], comm.rank + 1)
             push(model["b"], 5 * (comm.rank + 1))
 
-    step()  # the core meets the dtypes of the ranks' notes
+    step()
     for amount, weights in [({}, None), ({"weight": comm.rank + 1}, range(1, comm.size + 1))]:
         with takes(want.fast, f"with {amount}"):
             step(**amount)
@@ -63,9 +63,9 @@ def test_the_users_calls_stay_fast_during_a_step(comm, way):
     sync = make_sync(comm, model, way)
     with sync():
         push(model["a"], 1)
-        with takes(want.small_all_reduce):
+        with takes(want.fast):
             cc.all_reduce(comm, inside)
-    with takes(want.small_all_reduce):
+    with takes(want.fast):
         cc.all_reduce(comm, after)
     for x in (inside, after):
         assert_same(TORCH.numpy(x), sum(inputs))
@@ -97,17 +97,19 @@ def test_torch_distributed(comm, world):
         ]:
             with takes(want.fast, f"in dist.{call.__name__}"):
                 call(*arguments, group=group)
-        with takes(want.small_all_reduce):
+        with takes(want.fast):
             dist.all_reduce(x, group=group)
         assert_same(TORCH.numpy(rows), np.split(total, comm.size)[comm.rank])
         for got, answer in [(whole, joined), (torch.cat(parts), joined), (copy, inputs[-1]), (x, total)]:
             assert_same(TORCH.numpy(got), answer)
 
-    with takes(want.small_all_reduce):
+    with takes(want.fast):
         cc.all_reduce(comm, x)
     assert_same(TORCH.numpy(x), total * comm.size)
 
-    if want.fast:  # on one host, a call that backward starts, as DDP does, needs no other thread
+    if (
+        want.fast and want.shared_memory
+    ):  # on one host, a call that backward starts, as DDP does, needs no other thread
         x, leaf, done = TORCH.tensor(mine), torch.zeros((), requires_grad=True), []
         leaf.register_hook(lambda _: done.append(dist.all_reduce(x, async_op=True).is_completed()))
         with takes(fast=True):

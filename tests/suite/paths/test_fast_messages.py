@@ -1,0 +1,107 @@
+"""Messages on the fast path, and where it hands over to Python."""
+
+import time
+
+import numpy as np
+import pytest
+from support.paths import expected, is_ever_fast
+from support.values import assert_same, counting
+
+import collectives as cc
+
+#: In float64 elements: round the longest packets of a network and of the queues, and the shortest pull.
+LENGTHS = [0, 1, 384, 385, 2047, 2049, 8170, 8192, 32767, 32768, 262_130, 262_144, 300_001]
+
+
+@pytest.fixture(autouse=True)
+def needs_peers(comm, lib):
+    if comm.size == 1:
+        pytest.skip("a message to oneself has no fast path")
+    cc.broadcast(comm, lib.tensor(np.zeros(1)))  # the core learns of torch from a general call
+
+
+def neighbours(comm):
+    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+
+@pytest.mark.parametrize("shape", [(), (3, 2), (40_000, 1)])
+def test_send_recv(comm, lib, shape):
+    (dest, source), x = neighbours(comm), lib.tensor(counting(comm.rank, shape))
+
+    def calls():
+        new, status = cc.send_recv(comm, x, dest, source, 5, return_status=True)
+        into = cc.send_recv(comm, x, np.int64(dest), source, out=lib.tensor(np.zeros(shape)))
+        assert (status.source, status.tag) == (source, 5)
+        for got in (new, into):
+            assert_same(lib.numpy(got), counting(source, shape))
+
+    assert is_ever_fast(comm, calls) == expected(comm, lib).fast
+
+
+def test_all_send_a_column_and_then_receive_one(comm, lib):
+    dest, source = neighbours(comm)
+    want = counting(comm.rank, (5, 3))
+    want[:, 0] = counting(source, (5, 3))[:, 2]
+
+    def calls():
+        x = lib.tensor(counting(comm.rank, (5, 3)))
+        cc.send(comm, x[:, 2], dest)
+        cc.recv(comm, source, None, out=x[:, 0])
+        assert_same(lib.numpy(x), want)
+
+    assert is_ever_fast(comm, calls) == expected(comm, lib).fast
+
+
+def test_every_length_in_every_order_of_calls(comm, lib):
+    dest, source = neighbours(comm)
+    for length in LENGTHS:
+        x, received = lib.tensor(counting(comm.rank, length)), []
+        cc.send(comm, x, dest)
+        received += [cc.recv(comm, source), cc.send_recv(comm, x, dest, source)]
+        sending = cc.send(comm, x, dest, async_op=True)
+        received += [cc.recv(comm, None)]
+        sending.wait()
+        cc.barrier(comm)  # or a later message from any rank could be this round's
+        received += [cc.send_recv(comm, x, dest, source, out=x)]
+        for got in received:
+            assert_same(lib.numpy(got), counting(source, length))
+
+
+def test_messages_keep_their_order_whichever_path_each_takes(comm, lib):
+    """Together they are several times as long as a queue. A big-endian array takes the general path."""
+    dest, source = neighbours(comm)
+    lengths = np.random.default_rng(0).choice(LENGTHS[:9], 150)
+    for number, length in enumerate(lengths):
+        x = counting(number, length)
+        cc.send(comm, lib.tensor(x) if number % 3 else x.astype(">f8"), dest, number % 2)
+    for tag in (1, 0):
+        for number in range(tag, len(lengths), 2):
+            handle = cc.recv(comm, source, tag, async_op=True) if number % 5 == 0 else None
+            got = handle.wait() if handle else cc.recv(comm, source, tag)
+            assert_same(lib.numpy(got) if number % 3 else got, counting(number, lengths[number]))
+
+
+def test_a_posted_receive_comes_before_a_later_blocking_one(comm, lib):
+    dest, source = neighbours(comm)
+    first = cc.recv(comm, source, async_op=True)
+    for number in range(2):
+        cc.send(comm, lib.tensor(counting(number, 3)), dest)
+    assert_same(lib.numpy(cc.recv(comm, source)), counting(1, 3))
+    assert_same(lib.numpy(first.wait()), counting(0, 3))
+
+
+@pytest.mark.parametrize("length", [3, 40_000])
+@pytest.mark.parametrize("fits", [True, False])
+def test_python_finishes_a_send_recv_whose_peer_is_late(comm, lib, length, fits):
+    (dest, source), x = neighbours(comm), lib.tensor(counting(comm.rank, length))
+    before = comm.stats()["operations"].get("send_recv", {"bytes": 0})["bytes"]
+    time.sleep(0.02 * (comm.rank == 0))
+    if fits:
+        got = cc.send_recv(comm, x, dest, source)
+        assert comm.stats()["operations"]["send_recv"]["bytes"] == before + 2 * 8 * length
+    else:
+        with pytest.raises(cc.MismatchError, match="still there"):
+            cc.send_recv(comm, x, dest, source, out=lib.tensor(np.zeros(2)))
+        x[:] = -1  # the send has ended all the same
+        got = cc.recv(comm, source)
+    assert_same(lib.numpy(got), counting(source, length))
