@@ -60,10 +60,11 @@ static int convert_for_collectives(PyObject *fields, void *fast_path) {
                           &PyType_Type, &self->handle_type))
         return 0;
     self->segment = Py_IS_TYPE(segment, &SegmentType) ? (Segment *)segment : NULL;
-    self->posts = PyMem_New(const Post *, (size_t)self->size);
-    self->lengths = PyMem_New(uint64_t, (size_t)self->size);
+    Exchange *blank = &self->blank_exchange;
+    *blank = (Exchange){self->rank, self->size, .posts = PyMem_New(const Post *, (size_t)self->size),
+                        .lengths = PyMem_New(uint64_t, (size_t)self->size)};
     self->arrays = PyMem_New(char *, (size_t)self->size);
-    if (!self->posts || !self->lengths || !self->arrays)
+    if (!blank->posts || !blank->lengths || !self->arrays)
         return PyErr_NoMemory() != NULL;
     return open_frames(&self->frames, self->size, frames);
 }
@@ -105,8 +106,8 @@ static void fast_path_dealloc(FastPath *self) {
     PyObject_GC_UnTrack(self);
     close_frames(&self->frames);
     PyBuffer_Release(&self->packet);
-    PyMem_Free(self->posts);
-    PyMem_Free(self->lengths);
+    PyMem_Free(self->blank_exchange.posts);
+    PyMem_Free(self->blank_exchange.lengths);
     PyMem_Free(self->arrays);
     Py_XDECREF(self->queues);
     Py_XDECREF(self->recipes);

@@ -115,10 +115,8 @@ typedef struct {
     /* Collectives meet in `segment` if there is one, and otherwise in `frames`. */
     Segment *segment;
     Frames frames;
-    /* For the running collective, with an item for each rank. */
-    const Post **posts;
-    uint64_t *lengths;
-    char **arrays;
+    Exchange blank_exchange; /* it has the rank, the size and the arrays that every exchange needs */
+    char **arrays;           /* for `find_region` */
 
     PyObject *deferred; /* a list of the background calls that nobody has taken yet, oldest first */
     PyObject *handle_type, *sent_handle_type;
@@ -184,7 +182,14 @@ Outcome agree_in_frames(FastPath *fast, const Call *call, Exchange *exchange);
 
 /* rounds.c: an exchange among the communicator's ranks, wherever they are. `agree_on` returns false to
  * decline. Then `finish_exchange` must follow, or `abandon_exchange`. The owners keep the memory alive. */
-Exchange new_exchange(const FastPath *fast, const Recipe *recipe, uint64_t lengths_digest);
+static inline Exchange new_exchange(const FastPath *fast, const Recipe *recipe, uint64_t lengths_digest) {
+    Exchange exchange = fast->blank_exchange; /* copying is quicker than zeroing */
+    exchange.pattern = recipe->pattern;
+    exchange.is_cut = recipe->is_cut;
+    exchange.fingerprint = mix(recipe->fingerprint, lengths_digest);
+    return exchange;
+}
+
 bool agree_on(FastPath *fast, Call *call, Exchange *exchange);
 bool finish_exchange(FastPath *fast, Call *call, const Exchange *exchange, const Recipe *recipe, PyObject *in_owner,
                      char *out, PyObject *out_owner);

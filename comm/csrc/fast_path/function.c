@@ -27,6 +27,11 @@ static bool bind(FastFunction *self, PyObject *const *args, Py_ssize_t count, Py
 
 static bool is_flag(PyObject *value) { return value == Py_None || PyBool_Check(value); }
 
+/* False if that takes the communicator's thread, or if it raised. */
+static bool finish_background_calls(FastPath *fast) {
+    return (!PyList_GET_SIZE(fast->deferred) || run_deferred(fast, NULL) == 1) && !fast->queued;
+}
+
 static PyObject *try_collective(FastPath *fast, Call *call) {
     unsigned long thread = PyThread_get_thread_ident();
     /* Python's engines cannot run in the middle of an update, as from a signal handler. */
@@ -36,7 +41,7 @@ static PyObject *try_collective(FastPath *fast, Call *call) {
         call->has_effect = true; /* the other ranks make the call, whatever happens here */
         return read_operands(call) && find_recipe(fast, call) ? defer(fast, call) : NULL;
     }
-    if (fast->running || (thread != fast->worker && (run_deferred(fast, NULL) < 1 || fast->queued)))
+    if (fast->running || (thread != fast->worker && !finish_background_calls(fast)))
         return NULL;
     call->has_effect = true;
     fast->running = thread; /* already now: torch may release the GIL */
@@ -70,7 +75,11 @@ static PyObject *function_call(PyObject *object, PyObject *const *args, size_t f
         return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
 
     PyObject *fast = PyObject_GetAttr(args[0], names.fast_path), *result = NULL;
-    Call call = {.function = self};
+    Call call; /* zeroing all of it would show in the time of a short call */
+    call.function = self;
+    call.mode = PATIENT;
+    call.source = (Dense){0};
+    call.has_effect = call.is_late = call.used_engines = false;
     if (fast && Py_IS_TYPE(fast, &FastPathType) && bind(self, args, count, keywords, call.values))
         result = try_fast_path((FastPath *)fast, &call);
     Py_XDECREF(fast);

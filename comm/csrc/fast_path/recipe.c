@@ -3,20 +3,23 @@
 
 bool read_operands(Call *call) {
     PyObject *x = argument(call, X), *out = argument(call, OUT);
+    call->x = call->out = (Operand){0};
     return (x == Py_None || parse(x, &call->x)) && (out == Py_None || parse(out, &call->out));
 }
 
 /* Adds an option's value to the digest of a kind. False for a value that cannot stand for its equals. */
-static bool mix_option(uint64_t *digest, PyObject *value) {
-    int64_t integer;
+static bool mix_option(uint64_t *digest, Py_ssize_t place, PyObject *value) {
+    enum { TEXT, CONSTANT, INTEGER, SORTS };
+    int64_t word, sort;
     if (PyUnicode_Check(value))
-        *digest = mix(mix(*digest, 1), (uint64_t)PyUnicode_Type.tp_hash(value));
+        sort = TEXT, word = PyUnicode_Type.tp_hash(value);
     else if (value == Py_None || value == Py_Ellipsis || PyBool_Check(value))
-        *digest = mix(mix(*digest, 2), (uintptr_t)value);
-    else if (read_integer(value, INT16_MAX, &integer))
-        *digest = mix(mix(*digest, 3), (uint64_t)integer);
+        sort = CONSTANT, word = (intptr_t)value;
+    else if (read_integer(value, INT16_MAX, &word))
+        sort = INTEGER;
     else
         return false;
+    *digest = mix(mix(*digest, (uint64_t)(place * SORTS + sort)), (uint64_t)word);
     return true;
 }
 
@@ -36,11 +39,15 @@ static PyObject *judge(FastPath *fast, const Call *call, PyObject *x, PyObject *
 
 const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind) {
     const FastFunction *function = call->function;
-    uint64_t digest = mix(mix(mix(0, (uint64_t)function->number), leaf_kind), call->out.kind);
-    digest = mix(digest, leaf == argument(call, OUT));
-    for (Py_ssize_t place = 1; place < PyTuple_GET_SIZE(function->parameters); place++)
-        if (function->roles[place] == OPTION && !mix_option(&digest, call->values[place]))
+    Py_ssize_t total = PyTuple_GET_SIZE(function->parameters), required = total - PyTuple_GET_SIZE(function->defaults);
+    bool is_own_out = leaf == argument(call, OUT);
+    uint64_t digest = mix(mix(0, leaf_kind), (call->out.kind * MOST_FUNCTIONS + (uint64_t)function->number) * 2 + is_own_out);
+    for (Py_ssize_t place = 1; place < total; place++) {
+        PyObject *value = call->values[place];
+        bool is_default = place >= required && value == PyTuple_GET_ITEM(function->defaults, place - required);
+        if (function->roles[place] == OPTION && !is_default && !mix_option(&digest, place, value))
             return NULL;
+    }
 
     struct Recent *recent = &fast->recent[digest % Py_ARRAY_LENGTH(fast->recent)];
     if (!recent->verdict || recent->digest != digest) {

@@ -5,11 +5,6 @@
 /* A call that its `wait` runs should stay clear of signal handlers, once all ranks are in it. */
 static const double QUIET_SECONDS = 0.25;
 
-Exchange new_exchange(const FastPath *fast, const Recipe *recipe, uint64_t lengths_digest) {
-    return (Exchange){fast->rank, fast->size, recipe->pattern, mix(recipe->fingerprint, lengths_digest),
-                      .is_cut = recipe->is_cut, .posts = fast->posts, .lengths = fast->lengths};
-}
-
 bool agree_on(FastPath *fast, Call *call, Exchange *exchange) {
     if (fast->size == 1)
         return read_posts(exchange, 0);

@@ -8,9 +8,18 @@ static inline bool shares_the_adding(const Exchange *exchange) {
     return reduces(exchange) && !exchange->is_cut && (exchange->pattern.receiver == EVERY_RANK || exchange->size > 2);
 }
 
+/* The `mapped` of a rank in a long reduction. Only one in place can do without copies. */
+static uint64_t mapped_place(const Exchange *exchange, int rank) {
+    if (exchange->pattern.receiver != EVERY_RANK)
+        return 0;
+    return rank == exchange->rank ? exchange->mapped : posted_place(exchange, rank)->mapped;
+}
+
 Outcome agree(LocalGroup *group, Exchange *exchange, bool patient) {
     size_t inline_bytes = shares_the_adding(exchange) ? group->one_round_bytes : group->slot_bytes;
     if (!group->is_late) {
+        if (shares_the_adding(exchange) && exchange->nbytes > inline_bytes && !mapped_place(exchange, group->rank))
+            fill_first_chunk(group, exchange); /* it waits beside the post, which saves a round */
         write_post(exchange, (Post *)next_slot(group)->front, inline_bytes, group->process);
         post(group);
     }
@@ -104,11 +113,19 @@ static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, 
     return longest < group->uncached_bytes || exchange->result_is_new; /* else it pays more to write past the cache */
 }
 
-static bool all_mapped_alike(const Exchange *exchange) {
-    bool alike = exchange->mapped && exchange->pattern.receiver == EVERY_RANK;
-    for (int rank = 0; alike && rank < exchange->size; rank++)
-        alike = rank == exchange->rank || posted_place(exchange, rank)->mapped == exchange->mapped;
-    return alike;
+static Outcome reduce_in_shards(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {
+    uint64_t mine = mapped_place(exchange, group->rank);
+    bool are_alike = true;
+    for (int rank = 0; rank < group->size; rank++)
+        are_alike &= mapped_place(exchange, rank) == mine;
+    if (are_alike && mine)
+        return all_reduce_mapped(group, exchange, arrays);
+    if (!are_alike) { /* some ranks have left their first chunk out */
+        fill_first_chunk(group, exchange);
+        if (post_and_wait(group) != DONE)
+            return ABORTED;
+    }
+    return all_reduce_streamed(group, exchange, out);
 }
 
 Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {
@@ -117,9 +134,7 @@ Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const
         return DONE;
     }
     if (shares_the_adding(exchange))
-        return all_mapped_alike(exchange)
-                   ? all_reduce_mapped(group, exchange, arrays)
-                   : all_reduce_streamed(group, exchange, receives(exchange, group->rank) ? out : NULL);
+        return reduce_in_shards(group, exchange, receives(exchange, group->rank) ? out : NULL, arrays);
 
     size_t longest = longest_part(exchange);
     if (is_worth_pulling(group, exchange, longest)) {

@@ -13,7 +13,8 @@ Outcome agree(LocalGroup *group, Exchange *exchange, bool patient);
 Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays);
 
 /* all_reduce.c: two ways to reduce whole vectors, which `move` chooses. `out` is NULL on a rank that gets
- * no result. */
+ * no result. Streaming begins once every rank has filled and posted its first chunk. */
+void fill_first_chunk(LocalGroup *group, const Exchange *exchange);
 Outcome all_reduce_streamed(LocalGroup *group, const Exchange *exchange, char *out);
 Outcome all_reduce_mapped(LocalGroup *group, const Exchange *exchange, char *const *arrays);
 

@@ -13,39 +13,55 @@ static inline size_t even_shard(const LocalGroup *group, size_t nbytes) {
 /* A chunk is `size` pieces. Rank r reduces piece r and writes the result back into the cells it came
  * from, whose lines it holds by then. Their owners collect it two rounds after they posted it, just
  * before they fill that slot again, so one round per chunk is enough. */
-Outcome all_reduce_streamed(LocalGroup *group, const Exchange *exchange, char *out) {
-    int me = group->rank, size = group->size;
-    const char *in = exchange->in, *ins[size];
-    size_t nbytes = exchange->nbytes, piece = least(widest_cell(group), even_shard(group, nbytes));
-    size_t chunk = piece * (size_t)size, chunks = (nbytes + chunk - 1) / chunk;
+static inline size_t piece_bytes(const LocalGroup *group, size_t nbytes) {
+    return least(widest_cell(group), even_shard(group, nbytes));
+}
+
+/* Collects the results of the chunk two before `step`, and fills the next slot with that step's. */
+static void refill_cells(LocalGroup *group, const Exchange *exchange, char *out, size_t piece, size_t step) {
+    size_t nbytes = exchange->nbytes, chunk = piece * (size_t)group->size;
+    for (int me = group->rank, rank = 0; rank < group->size; rank++) {
+        if (rank == me)
+            continue;
+        char *mine = cell(lasting_data(group, me, group->round + 1), me, rank, piece);
+        size_t at = step * chunk + (size_t)rank * piece;
+        if (out && step >= 2 && at - 2 * chunk < nbytes)
+            copy(out + (at - 2 * chunk), mine, window(nbytes, at - 2 * chunk, piece));
+        if (at < nbytes)
+            copy(mine, exchange->in + at, window(nbytes, at, piece));
+    }
+}
+
+static void reduce_own_piece(LocalGroup *group, const Exchange *exchange, char *out, size_t piece, size_t step) {
+    int me = group->rank, size = group->size, receivers = 0;
+    size_t at = (step * (size_t)size + (size_t)me) * piece;
+    if (at >= exchange->nbytes)
+        return;
+    const char *ins[size];
     char *outs[size];
+    for (int rank = 0; rank < size; rank++) {
+        char *theirs = rank == me ? NULL : cell(lasting_data(group, rank, group->round), rank, me, piece);
+        ins[rank] = theirs ? theirs : exchange->in + at;
+        if (receives(exchange, rank))
+            outs[receivers++] = theirs ? theirs : out + at;
+    }
+    reduce(reduction_of(exchange), outs, receivers, ins, size, window(exchange->nbytes, at, piece));
+}
+
+void fill_first_chunk(LocalGroup *group, const Exchange *exchange) {
+    refill_cells(group, exchange, NULL, piece_bytes(group, exchange->nbytes), 0);
+}
+
+Outcome all_reduce_streamed(LocalGroup *group, const Exchange *exchange, char *out) {
+    size_t piece = piece_bytes(group, exchange->nbytes), chunk = piece * (size_t)group->size;
+    size_t chunks = (exchange->nbytes + chunk - 1) / chunk;
     for (size_t step = 0;; step++) {
-        for (int rank = 0; rank < size; rank++) {
-            if (rank == me)
-                continue;
-            char *mine = cell(lasting_data(group, me, group->round + 1), me, rank, piece);
-            size_t at = step * chunk + (size_t)rank * piece;
-            if (out && step >= 2 && at - 2 * chunk < nbytes)
-                copy(out + (at - 2 * chunk), mine, window(nbytes, at - 2 * chunk, piece));
-            if (at < nbytes)
-                copy(mine, in + at, window(nbytes, at, piece));
-        }
-        if (step > chunks)
+        reduce_own_piece(group, exchange, out, piece, step);
+        refill_cells(group, exchange, out, piece, step + 1);
+        if (step == chunks)
             return DONE;
         if (post_and_wait(group) != DONE)
             return ABORTED;
-
-        size_t at = step * chunk + (size_t)me * piece;
-        if (at >= nbytes)
-            continue;
-        int receivers = 0;
-        for (int rank = 0; rank < size; rank++) {
-            char *theirs = rank == me ? NULL : cell(lasting_data(group, rank, group->round), rank, me, piece);
-            ins[rank] = theirs ? theirs : in + at;
-            if (receives(exchange, rank))
-                outs[receivers++] = theirs ? theirs : out + at;
-        }
-        reduce(reduction_of(exchange), outs, receivers, ins, size, window(nbytes, at, piece));
     }
 }
 
