@@ -70,8 +70,12 @@ def ratios_of(row: dict[str, dict[str, float]]) -> list[float]:
     return [cell["mpi"] / cell["ours"] for cell in row.values()]
 
 
+def sizes_of(results: Results) -> list[str]:
+    return list(dict.fromkeys(size for row in results.values() for size in row))
+
+
 def show(results: Results) -> None:
-    sizes = max(results.values(), key=len)
+    sizes = sizes_of(results)
     table = terminal.table("MPI's time / ours", *sizes, "geometric mean", "ours, smallest")
     for case, row in results.items():
         ratios, first = ratios_of(row), next(iter(row.values()))
@@ -85,7 +89,7 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
-    sizes = list(max(results.values(), key=len))
+    sizes = sizes_of(results)
     grid = np.full((len(results), len(sizes) + 1), np.nan)
     for line, row in zip(grid, results.values(), strict=True):
         line[: len(row)], line[-1] = ratios_of(row), geometric_mean(ratios_of(row))

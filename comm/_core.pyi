@@ -126,6 +126,7 @@ class FastPath:
     holds: int
     collective_holds: int
     queued: int
+    awaiting_turn: int
     worker: int
     is_watched: bool
     piece_bytes: int
@@ -138,9 +139,9 @@ class FastPath:
     @property
     def steps(self) -> int: ...
     @property
-    def shared_calls(self) -> int: ...
+    def collectives_alone(self) -> int: ...
     @property
-    def network_calls(self) -> int: ...
+    def messages(self) -> int: ...
     def __init__(
         self,
         rank: int,

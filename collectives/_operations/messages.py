@@ -246,7 +246,9 @@ def _finish_send_recv(
             received.append(_recv(attempt, entry, comm, queue, source, tag, out, ..., return_status))
 
         attempt.has_effect = True
-        if error := queue.messages.messages.finish_send(send, receive) if send else receive():
+        if not send:
+            receive()
+        elif error := queue.messages.messages.finish_send(send, receive):
             raise error
         result, nbytes = received[0]
         return result, nbytes + sent

@@ -34,7 +34,7 @@ def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: b
     if not async_op and queue.is_fast and type(root) is int:
         mine = _pickled_now(queue, obj) if comm.rank == root else None
         if (data := _broadcast_pickle(comm, mine, root)) is not None:
-            return obj if comm.rank == root else pickle.loads(data)
+            return obj if comm.rank == root else pickle.loads(data.data)
     outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
     return _then(comm, outcome, lambda data: obj if data is None else pickle.loads(data))
 

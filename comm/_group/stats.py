@@ -50,8 +50,8 @@ def _counters(group: RankGroup) -> dict[str, Any]:
         for call, count, total in fast_path.counters():
             calls[call] += count
             nbytes[call] += total
-        paths["shared_memory"] += fast_path.shared_calls
-        paths[group.engines.inline_path] += fast_path.network_calls
+        paths[group.queue.messages.path] += fast_path.messages
+        paths[group.engines.inline_path] += fast_path.collectives_alone
     return {
         "calls": calls.total(),
         "bytes": nbytes.total(),

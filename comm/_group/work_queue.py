@@ -106,10 +106,18 @@ class WorkQueue:
     def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
         self._control.check(call)
         if self.worker.queued or self.worker.deferred:
-            attempt.awaits_turn = True
-            self.drain()
-            attempt.awaits_turn = False
+            self._await_turn(attempt)
         return self._execute(attempt, call, _prepared(call, prepare, args), None)
+
+    def _await_turn(self, attempt: Attempt) -> None:
+        """An exception here fails the communicator, so there is nothing to undo."""
+        attempt.awaits_turn = True
+        if self._fast_path:
+            self._fast_path.awaiting_turn += 1
+        self.drain()
+        if self._fast_path:
+            self._fast_path.awaiting_turn -= 1
+        attempt.awaits_turn = False
 
     def start(self, call: str, prepare: Prepare, *args: Any) -> Handle[Any]:
         """The same in the background. A usage error is raised here, and still reaches the other ranks."""

@@ -39,10 +39,11 @@ def test_a_handler_uses_another_communicator_while_messages_stream_in(ran):
     """
     comm = cc.init()
     def handler(number, frame):
-        try:
-            cc.all_reduce(comm, np.full(2, 1000.0))
-        except cc.UsageError as error:
-            say(str(error).partition("see ")[2])
+        for async_op in (False, True):
+            try:
+                cc.all_reduce(comm, np.full(2, 1000.0), async_op=async_op)
+            except cc.UsageError as error:
+                say(async_op, str(error).partition("see ")[2])
         open("handled", "w").close()
     if comm.rank == 0:
         signal.signal(signal.SIGALRM, handler)
@@ -55,7 +56,8 @@ def test_a_handler_uses_another_communicator_while_messages_stream_in(ran):
     variants={"running": "", "awaiting its turn": "cc.barrier(comm, async_op=True)"},
 )
 def test_a_handlers_collective_is_refused_during_another(ran):
-    ran.ended_well('"Saving a checkpoint on SIGTERM" in docs/errors.md', "sum [2. 2.]")
+    advice = '"Saving a checkpoint on SIGTERM" in docs/errors.md'
+    ran.ended_well(f"False {advice}", f"True {advice}", "sum [2. 2.]")
 
 
 @scene(

@@ -302,3 +302,19 @@ def test_ctrl_c_on_one_rank_ends_the_job(ran):
 )
 def test_every_wait_answers_ctrl_c_and_tells_the_peers(ran, name):
     ran.ended_well(name)
+
+
+@scene(
+    """
+    comm = cc.init()
+    if comm.rank == 0:
+        cc.send(comm, np.ones(1 << 24), 1, async_op=True)
+    else:
+        time.sleep(0.3)
+        cc.probe(comm, 0)
+        cc.poll(comm), cc.poll(comm)  # it starts to take the message in
+    say("done")
+    """
+)
+def test_a_message_that_is_half_taken_in_does_not_hold_up_the_exit(ran):
+    ran.ended_well("done")

@@ -12,15 +12,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import collectives as cc
-from collectives._operations.runner import collective
+from collectives._operations import objects
 
 _ENTRY_POINTS = [
     *(cc.all_reduce, cc.reduce, cc.reduce_scatter, cc.broadcast, cc.all_gather, cc.gather, cc.scatter),
     *(cc.all_to_all, cc.barrier, cc.send, cc.recv, cc.send_recv),
+    *(objects._broadcast_object, objects._all_gather_object),  # only their general paths call these
 ]
-_PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POINTS} | {
-    id(collective.__code__)
-}
+_PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POINTS}
 
 
 class Expected(NamedTuple):

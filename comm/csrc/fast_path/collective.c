@@ -33,7 +33,7 @@ static PyObject *run_in_place(FastPath *fast, Call *call) {
         return NULL;
     if (is_written)
         commit(x, dense);
-    count_call(fast, call, x->nbytes, fast->segment);
+    count_call(fast, call, x->nbytes);
     return recipe->keeps_version || mark_written(x) ? Py_NewRef(x->object) : NULL;
 }
 
@@ -199,7 +199,7 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     if (done) {
         commit(&result, &target);
         bool gathers_to_all = !reduces(&exchange) && !exchange.is_cut && exchange.pattern.receiver == EVERY_RANK;
-        count_call(fast, call, gathers_to_all ? exchange.result_bytes : exchange.nbytes, fast->segment);
+        count_call(fast, call, gathers_to_all ? exchange.result_bytes : exchange.nbytes);
     }
     release(&target);
     if (!done || (call->out.kind && !mark_written(&result)))

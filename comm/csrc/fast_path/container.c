@@ -59,7 +59,7 @@ static bool add_leaf(Leaves *all, PyObject *object) {
     operand->object = Py_NewRef(object);
     leaf->is_done = false;
     uint64_t kind = number_kind(object);
-    if (!kind && !(parse(object, operand) && can_write(operand)))
+    if (!kind && !(parse(object, operand) && can_write(operand) && !may_have_tangent(operand)))
         return false;
     leaf->recipe = leaf_recipe(all->fast, all->call, object, kind ? kind : operand->kind);
     if (!leaf->recipe || !leaf->recipe->in_place || (kind && !read_number(leaf, object)))
@@ -193,7 +193,7 @@ static bool run_leaves(Leaves *all) {
             return false;
         nbytes += leaf->operand.kind ? leaf->operand.nbytes : 0;
     }
-    count_call(all->fast, all->call, nbytes, all->fast->segment);
+    count_call(all->fast, all->call, nbytes);
     return true;
 }
 

@@ -2,8 +2,8 @@
  * handle, whose other half is in _group/deferred.py.
  *
  * If the handle is waited for soon, the caller runs the call, and no other thread is involved. Otherwise Python
- * hands it over to the communicator's thread. It does so too if the other ranks are late, because a wait for
- * a handle may be interrupted, and a collective may not. */
+ * hands it over to the communicator's thread. It does so too if the other ranks are late, because an
+ * interrupted wait must have no effect, whereas an interrupted collective fails the communicator. */
 #include "fast_path/fast_path.h"
 
 #include <structmember.h>
@@ -149,7 +149,8 @@ static PyObject *outcome(Deferred *self) {
 }
 
 static PyObject *deferred_run_here(Deferred *self, PyObject *Py_UNUSED(ignored)) {
-    return !in_forked_child && run_deferred(self->fast, (PyObject *)self) < 0 ? NULL : outcome(self);
+    /* An earlier error is for the future to raise, which knows whether anyone has taken it. */
+    return !in_forked_child && run_deferred(self->fast, (PyObject *)self) < 0 ? NULL : PyBool_FromLong(!!self->result);
 }
 
 static PyObject *deferred_run_in_turn(Deferred *self, PyObject *Py_UNUSED(ignored)) {
@@ -169,7 +170,16 @@ static PyObject *deferred_take_call(Deferred *self, PyObject *Py_UNUSED(ignored)
     return taken;
 }
 
+static int deferred_traverse(Deferred *self, visitproc visit, void *arg) {
+    Py_VISIT(self->fast);
+    Py_VISIT(self->values);
+    Py_VISIT(self->result);
+    Py_VISIT(self->error);
+    return 0;
+}
+
 static void deferred_dealloc(Deferred *self) {
+    PyObject_GC_UnTrack(self);
     release(&self->call.source);
     Py_XDECREF(self->fast);
     Py_XDECREF(self->values);
@@ -187,7 +197,8 @@ PyTypeObject DeferredType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "collectives.comm._core.Deferred",
     .tp_basicsize = sizeof(Deferred),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)deferred_traverse,
     .tp_dealloc = (destructor)deferred_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"_run_here", (PyCFunction)deferred_run_here, METH_NOARGS, NULL},

@@ -26,12 +26,15 @@ int ask(PyObject *question) {
     return answer ? answer == Py_True : -1;
 }
 
-void count_call(FastPath *fast, const Call *call, size_t nbytes, bool in_shared_memory) {
+void count_call(FastPath *fast, const Call *call, size_t nbytes) {
     fast->calls[call->function->number]++;
     fast->bytes[call->function->number] += nbytes;
-    fast->collectives += call->function->places[TAG] < 0;
-    if (!call->used_engines) /* they count their own path */
-        ++*(in_shared_memory ? &fast->shared_calls : &fast->network_calls);
+    if (call->function->places[TAG] >= 0) {
+        fast->messages++;
+    } else {
+        fast->collectives++;
+        fast->collectives_alone += !call->used_engines;
+    }
 }
 
 static PyObject *fast_path_counters(FastPath *self, PyObject *Py_UNUSED(ignored)) {
@@ -133,6 +136,7 @@ PyTypeObject FastPathType = {
         {"holds", T_PYSSIZET, offsetof(FastPath, holds), 0, NULL},
         {"collective_holds", T_PYSSIZET, offsetof(FastPath, collective_holds), 0, NULL},
         {"queued", T_PYSSIZET, offsetof(FastPath, queued), 0, NULL},
+        {"awaiting_turn", T_PYSSIZET, offsetof(FastPath, awaiting_turn), 0, NULL},
         {"worker", T_ULONG, offsetof(FastPath, worker), 0, NULL},
         {"piece_bytes", T_ULONG, offsetof(FastPath, piece_bytes), 0, NULL},
         {"running", T_ULONG, offsetof(FastPath, running), READONLY, NULL},
@@ -140,8 +144,8 @@ PyTypeObject FastPathType = {
         {"deferrals", T_ULONGLONG, offsetof(FastPath, deferrals), READONLY, NULL},
         {"collectives", T_ULONGLONG, offsetof(FastPath, collectives), READONLY, NULL},
         {"steps", T_ULONGLONG, offsetof(FastPath, steps), READONLY, NULL},
-        {"shared_calls", T_ULONGLONG, offsetof(FastPath, shared_calls), READONLY, NULL},
-        {"network_calls", T_ULONGLONG, offsetof(FastPath, network_calls), READONLY, NULL},
+        {"collectives_alone", T_ULONGLONG, offsetof(FastPath, collectives_alone), READONLY, NULL},
+        {"messages", T_ULONGLONG, offsetof(FastPath, messages), READONLY, NULL},
         {0},
     },
 };

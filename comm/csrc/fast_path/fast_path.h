@@ -5,9 +5,10 @@
  * and leave a recipe. From then on C runs such calls by the recipe, and looks only at what differs from one
  * to the next.
  *
- * C words no errors. If it has a doubt it declines the call, which the Python function then runs. If the
- * ranks' fingerprints differ, they all decline. A function that runs a call returns the result; or NULL with
- * an exception; or NULL without one, to decline. */
+ * Every error in a call's arguments is Python's to raise. If C has a doubt it declines the call, which the Python
+ * function then runs. If the ranks' fingerprints differ, they all decline.
+ *
+ * A function that runs a call returns the result; or NULL with an exception; or NULL without one, to decline. */
 #ifndef FAST_PATH_FAST_PATH_H
 #define FAST_PATH_FAST_PATH_H
 
@@ -109,6 +110,7 @@ typedef struct {
     Py_ssize_t holds;            /* all calls: for a profile, and for good once failed or closed */
     Py_ssize_t collective_holds; /* for a collective that Python is running */
     Py_ssize_t queued;           /* for work that `worker` has, unless that is the caller */
+    Py_ssize_t awaiting_turn;    /* for a collective that waits in Python for that work; likewise */
     unsigned long worker;        /* the communicator's thread */
     unsigned long running;       /* the thread inside a collective, or 0 */
 
@@ -134,7 +136,8 @@ typedef struct {
     double polled_at;
 
     uint64_t calls[MOST_FUNCTIONS], bytes[MOST_FUNCTIONS];
-    uint64_t collectives, steps, shared_calls, network_calls;
+    uint64_t collectives, messages, steps;
+    uint64_t collectives_alone; /* those that needed none of Python's engines, which count their own path */
 } FastPath;
 
 extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
@@ -153,8 +156,8 @@ static inline PyObject *argument(const Call *call, Role role) {
 /* function.c */
 extern PyObject *function_names; /* a list, by their numbers */
 
-/* recipe.c. `read_operands` returns whether x and out are each a tensor or None. `find_recipe` then sets
- * `call->recipe`, or returns false to decline, perhaps with an exception.
+/* recipe.c. `read_operands` returns whether x and out are each None or a tensor that C can read. `find_recipe`
+ * then sets `call->recipe`, or returns false to decline, perhaps with an exception.
  * `leaf_recipe` is that of the call with one leaf of a container in place of x. */
 bool read_operands(Call *call);
 bool find_recipe(FastPath *fast, Call *call);
@@ -169,7 +172,7 @@ bool read_header(const uint64_t *words, size_t nbytes, Header *header, const int
 bool find_prototype(const Recipe *recipe, Header header, Operand *prototype, PyObject **answer);
 
 /* fast_path.c */
-void count_call(FastPath *fast, const Call *call, size_t nbytes, bool in_shared_memory);
+void count_call(FastPath *fast, const Call *call, size_t nbytes);
 /* Passes the exception that is being raised to a method of `receiver`, and leaves it raised. */
 void report_error(PyObject *receiver, const char *method);
 /* What a callable without arguments says: 1, 0, or -1 if it raised. */

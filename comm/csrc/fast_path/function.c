@@ -37,6 +37,8 @@ static PyObject *try_collective(FastPath *fast, Call *call) {
     /* Python's engines cannot run in the middle of an update, as from a signal handler. */
     if (fast->collective_holds || fast->running == thread || (!fast->segment && ask(fast->is_owned)))
         return NULL;
+    if (fast->awaiting_turn && thread != fast->worker)
+        return NULL;
     if (argument(call, ASYNC_OP) == Py_True) {
         call->has_effect = true; /* the other ranks make the call, whatever happens here */
         return read_operands(call) && find_recipe(fast, call) ? defer(fast, call) : NULL;

@@ -86,7 +86,7 @@ static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int ta
         Py_DECREF(tensor);
         return NULL;
     }
-    count_call(fast, call, call->x.nbytes + front.nbytes, peer_of(fast, front.source));
+    count_call(fast, call, call->x.nbytes + front.nbytes);
     if (argument(call, RETURNS_MORE) != Py_True)
         return tensor;
     return Py_BuildValue("NN", tensor, PyObject_CallFunction(call->recipe->status_type, "ii", front.source, front.tag));
@@ -106,7 +106,7 @@ static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving
     }
     if (!finish_sending(fast, call, sending))
         return NULL;
-    count_call(fast, call, call->x.nbytes, peer_of(fast, sending->peer));
+    count_call(fast, call, call->x.nbytes);
     return in_background ? PyObject_CallNoArgs(fast->sent_handle_type) : Py_NewRef(Py_None);
 }
 

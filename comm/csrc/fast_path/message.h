@@ -1,5 +1,6 @@
 /* Messages on the fast path. It sends and takes packets itself, and starts their payloads, as long as the
- * endpoint has nothing that must come first. Like Python, it holds the progress engine's lock for that.
+ * endpoint has nothing that must come first. Like Python, it holds the progress engine's lock for each step
+ * that may release the GIL.
  *
  * It waits only briefly. If nothing has happened by then, it declines. If a transfer is under way, Python
  * adopts it as a request, and so has the deadlines, the errors and the cancelling to itself. */

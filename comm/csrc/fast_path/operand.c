@@ -67,15 +67,14 @@ static bool is_false(PyObject *question, PyObject *object) {
     return answer == Py_False;
 }
 
-/* In forward mode any tensor may have a tangent, which only Python can see. */
-static bool in_forward_mode(void) {
+bool may_have_tangent(const Operand *operand) {
+    if (!operand->is_torch)
+        return false;
     PyObject *level = PyDict_GetItem(torch.forward_ad, torch.level_name);
     return !level || !PyLong_CheckExact(level) || PyLong_AsLong(level) >= 0;
 }
 
 static bool parse_tensor(PyObject *object, Operand *operand) {
-    if (in_forward_mode())
-        return false;
     DLTensor tensor;
     if (torch.exchange->describe(object, &tensor)) {
         PyErr_Clear();

@@ -22,6 +22,8 @@ PyObject *register_tensor_types(PyObject *module, PyObject *args);
 bool parse(PyObject *object, Operand *operand);
 
 bool tracks_gradients(const Operand *operand);
+/* In forward mode any torch tensor may, and only Python can tell. */
+bool may_have_tangent(const Operand *operand);
 bool can_write(const Operand *operand);
 Extent extent(const Operand *operand);
 bool may_overlap(const Operand *a, const Operand *b);

@@ -63,7 +63,8 @@ const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint
 }
 
 bool find_recipe(FastPath *fast, Call *call) {
-    return (call->recipe = leaf_recipe(fast, call, argument(call, X), call->x.kind));
+    return !may_have_tangent(&call->x) && !may_have_tangent(&call->out) &&
+           (call->recipe = leaf_recipe(fast, call, argument(call, X), call->x.kind));
 }
 
 static int convert_header(PyObject *bytes, void *header) {

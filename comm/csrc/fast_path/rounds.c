@@ -2,8 +2,9 @@
  * posts travel in frames, and Python's engines move what did not fit in them. */
 #include "fast_path/fast_path.h"
 
-/* A call that its `wait` runs should stay clear of signal handlers, once all ranks are in it. */
-static const double QUIET_SECONDS = 0.25;
+/* A call that its handle's `wait` runs cannot be left once all ranks are in it, and an exception from a signal
+ * handler would fail the communicator. So no handler runs, unless a rank stalls for this long. */
+static const double QUIET_SECONDS = 1;
 
 bool agree_on(FastPath *fast, Call *call, Exchange *exchange) {
     if (fast->size == 1)

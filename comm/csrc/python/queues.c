@@ -91,7 +91,7 @@ static PyObject *queues_poll(Queues *self, PyObject *argument) {
 }
 
 static PyObject *queues_discard(Queues *self, PyObject *Py_UNUSED(ignored)) {
-    drop_unanswered(&self->transport);
+    drop_all_but_packets(&self->transport);
     Py_RETURN_NONE;
 }
 

@@ -238,11 +238,18 @@ void start_receive(Peer *peer, Transfer *transfer) {
     free(offer);
 }
 
-void drop_unanswered(Transport *transport) {
+void drop_all_but_packets(Transport *transport) {
     for (Peer *peer = transport->peers; peer < transport->peers + transport->size; peer++) {
         drop_all(&peer->offered);
+        drop_all(&peer->streaming);
         drop_all(&peer->posted);
+        drop_all(&peer->matched);
         drop_all(&peer->landing);
+        for (Transfer *transfer = TAILQ_FIRST(&peer->outbox), *next; transfer; transfer = next) {
+            next = TAILQ_NEXT(transfer, links);
+            if (transfer->next_step != PACKET)
+                drop_transfer(transfer);
+        }
     }
 }
 
@@ -290,11 +297,9 @@ bool open_transport(Transport *transport, int rank, int size, char *memory, Capa
 }
 
 void close_transport(Transport *transport) {
-    drop_unanswered(transport);
+    drop_all_but_packets(transport);
     for (Peer *peer = transport->peers; peer < transport->peers + transport->size; peer++) {
         drop_all(&peer->outbox);
-        drop_all(&peer->streaming);
-        drop_all(&peer->matched);
         for (Transfer *offer; (offer = TAILQ_FIRST(&peer->unmatched)); free(offer))
             drop_transfer(offer);
     }

@@ -5,7 +5,7 @@
  * The packet queue carries whole packets, each behind a word with its length, which is not 0. A packet stays
  * there until the receiver asks for one.
  *
- * The note queue carries the steps of transfers, and its reader never has to leave a note there:
+ * The note queue carries the steps of transfers. Its reader takes every note at once, so none holds up another:
  *   1. The sender makes an OFFER, with the tag and the address of its data.
  *   2. The receiver matches it with its oldest receive of that tag. It pulls the data and answers PULLED, or
  *      else answers READY.
@@ -92,8 +92,8 @@ void advance(Peer *peer);
 /* Ends a transfer where it stands. */
 void drop_transfer(Transfer *transfer);
 
-/* Drops all that needs an answer from a peer. Packets still go out. */
-void drop_unanswered(Transport *transport);
+/* For when the peers have stopped reading notes. */
+void drop_all_but_packets(Transport *transport);
 
 static inline bool has_ended(const Transfer *transfer) { return !transfer->list; }
 static inline bool is_wary(const Peer *peer) { return atomic_load(&peer->flags->wary); }

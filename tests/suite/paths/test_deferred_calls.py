@@ -1,8 +1,10 @@
 """Background collectives on the fast path: on the caller if it waits at once, and else on the thread."""
 
+import gc
 import inspect
 import signal
 import time
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -108,3 +110,36 @@ def test_a_wait_for_a_late_rank_can_be_interrupted_and_repeated(comm, length):
 def test_the_fast_path_comes_back_after_the_thread_has_run_a_call(comm):
     cc.all_reduce(comm, np.ones(3), algorithm="ring", async_op=True).wait()
     assert is_ever_fast(comm, lambda: cc.all_reduce(comm, np.ones(3))) == expected(comm).fast
+
+
+def test_an_error_that_a_wait_has_raised_is_not_raised_again(comm):
+    if comm.size == 1:
+        pytest.skip("one rank cannot lose another")
+    with comm.split(0) as other:
+        if comm.rank == 0:
+            handle = cc.barrier(other, async_op=True)
+            while not handle.done():
+                time.sleep(0.01)
+            with pytest.raises(cc.PeerLostError):
+                handle.wait()
+    cc.barrier(comm)
+
+
+def test_forward_mode_elsewhere_does_not_disturb_a_call(comm):
+    torch = pytest.importorskip("torch")
+    x = cc.broadcast(comm, torch.ones(3))
+    handle = cc.all_reduce(comm, x, async_op=True)
+    with torch.autograd.forward_ad.dual_level():
+        assert handle.wait().tolist() == [comm.size] * 3
+
+
+def test_a_tensor_that_holds_its_handle_is_collected(comm):
+    torch = pytest.importorskip("torch")
+    x = cc.broadcast(comm, torch.ones(3))
+    x.handle, alive = cc.all_reduce(comm, x, async_op=True), weakref.ref(x)
+    x.handle.wait()
+    del x
+    deadline = time.monotonic() + 10
+    while alive() is not None and time.monotonic() < deadline:  # the thread may not have let go yet
+        gc.collect()
+    assert alive() is None

@@ -8,6 +8,7 @@ from support.paths import expected, is_ever_fast
 from support.values import assert_same, counting
 
 import collectives as cc
+from collectives.comm._group.communicator import group_of
 
 #: In float64 elements: round the longest packets of a network and of the queues, and the shortest pull.
 LENGTHS = [0, 1, 384, 385, 2047, 2049, 8170, 8192, 32767, 32768, 262_130, 262_144, 300_001]
@@ -105,3 +106,10 @@ def test_python_finishes_a_send_recv_whose_peer_is_late(comm, lib, length, fits)
         x[:] = -1  # the send has ended all the same
         got = cc.recv(comm, source)
     assert_same(lib.numpy(got), counting(source, length))
+
+
+def test_a_call_in_the_middle_of_an_update_is_refused_before_it_sends(comm, lib):
+    (dest, source), x = neighbours(comm), lib.tensor(counting(comm.rank, 3))
+    with group_of(comm).endpoint.progress.lock, pytest.raises(cc.UsageError, match="signal handler"):
+        cc.send_recv(comm, lib.tensor(np.zeros(3)), dest, source)
+    assert_same(lib.numpy(cc.send_recv(comm, x, dest, source)), counting(source, 3))
