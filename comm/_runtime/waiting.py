@@ -18,7 +18,6 @@ from collectives.comm._base.errors import (
     in_call,
     name_ranks,
 )
-from collectives.comm._base.extension import give_way
 from collectives.comm._transport.interface import Transfer, Transport
 
 from .endpoint import CloseNotice, Endpoint
@@ -250,11 +249,11 @@ class Wait:
 
 def spin(transfers: Sequence[Transfer], transport: Transport) -> bool:
     """Whether the transfers end within a few polls, as most do."""
-    polls = 0 if transport.shares_core else transport.spins
+    polls = transport.spins
     for transfer in transfers:
         while not transfer.Test():
             if not polls:
                 return False
             polls -= 1
-            give_way()
+            transport.pause(0)
     return True

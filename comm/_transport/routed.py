@@ -42,6 +42,8 @@ class RoutedTransport:
         return (queues is not None and queues.poll(memory)) or self.network.poll(memory)
 
     def pause(self, seconds: float) -> None:
+        if queues := self.queues:  # the wait may be testing only a transfer of the network
+            queues.advance()
         self.network.pause(seconds)
 
     def set_wary(self, is_wary: bool) -> None:

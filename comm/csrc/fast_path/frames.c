@@ -63,7 +63,8 @@ static Outcome take_stage(FastPath *fast, const Call *call, int stage) {
         return DONE;
     bool leads = frames->segment->group.rank == 0;
     size_t nbytes = end_of(frames, !stage ? 1 : leads ? fast->size : 0);
-    return segment_relay(frames->segment, call->function->name, &frames->memory, nbytes, !stage, call->mode != IMPATIENT);
+    bool is_patient = call->mode != IMPATIENT;
+    return segment_relay(frames->segment, call->function->name, &frames->memory, nbytes, !stage, is_patient);
 }
 
 Outcome agree_in_frames(FastPath *fast, const Call *call, Exchange *exchange) {

@@ -207,7 +207,8 @@ void copy_to_operand(const Operand *operand, const char *from) {
 }
 
 PyObject *byte_array(const char *data, size_t nbytes, PyObject *owner) {
-    PyObject *array = PyArray_SimpleNewFromData(1, &(npy_intp){(npy_intp)nbytes}, NPY_UINT8, nbytes ? (char *)data : "");
+    npy_intp length = (npy_intp)nbytes;
+    PyObject *array = PyArray_SimpleNewFromData(1, &length, NPY_UINT8, nbytes ? (char *)data : "");
     if (array && owner && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(owner)))
         Py_CLEAR(array);
     return array;

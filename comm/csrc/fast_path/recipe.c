@@ -31,7 +31,8 @@ static PyObject *judge(FastPath *fast, const Call *call, PyObject *x, PyObject *
     memcpy(values, call->values, sizeof values);
     if (function->places[X] >= 0)
         values[function->places[X]] = x;
-    PyObject *verdict = PyObject_Vectorcall(function->judge, values, (size_t)PyTuple_GET_SIZE(function->parameters), NULL);
+    size_t count = (size_t)PyTuple_GET_SIZE(function->parameters);
+    PyObject *verdict = PyObject_Vectorcall(function->judge, values, count, NULL);
     PyObject *kept = verdict && verdict != Py_NotImplemented ? PyDict_SetDefault(fast->recipes, key, verdict) : NULL;
     Py_XDECREF(verdict);
     return kept;
@@ -41,7 +42,8 @@ const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint
     const FastFunction *function = call->function;
     Py_ssize_t total = PyTuple_GET_SIZE(function->parameters), required = total - PyTuple_GET_SIZE(function->defaults);
     bool is_own_out = leaf == argument(call, OUT);
-    uint64_t digest = mix(mix(0, leaf_kind), (call->out.kind * MOST_FUNCTIONS + (uint64_t)function->number) * 2 + is_own_out);
+    uint64_t function_and_out = (call->out.kind * MOST_FUNCTIONS + (uint64_t)function->number) * 2 + is_own_out;
+    uint64_t digest = mix(mix(0, leaf_kind), function_and_out);
     for (Py_ssize_t place = 1; place < total; place++) {
         PyObject *value = call->values[place];
         bool is_default = place >= required && value == PyTuple_GET_ITEM(function->defaults, place - required);
@@ -59,7 +61,8 @@ const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint
         *recent = (struct Recent){digest, verdict};
     }
     /* Judging runs Python, during which the fast path may have been held off. */
-    return recent->verdict && Py_IS_TYPE(recent->verdict, &RecipeType) && !fast->holds ? (Recipe *)recent->verdict : NULL;
+    bool is_recipe = recent->verdict && Py_IS_TYPE(recent->verdict, &RecipeType);
+    return is_recipe && !fast->holds ? (Recipe *)recent->verdict : NULL;
 }
 
 bool find_recipe(FastPath *fast, Call *call) {

@@ -45,8 +45,8 @@ static size_t data_bytes(const Front *front) { return front->payload_number ? 0 
 static bool send_in_queue(FastPath *fast, Call *call, Moving *sending, const Head *head, size_t head_bytes) {
     Peer *peer = peer_of(fast, sending->peer);
     for (ShortWait wait = short_wait_for(fast, sending->peer); !fast->holds && !is_wary(peer);) {
-        call->has_effect = write_packet(peer, (const char *)head, head_bytes, call->source.data, data_bytes(&head->front));
-        if (call->has_effect)
+        size_t nbytes = data_bytes(&head->front);
+        if ((call->has_effect = write_packet(peer, (const char *)head, head_bytes, call->source.data, nbytes)))
             return send_payload(fast, call, sending, head->front.payload_number);
         if (!pause_briefly(&wait))
             break;

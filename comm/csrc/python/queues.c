@@ -6,14 +6,14 @@ typedef struct {
     PyObject_HEAD
     Transfer transfer;
     Queues *queues;
-    Peer *peer;
     Py_buffer memory;
     bool is_send;
 } TransferObject;
 
+/* As in MPI, a test moves all transfers: this one may end only after the peer has finished another. */
 static PyObject *transfer_test(TransferObject *self, PyObject *Py_UNUSED(ignored)) {
     if (!has_ended(&self->transfer))
-        advance(self->peer);
+        advance_all(&self->queues->transport);
     return PyBool_FromLong(has_ended(&self->transfer));
 }
 
@@ -55,7 +55,6 @@ static PyObject *start_transfer(Queues *self, PyObject *args, bool is_send) {
     if (!object)
         return NULL;
     object->queues = (Queues *)Py_NewRef(self);
-    object->peer = peer;
     object->is_send = is_send;
     Transfer *transfer = &object->transfer;
     if (!PyObject_GetBuffer(memory, &object->memory, is_send ? PyBUF_SIMPLE : PyBUF_WRITABLE)) {
@@ -88,6 +87,11 @@ static PyObject *queues_poll(Queues *self, PyObject *argument) {
     }
     PyBuffer_Release(&memory);
     return PyBool_FromLong(found);
+}
+
+static PyObject *queues_advance(Queues *self, PyObject *Py_UNUSED(ignored)) {
+    advance_all(&self->transport);
+    Py_RETURN_NONE;
 }
 
 static PyObject *queues_discard(Queues *self, PyObject *Py_UNUSED(ignored)) {
@@ -165,6 +169,7 @@ PyTypeObject QueuesType = {
         {"isend", (PyCFunction)queues_isend, METH_VARARGS, NULL},
         {"irecv", (PyCFunction)queues_irecv, METH_VARARGS, NULL},
         {"poll", (PyCFunction)queues_poll, METH_O, NULL},
+        {"advance", (PyCFunction)queues_advance, METH_NOARGS, NULL},
         {"discard", (PyCFunction)queues_discard, METH_NOARGS, NULL},
         {"set_wary", (PyCFunction)queues_set_wary, METH_O, NULL},
         {0},

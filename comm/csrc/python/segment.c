@@ -120,7 +120,8 @@ static PyObject *run_exchange(Segment *self, Exchange exchange, const Py_buffer 
     exchange.is_cut = cut_list != Py_None;
     exchange.cuts = exchange.is_cut ? cuts : NULL;
     bool in_place = out->buf == exchange.in, is_only_sender = exchange.pattern.sender == exchange.rank;
-    if ((exchange.is_cut && !read_cuts(&exchange, cut_list, cuts)) || (out->readonly && !(in_place && is_only_sender)) ||
+    if ((exchange.is_cut && !read_cuts(&exchange, cut_list, cuts)) ||
+        (out->readonly && !(in_place && is_only_sender)) ||
         (reduces(&exchange) && !can_reduce(exchange.pattern.dtype, exchange.pattern.op)))
         return misfit(self);
     if (in_place)

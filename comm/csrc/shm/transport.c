@@ -216,6 +216,13 @@ void advance(Peer *peer) {
     empty_outbox(peer);
 }
 
+void advance_all(Transport *transport) {
+    for (Peer *peer = transport->peers; peer < transport->peers + transport->size; peer++)
+        if (!(TAILQ_EMPTY(&peer->outbox) && TAILQ_EMPTY(&peer->streaming) && TAILQ_EMPTY(&peer->offered) &&
+              TAILQ_EMPTY(&peer->posted) && TAILQ_EMPTY(&peer->matched) && TAILQ_EMPTY(&peer->landing)))
+            advance(peer);
+}
+
 void start_packet(Peer *peer, Transfer *transfer) {
     send_next(peer, transfer, PACKET);
     empty_outbox(peer);

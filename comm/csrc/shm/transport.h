@@ -88,6 +88,8 @@ void start_receive(Peer *peer, Transfer *transfer);
 
 /* Moves the transfers with one peer along. It never waits. */
 void advance(Peer *peer);
+/* The same for every peer with which a transfer is open. */
+void advance_all(Transport *transport);
 
 /* Ends a transfer where it stands. */
 void drop_transfer(Transfer *transfer);

@@ -3,6 +3,7 @@
 The sends are counted at mpi4py. `stats` alone would not do: it names the path that was meant to be taken.
 """
 
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +12,8 @@ from support.paths import expected, over_mpi
 from support.values import assert_same, counting
 
 import collectives as cc
+from collectives.comm._group.communicator import group_of
+from collectives.comm._transport.interface import DATA_TAG
 
 LONG = 5000  # float64 elements: too many to ride with a message's header over a network
 
@@ -140,3 +143,17 @@ def test_a_small_message_travels_with_its_header(watched, sends, lib):
         assert sends == [dest] * 2 * packets * (not is_near), f"{8 * length} bytes"
         for each in received:
             assert_same(lib.numpy(each), counting(source, length))
+
+
+def test_testing_a_send_also_moves_the_receives(comm):
+    """Each rank's send ends only once the next rank has taken it, so otherwise a ring would stand still."""
+    if not expected(comm).shared_memory:
+        pytest.skip("the ranks have no queues")
+    transport, got = group_of(comm).endpoint.transport, np.zeros(LONG)
+    receive = transport.irecv(got, (comm.rank - 1) % comm.size, DATA_TAG)
+    send = transport.isend(counting(comm.rank, LONG), (comm.rank + 1) % comm.size, DATA_TAG)
+    for transfer in (send, receive):
+        deadline = time.monotonic() + 20
+        while not transfer.Test():
+            assert time.monotonic() < deadline
+    assert_same(got, counting((comm.rank - 1) % comm.size, LONG))
