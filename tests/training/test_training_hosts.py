@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 JOB = """
     import torch
     import collectives as cc
+    from collectives.comm._runtime import frames
     from collectives.comm._runtime.control_plane import ControlPlane
 
     sent, transfer = [], ControlPlane.transfer
@@ -17,12 +18,13 @@ JOB = """
         transfer(self, sends, *rest)
 
     ControlPlane.transfer = counting
+    frames._INLINE_BYTES = frames._INLINE_BYTES_OF_A_PAIR = 1 << 12  # so that all gradients pass through it
     world = cc.init(timeout=60)
     assert world.local_size == 2
 
     def gradients(rank, step):
         generator = torch.Generator().manual_seed(10 * rank + step)
-        return [torch.randn(length, generator=generator) for length in (1 << 18, 1 << 14, 16)]
+        return [torch.randn(length, generator=generator) for length in (1 << 18, 1 << 14, 1 << 11)]
 
     def check(comm, **options):
         model = torch.nn.ParameterList(map(torch.zeros_like, gradients(0, 0)))

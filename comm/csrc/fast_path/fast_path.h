@@ -133,7 +133,7 @@ typedef struct {
     size_t eager_bytes, piece_bytes;
     int last_tag, first_payload_tag, payload_tags;
     int sends_under_way; /* on the fast path, on all threads */
-    double polled_at;
+    double polled_at, landed_at; /* when the network was last polled, and when a payload last came over it */
 
     uint64_t calls[MOST_FUNCTIONS], bytes[MOST_FUNCTIONS];
     uint64_t collectives, messages, steps;

@@ -88,12 +88,23 @@ static void drop(FastPath *fast, Call *call, const Packet *packet) {
         buffered(fast)->kind = NO_PACKET;
 }
 
+/* MPI works through a backlog one packet a poll. A rank that has been away for this long may have one, and leaves
+ * it to `PointToPoint.catch_up`, which uses the same two figures. */
+static const double AWAY_SECONDS = 0.05;
+enum { POLLS = 2 };
+
 /* Once a payload has come: whether its sender may have cancelled it. */
 static bool may_be_cancelled(FastPath *fast, int source) {
     const Peer *peer = peer_of(fast, source);
     if (peer)
         return is_wary(peer);
-    return poll_network(fast) && !(buffered(fast)->kind == LONE_MESSAGE && buffered(fast)->source == source);
+    double then = fast->landed_at;
+    if ((fast->landed_at = now()) - then > AWAY_SECONDS)
+        return true;
+    for (int poll = 0; poll < POLLS && !PyErr_Occurred(); poll++)
+        if (poll_network(fast))
+            return !(buffered(fast)->kind == LONE_MESSAGE && buffered(fast)->source == source);
+    return false;
 }
 
 /* With the lock held, so that no other thread hears of a cancellation that Python could not place. Returns
