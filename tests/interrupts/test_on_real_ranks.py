@@ -35,4 +35,5 @@ def test_ctrl_c_without_shared_memory():
 
 @pytest.mark.slow
 def test_ctrl_c_at_each_line_of_a_send():
-    assert_holds("EachLine", handlers.Raises, 10_000, ["send"])
+    """On the general path, since the fast one has no lines."""
+    assert_holds("EachLine", handlers.Raises, 10_000, ["send"], {"COLLECTIVES_FAST_PATH": "0"})
