@@ -187,7 +187,7 @@ static void *run_rank(void *argument) {
             EXPECT(!peer || packet_length(peer));
             if (mode == ONE_WARY && me == 0 && !below(&own, 8))
                 atomic_store(&transport->flags->wary, below(&own, 4));
-            if (!below(&own, 16) && !yield_if_cheap())
+            if (!below(&own, 16) && !give_way(&(ShortWait){0}))
                 usleep(1);
         }
     }
