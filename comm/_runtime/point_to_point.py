@@ -218,6 +218,7 @@ class PointToPoint:
         fits = waiting and (waiting.peer, waiting.tag) in patterns_of(message.envelope)
         if not (waiting and fits and not waiting.is_posted and self._offer(waiting, message)):
             self.matcher.add_message(message)
+            self._mind_backlog()  # at once: a quick sender can keep `collect` going for ever
 
     def _take_unexpected(self, receive: Receive) -> bool:
         """Offer the receive the oldest unexpected message that matches it, if there is one."""
