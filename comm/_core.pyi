@@ -120,6 +120,7 @@ class Recipe:
         prototype: Callable[[bytes], Any] = ...,  # gives a tensor of the kind that a header names
         status_type: type = ...,
         receive: Callable[..., Any] = ...,  # finishes a send_recv whose send has begun
+        make_handle: Callable[..., Any] = ...,  # given a deferred receive's arguments: its handle in Python
     ) -> None: ...
 
 class FastPath:
@@ -179,6 +180,8 @@ class Deferred:
     _fast_path: FastPath
     _result: Any
     _has_ended: bool
-    def _run_here(self) -> bool: ...  # these two return whether `_result` is set
+    def _run_here(self) -> bool: ...  # these three return whether `_result` is set
     def _run_in_turn(self) -> bool: ...
+    def _receive_here(self) -> bool: ...
+    def _make_handle(self) -> Any: ...  # of a receive, which C then leaves alone
     def _take_call(self) -> tuple[str, Callable[..., Any], tuple[Any, ...], CodeType | None, int]: ...

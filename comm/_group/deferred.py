@@ -1,4 +1,4 @@
-"""The handle of a background collective on the fast path. `csrc/fast_path/deferred.c` is its other half."""
+"""The handles of background calls on the fast path. `csrc/fast_path/deferred.c` is their other half."""
 
 from functools import partial
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 from collectives.comm._base.extension import core
 from collectives.comm._base.future import Future
 from collectives.comm._runtime.progress import PROGRESS
+from collectives.comm._runtime.requests import Receive
 from collectives.comm._runtime.waiting import poll_until
 
 from .agreement import format_site
+from .guard import Attempt
 from .handles import Handle
+from .message_calls import MessageCalls, MessageHandle
 from .work_queue import WorkQueue
 
 
@@ -49,3 +52,65 @@ class DeferredHandle(core.Deferred, Handle[Any]):
             return self._result
         call, prepare, arguments, code, line = self._take_call()
         return self._queue.run_queued(call, partial(prepare, *arguments), format_site(code, line))
+
+
+class ReceiveHandle(core.Deferred, Handle[Any]):
+    """Its `wait` takes the message if it can. For all else it is posted, and has a `MessageHandle`."""
+
+    _handle: MessageHandle[Any] | None = None
+    _is_posted = False
+
+    def wait(self) -> Any:
+        handle = None if self._receive_here() else self._posted("wait")
+        return handle.wait() if handle else self._result
+
+    def done(self) -> bool:
+        handle = self._posted("done")
+        return not handle or handle.done()
+
+    def wait_at_most(self, seconds: float) -> None:
+        if handle := self._posted("wait"):
+            handle.wait_at_most(seconds)
+
+    def cancel(self, error: Exception) -> None:
+        if handle := self._posted("recv"):
+            handle.cancel(error)
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._handle.error if self._handle else None
+
+    def as_request(self) -> Receive:
+        self._handle = handle = self._handle or self._make_handle()
+        self._calls.keep(handle)
+        assert isinstance(handle.request, Receive)
+        return handle.request
+
+    @property
+    def _calls(self) -> MessageCalls:
+        calls: MessageCalls = self._fast_path.hooks.queue.messages
+        return calls
+
+    def _posted(self, call: str) -> MessageHandle[Any] | None:
+        """None if the fast path has ended it."""
+
+        def post(attempt: Attempt) -> None:
+            self._calls.messages.endpoint.check_process(call)
+            self._calls.post_deferred()
+            self._is_posted = True
+
+        if not (self._is_posted or self._has_ended):
+            self._calls.guard.run(call, False, post)
+        return self._handle
+
+    def _is_over(self) -> bool:
+        handle = self._posted("wait_any")
+        return not handle or handle._is_over()
+
+    def _urgency(self) -> tuple[int, float]:
+        assert self._handle  # `wait_any` has found that it is not over
+        return self._handle._urgency()
+
+    def _wait_until(self, others: list[Handle[Any]]) -> None:
+        assert self._handle
+        self._handle._wait_until(others)

@@ -14,13 +14,14 @@ from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._engines.shared_memory import spins_for
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.packets import EAGER_BYTES
+from collectives.comm._runtime.point_to_point import AWAY_SECONDS, CATCH_UP_POLLS
 from collectives.comm._runtime.requests import Receive, Send
 from collectives.comm._system.rank_info import is_oversubscribed
 from collectives.comm._transport.interface import PAYLOAD_TAGS, PIECE_BYTES, Post, Transfer
 from collectives.comm._transport.routed import RoutedTransport
 from collectives.comm.protocol import Communicator
 
-from .deferred import DeferredHandle
+from .deferred import DeferredHandle, ReceiveHandle
 from .guard import Attempt
 from .handles import Handle, SentHandle
 from .patterns import Pattern, move, only
@@ -32,6 +33,7 @@ class Hooks:
 
     def __init__(self, control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> None:
         self._control, self._messages, self.queue = control, engines.messages, queue
+        self.defer_receive = queue.messages.defer
 
     def wait_in_round(self, call: str, transfers: list[Transfer]) -> None:
         endpoint = self._control.endpoint
@@ -128,6 +130,7 @@ class ForMessages(NamedTuple):
     packet: memoryview
     unexpected: dict[Any, Any]
     posted: dict[Any, Any]
+    deferred_receives: list[Any]
     moving: dict[Any, Any]
     close_notices: dict[Any, Any]
     payload_numbers: Iterator[int]
@@ -136,7 +139,10 @@ class ForMessages(NamedTuple):
     last_tag: int
     first_payload_tag: int
     payload_tags: int
+    catch_up_polls: int
+    away_seconds: float
     sent_handle_type: type
+    receive_handle_type: type
 
 
 def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> "core.FastPath":
@@ -162,6 +168,7 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
             packet=point_to_point.packet,
             unexpected=point_to_point.matcher.messages,
             posted=point_to_point.matcher.receives,
+            deferred_receives=point_to_point.matcher.deferred,
             moving=point_to_point.moving,
             close_notices=endpoint.close_notices,
             payload_numbers=point_to_point.payload_numbers,
@@ -170,6 +177,9 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
             last_tag=LAST_TAG,
             first_payload_tag=PAYLOAD_TAGS.start,
             payload_tags=len(PAYLOAD_TAGS),
+            catch_up_polls=CATCH_UP_POLLS,
+            away_seconds=AWAY_SECONDS,
             sent_handle_type=SentHandle,
+            receive_handle_type=ReceiveHandle,
         ),
     )

@@ -18,6 +18,7 @@ from collectives.comm._base.errors import (
     named,
 )
 from collectives.comm._base.untaken import UntakenErrors
+from collectives.comm._runtime.matching import DeferredReceive
 from collectives.comm._runtime.messages import Messages
 from collectives.comm._runtime.requests import Receive, Request, Send
 from collectives.comm.protocol import Accept, Envelope, Timeout
@@ -107,12 +108,28 @@ class MessageCalls:
         attempt.has_effect = True
         return self._track("recv", messages.irecv(source, tag, accept, self.errors.add), timeout, finish)
 
+    def defer(self, receive: DeferredReceive) -> bool:
+        """False if it must take the general path, which also sweeps the open handles."""
+        return len(self._open) <= self._sweep_at and self.messages.defer(receive)
+
+    def unposted_handle(
+        self, source: int | None, tag: int | None, accept: Accept, finish: Finish[T], timeout: Timeout
+    ) -> "MessageHandle[T]":
+        """What `irecv` gives, for a deferred receive. The matcher posts its request."""
+        request = Receive(source, tag, accept)
+        request.on_error = self.errors.add
+        return MessageHandle(self, "recv", request, timeout, finish)
+
+    def post_deferred(self) -> None:
+        if self._messages:
+            self._messages.post_deferred()
+
     def peek(self, source: int | None, tag: int | None) -> Envelope | None:
         return self.messages.peek(source, tag)
 
     def _track(self, call: str, request: Request, timeout: Timeout, finish: Finish[T]) -> "MessageHandle[T]":
         handle = MessageHandle(self, call, request, timeout, finish)
-        self._open[handle] = None
+        self.keep(handle)
         if request.ended:
             handle.settle()
         if len(self._open) > self._sweep_at:  # handles that the user has dropped must not pile up
@@ -122,11 +139,15 @@ class MessageCalls:
             self._sweep_at = 2 * len(self._open) + _FIRST_SWEEP
         return handle
 
+    def keep(self, handle: "MessageHandle[Any]") -> None:
+        self._open[handle] = None
+
     def forget(self, handle: "MessageHandle[Any]") -> None:
         self._open.pop(handle, None)
 
     def wait_for_all(self) -> None:
         """Their errors stay untaken. After a timeout, only those that are under way are waited for."""
+        self.post_deferred()
         for handle in list(self._open):
             handle.settle()
             if isinstance(handle.error, CollectiveTimeoutError):
@@ -134,6 +155,7 @@ class MessageCalls:
 
     def wait_for_begun(self) -> None:
         """Wait for the sends, and for the receives whose messages have come."""
+        self.post_deferred()
         for handle in list(self._open):
             request = handle.request
             if not isinstance(request, Receive) or self.messages.test(request) or request.begun:

@@ -8,6 +8,7 @@ from collectives.comm._transport.interface import Transfer
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
 from .endpoint import Endpoint
+from .matching import DeferredReceive
 from .point_to_point import AWAKE_FOR_TRANSFER
 from .requests import Receive, Request, Send
 from .waiting import Wait
@@ -93,6 +94,16 @@ class Messages:
         request = Receive(source, tag, accept)
         self._post(request, on_error)
         return request
+
+    def defer(self, receive: DeferredReceive) -> bool:
+        with self._lock:
+            if self.endpoint.transport.thread_safe:
+                self.endpoint.progress.poll_in_background()
+            return self._point_to_point.matcher.defer(receive)
+
+    def post_deferred(self) -> None:
+        with self._lock:
+            self._point_to_point.matcher.post_deferred()
 
     def peek(self, source: int | None, tag: int | None) -> Envelope | None:
         """The envelope of the message that `recv` would get, if that has arrived."""

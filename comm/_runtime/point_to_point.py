@@ -20,8 +20,8 @@ from .requests import Message, Receive, Request, Send
 
 _TESTS_PER_POLL = 64
 
-# MPI works through a backlog one packet a probe, so a rank that has been away must look many times.
-_AWAY_SECONDS, _PROBES, _PROBES_WHEN_AWAY = 0.05, 2, 32
+# MPI works through a backlog one packet a poll, so a rank that has been away must look many times.
+AWAY_SECONDS, CATCH_UP_POLLS, _POLLS_WHEN_AWAY = 0.05, 2, 32
 
 #: How long to stay awake for a transfer that has stopped moving. MPI moves data only while it is called.
 AWAKE_FOR_TRANSFER = 0.1
@@ -179,7 +179,7 @@ class PointToPoint:
     def catch_up(self) -> None:
         """Take in everything that a peer sent before the last data that we have had from it."""
         then, self._caught_up_at = self._caught_up_at, self._progress.clock()
-        for _ in range(_PROBES_WHEN_AWAY if self._caught_up_at - then > _AWAY_SECONDS else _PROBES):
+        for _ in range(_POLLS_WHEN_AWAY if self._caught_up_at - then > AWAY_SECONDS else CATCH_UP_POLLS):
             self.collect()
 
     def _take_in(self, packet: memoryview, waiting: Receive | None) -> None:

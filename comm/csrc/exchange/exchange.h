@@ -60,13 +60,9 @@ typedef struct {
     bool is_inline;     /* all the parts are in the posts */
 } Exchange;
 
-static inline bool sends(const Exchange *exchange, int rank) {
-    return exchange->pattern.sender == EVERY_RANK || exchange->pattern.sender == rank;
-}
-
-static inline bool receives(const Exchange *exchange, int rank) {
-    return exchange->pattern.receiver == EVERY_RANK || exchange->pattern.receiver == rank;
-}
+static inline bool includes(int ranks, int rank) { return ranks == EVERY_RANK || ranks == rank; }
+static inline bool sends(const Exchange *exchange, int rank) { return includes(exchange->pattern.sender, rank); }
+static inline bool receives(const Exchange *exchange, int rank) { return includes(exchange->pattern.receiver, rank); }
 
 static inline bool has_root(const Exchange *exchange) {
     return exchange->pattern.sender != EVERY_RANK || exchange->pattern.receiver != EVERY_RANK;

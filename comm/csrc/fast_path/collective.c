@@ -1,15 +1,11 @@
 /* A collective on one tensor: from its lengths to an exchange, and from that to the result. */
 #include "fast_path/fast_path.h"
 
-static inline bool is_sender(const FastPath *fast, const Recipe *recipe) {
-    return recipe->pattern.sender == EVERY_RANK || recipe->pattern.sender == fast->rank;
-}
-
 /* The tensor is both this rank's part and its result. */
 static PyObject *run_in_place(FastPath *fast, Call *call) {
     const Operand *x = &call->x;
     const Recipe *recipe = call->recipe;
-    bool is_read = is_sender(fast, recipe), is_written = recipe->pattern.sender != fast->rank;
+    bool is_read = includes(recipe->pattern.sender, fast->rank), is_written = recipe->pattern.sender != fast->rank;
     if (is_written && !can_write(x))
         return NULL;
     if (call->mode == CHECK_ONLY)
@@ -177,11 +173,11 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     Exchange exchange = new_exchange(fast, recipe, 0);
     Rows rows = {.nbytes = 1};
     uint64_t cuts[fast->size + 1], header[MOST_HEADER_WORDS];
-    bool has_source = call->x.kind && is_sender(fast, recipe);
+    bool has_source = call->x.kind && sends(&exchange, fast->rank);
     if (has_source && !describe_source(call, &exchange, &rows, cuts, header))
         return NULL;
     if (call->mode == CHECK_ONLY) /* what a root sends may be for a GPU, whose current stream Python must note */
-        return is_sender(fast, recipe) ? Py_NewRef(Py_None) : NULL;
+        return sends(&exchange, fast->rank) ? Py_NewRef(Py_None) : NULL;
     if (has_source && !call->is_late && !read_operand(&call->x, &call->source))
         return NULL;
     exchange.in = call->source.data;

@@ -1,24 +1,11 @@
-/* A background collective that the fast path has checked, and that nobody runs yet. This is the base of its
- * handle, whose other half is in _group/deferred.py.
+/* Deferred calls, and running those that are collectives. The other half of a handle is in _group/deferred.py.
  *
- * If the handle is waited for soon, the caller runs the call, and no other thread is involved. Otherwise Python
- * hands it over to the communicator's thread. It does so too if the other ranks are late, because an
+ * If a collective's handle is waited for soon, the caller runs it, and no other thread is involved. Otherwise
+ * Python hands it over to the communicator's thread. It does so too if the other ranks are late, because an
  * interrupted wait must have no effect, whereas an interrupted collective fails the communicator. */
-#include "fast_path/fast_path.h"
+#include "fast_path/message.h"
 
 #include <structmember.h>
-
-typedef struct {
-    PyObject_HEAD
-    FastPath *fast;
-    Call call;
-    PyObject *values; /* a tuple, which owns the call's until it has ended */
-    uint64_t layouts; /* a digest of where the tensors lay when the call was made */
-    PyObject *code;   /* where it was made */
-    int instruction;
-    bool is_declined;         /* only Python can run it */
-    PyObject *result, *error; /* one is set once it has ended */
-} Deferred;
 
 static uint64_t mix_layout(uint64_t digest, const Operand *operand) {
     const Layout *layout = &operand->layout;
@@ -44,20 +31,25 @@ static PyObject *keep_values(Call *call) {
     return values;
 }
 
-static Deferred *new_deferred(FastPath *fast, const Call *call) {
-    PyTypeObject *type = (PyTypeObject *)fast->handle_type;
+Deferred *new_deferred(FastPath *fast, const Call *call, PyObject *handle_type) {
+    PyTypeObject *type = (PyTypeObject *)handle_type;
     Deferred *self = (Deferred *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->fast = (FastPath *)Py_NewRef(fast);
     self->call = *call;
     self->layouts = layouts_of(call);
-    PyFrameObject *frame = PyEval_GetFrame();
-    self->code = frame ? (PyObject *)PyFrame_GetCode(frame) : NULL;
-    self->instruction = frame ? PyFrame_GetLasti(frame) : 0;
     if (!(self->values = keep_values(&self->call)))
         Py_CLEAR(self);
     return self;
+}
+
+bool reread_operands(Deferred *self) { return read_operands(&self->call) && layouts_of(&self->call) == self->layouts; }
+
+static void note_call_site(Deferred *self) {
+    PyFrameObject *frame = PyEval_GetFrame();
+    self->code = frame ? (PyObject *)PyFrame_GetCode(frame) : NULL;
+    self->instruction = frame ? PyFrame_GetLasti(frame) : 0;
 }
 
 static void keep_error(Deferred *self) {
@@ -73,7 +65,7 @@ static bool run(Deferred *self, Mode mode) {
     Call *call = &self->call;
     fast->running = PyThread_get_thread_ident();
     call->mode = mode;
-    if (!read_operands(call) || layouts_of(call) != self->layouts)
+    if (!reread_operands(self))
         Py_XDECREF(PyObject_CallMethod(fast->hooks, "refuse_moved_tensor", NULL));
     else if (call->is_late || !fast->holds)
         self->result = run_collective(fast, call);
@@ -114,10 +106,13 @@ PyObject *defer(FastPath *fast, Call *call) {
     call->mode = CHECK_ONLY;
     PyObject *passed = run_collective(fast, call);
     Py_XDECREF(passed);
-    Deferred *self = passed ? new_deferred(fast, call) : NULL;
-    if (self && have_it_watched(fast))
+    Deferred *self = passed ? new_deferred(fast, call, fast->handle_type) : NULL;
+    if (!self)
+        return NULL;
+    note_call_site(self);
+    if (have_it_watched(fast))
         PyList_Append(fast->deferred, (PyObject *)self);
-    else if (self && !PyErr_Occurred())
+    else if (!PyErr_Occurred())
         finish_now(self);
     if (PyErr_Occurred())
         Py_CLEAR(self);
@@ -204,6 +199,8 @@ PyTypeObject DeferredType = {
         {"_run_here", (PyCFunction)deferred_run_here, METH_NOARGS, NULL},
         {"_run_in_turn", (PyCFunction)deferred_run_in_turn, METH_NOARGS, NULL},
         {"_take_call", (PyCFunction)deferred_take_call, METH_NOARGS, NULL},
+        {"_receive_here", (PyCFunction)receive_here, METH_NOARGS, NULL},
+        {"_make_handle", (PyCFunction)make_general_handle, METH_NOARGS, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"_has_ended", (getter)deferred_has_ended, NULL, NULL, NULL}, {0}},

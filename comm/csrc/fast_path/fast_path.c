@@ -8,6 +8,7 @@ struct Names names;
 int intern_names(void) {
     bool made = (names.fast_path = PyUnicode_InternFromString("_fast_path")) &&
                 (names.watch_deferred = PyUnicode_InternFromString("watch_deferred")) &&
+                (names.defer_receive = PyUnicode_InternFromString("defer_receive")) &&
                 (names.test = PyUnicode_InternFromString("Test")) && (function_names = PyList_New(0));
     return made ? 0 : -1;
 }
@@ -74,11 +75,13 @@ static int convert_for_collectives(PyObject *fields, void *fast_path) {
 
 static int convert_for_messages(PyObject *fields, void *fast_path) {
     FastPath *self = fast_path;
-    return PyArg_ParseTuple(fields, "OOOOOOw*O!O!O!O!OkkiiiO", &self->acquire, &self->release, &self->is_owned,
+    return PyArg_ParseTuple(fields, "OOOOOOw*O!O!O!O!O!OkkiiiidOO!", &self->acquire, &self->release, &self->is_owned,
                             &self->isend, &self->irecv, &self->poll, &self->packet, &PyDict_Type, &self->unexpected,
-                            &PyDict_Type, &self->posted, &PyDict_Type, &self->moving, &PyDict_Type,
-                            &self->close_notices, &self->payload_numbers, &self->eager_bytes, &self->piece_bytes,
-                            &self->last_tag, &self->first_payload_tag, &self->payload_tags, &self->sent_handle_type);
+                            &PyDict_Type, &self->posted, &PyList_Type, &self->deferred_receives, &PyDict_Type,
+                            &self->moving, &PyDict_Type, &self->close_notices, &self->payload_numbers,
+                            &self->eager_bytes, &self->piece_bytes, &self->last_tag, &self->first_payload_tag,
+                            &self->payload_tags, &self->catch_up_polls, &self->away_seconds, &self->sent_handle_type,
+                            &PyType_Type, &self->receive_handle_type);
 }
 
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {

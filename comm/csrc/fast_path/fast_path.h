@@ -35,7 +35,7 @@ typedef struct {
     PyObject *carrier, *number_type;
     long long largest_integer;
     Header header, out_header;
-    PyObject *prototype, *status_type, *receive;
+    PyObject *prototype, *status_type, *receive, *make_handle;
 } Recipe;
 
 /* The parameters whose values differ between calls of one kind. The others are options. */
@@ -121,17 +121,20 @@ typedef struct {
     char **arrays;           /* for `find_region` */
 
     PyObject *deferred; /* a list of the background calls that nobody has taken yet, oldest first */
-    PyObject *handle_type, *sent_handle_type;
+    PyObject *handle_type;
     uint64_t deferrals;
     bool is_watched; /* the communicator's thread will look at `deferred` soon */
 
     /* What messages need of the endpoint. `ForMessages` in _group/fast_path.py describes it. */
     Queues *queues;
     PyObject *acquire, *release, *is_owned, *isend, *irecv, *poll;
-    PyObject *unexpected, *posted, *moving, *close_notices, *payload_numbers;
+    PyObject *unexpected, *posted, *deferred_receives, *moving, *close_notices, *payload_numbers;
+    PyObject *sent_handle_type, *receive_handle_type;
     Py_buffer packet;
     size_t eager_bytes, piece_bytes;
     int last_tag, first_payload_tag, payload_tags;
+    int catch_up_polls;
+    double away_seconds;
     int sends_under_way; /* on the fast path, on all threads */
     double polled_at, landed_at; /* when the network was last polled, and when a payload last came over it */
 
@@ -140,11 +143,25 @@ typedef struct {
     uint64_t collectives_alone; /* those that needed none of Python's engines, which count their own path */
 } FastPath;
 
+/* A background call that the fast path has checked, and that nobody runs yet. It is the base of the call's handle. */
+typedef struct {
+    PyObject_HEAD
+    FastPath *fast;
+    Call call;
+    PyObject *values; /* a tuple, which owns the call's until it has ended */
+    uint64_t layouts; /* a digest of where the tensors lay when the call was made */
+    PyObject *code;   /* where a collective was made */
+    int instruction;
+    int source, tag;          /* of a receive */
+    bool is_declined;         /* only Python can run it */
+    PyObject *result, *error; /* one is set once it has ended */
+} Deferred;
+
 extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
 
 /* The strings that C needs as Python objects. */
 extern struct Names {
-    PyObject *fast_path, *test, *watch_deferred;
+    PyObject *fast_path, *test, *watch_deferred, *defer_receive;
 } names;
 int intern_names(void);
 
@@ -199,6 +216,10 @@ bool finish_exchange(FastPath *fast, Call *call, const Exchange *exchange, const
 void abandon_exchange(FastPath *fast);
 /* The numbers as a list, each divided by `unit`. */
 PyObject *list_of(const uint64_t *numbers, int count, size_t unit);
+
+/* deferred.c. `reread_operands` is false if a tensor has been resized or moved since the call was made. */
+Deferred *new_deferred(FastPath *fast, const Call *call, PyObject *handle_type);
+bool reread_operands(Deferred *deferred);
 
 /* collective.c, container.c, deferred.c and message.c */
 PyObject *run_collective(FastPath *fast, Call *call);

@@ -24,6 +24,10 @@ bool poll_network(FastPath *fast) {
     return buffered(fast)->kind != NO_PACKET && !PyErr_Occurred();
 }
 
+PyObject *status_of(const Call *call, const Front *front) {
+    return PyObject_CallFunction(call->recipe->status_type, "ii", front->source, front->tag);
+}
+
 PyObject *adopt(FastPath *fast, Moving *moving, const char *hook) {
     Transfers *transfers = &moving->transfers;
     PyObject *request = hand_over(fast, hook, Py_BuildValue("iiKOO", moving->peer, moving->tag, moving->payload_number,
@@ -87,9 +91,7 @@ static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int ta
         return NULL;
     }
     count_call(fast, call, call->x.nbytes + front.nbytes);
-    if (argument(call, RETURNS_MORE) != Py_True)
-        return tensor;
-    return Py_BuildValue("NN", tensor, PyObject_CallFunction(call->recipe->status_type, "ii", front.source, front.tag));
+    return argument(call, RETURNS_MORE) == Py_True ? Py_BuildValue("NN", tensor, status_of(call, &front)) : tensor;
 }
 
 static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving *sending) {
@@ -126,9 +128,10 @@ PyObject *run_message(FastPath *fast, Call *call) {
         !read_address(argument(call, TAG), fast->last_tag, !does_send, &sending.tag) || sending.peer == fast->rank ||
         source == fast->rank || fast->size == 1)
         return NULL;
-    if (does_receive && (argument(call, ASYNC_OP) == Py_True ||
-                         (call->out.kind ? !can_write(&call->out) : tracks_gradients(&call->x))))
+    if (does_receive && (call->out.kind ? !can_write(&call->out) : tracks_gradients(&call->x)))
         return NULL;
+    if (does_receive && argument(call, ASYNC_OP) == Py_True)
+        return defer_receive(fast, call, source, sending.tag);
     PyObject *queues = Py_XNewRef(fast->queues); /* another thread may close the communicator during a wait */
     fast->sends_under_way += does_send;
     PyObject *result = send_and_receive(fast, call, source, &sending);

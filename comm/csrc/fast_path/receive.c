@@ -1,13 +1,6 @@
 /* Receiving a message. */
 #include "fast_path/message.h"
 
-/* A packet in a peer's queue, or with `peer` NULL in the endpoint's packet buffer. */
-typedef struct {
-    Peer *peer;
-    size_t length;
-    Head head;
-} Packet;
-
 /* False if its sender stalls in the middle of it. */
 static bool read_bytes(const FastPath *fast, const Packet *packet, size_t offset, char *to, size_t nbytes) {
     if (!packet->peer) {
@@ -31,12 +24,10 @@ static bool find_packet(FastPath *fast, int source, Packet *packet) {
     return packet->peer ? (packet->length = packet_length(packet->peer)) : poll_network(fast);
 }
 
-/* Whether the packet is a message that this receive may take. */
-static bool read_head(const FastPath *fast, Packet *packet, int source, int tag) {
+/* False unless the packet is a message. */
+static bool read_head(const FastPath *fast, Packet *packet) {
     Front *front = &packet->head.front;
     return read_bytes(fast, packet, 0, (char *)front, sizeof *front) && is_message(front) &&
-           (source == ANY || front->source == source) &&
-           (tag == ANY ? front->tag <= fast->last_tag : front->tag == tag) &&
            front->header_bytes <= sizeof packet->head.header &&
            read_bytes(fast, packet, sizeof *front, (char *)packet->head.header, front->header_bytes);
 }
@@ -88,20 +79,15 @@ static void drop(FastPath *fast, Call *call, const Packet *packet) {
         buffered(fast)->kind = NO_PACKET;
 }
 
-/* MPI works through a backlog one packet a poll. A rank that has been away for this long may have one, and leaves
- * it to `PointToPoint.catch_up`, which uses the same two figures. */
-static const double AWAY_SECONDS = 0.05;
-enum { POLLS = 2 };
-
 /* Once a payload has come: whether its sender may have cancelled it. */
 static bool may_be_cancelled(FastPath *fast, int source) {
     const Peer *peer = peer_of(fast, source);
     if (peer)
         return is_wary(peer);
     double then = fast->landed_at;
-    if ((fast->landed_at = now()) - then > AWAY_SECONDS)
+    if ((fast->landed_at = now()) - then > fast->away_seconds) /* the network may have a backlog */
         return true;
-    for (int poll = 0; poll < POLLS && !PyErr_Occurred(); poll++)
+    for (int poll = 0; poll < fast->catch_up_polls && !PyErr_Occurred(); poll++)
         if (poll_network(fast))
             return !(buffered(fast)->kind == LONE_MESSAGE && buffered(fast)->source == source);
     return false;
@@ -109,7 +95,7 @@ static bool may_be_cancelled(FastPath *fast, int source) {
 
 /* With the lock held, so that no other thread hears of a cancellation that Python could not place. Returns
  * None once the payload has come, or else the request that Python has made of it. */
-static PyObject *receive_payload(FastPath *fast, const Front *front, PyObject *memory, Moving *sending) {
+static PyObject *start_payload(FastPath *fast, const Front *front, PyObject *memory, Moving *sending) {
     Moving receiving = {front->source, front->tag, front->payload_number, {0}};
     Transfers *transfers = &receiving.transfers;
     bool has_come = false;
@@ -123,22 +109,44 @@ static PyObject *receive_payload(FastPath *fast, const Front *front, PyObject *m
     return has_come ? Py_NewRef(Py_None) : NULL;
 }
 
-/* With the lock held: fills `dense`, or starts to. The result is as that of `receive_payload`. */
-static PyObject *take_message(FastPath *fast, Call *call, const Packet *packet, Operand *target, Dense *dense,
-                              Moving *sending) {
+/* Gives the tensor its data, or else drops it. */
+static PyObject *finish_tensor(Operand *target, Dense *dense, bool has_come) {
+    if (has_come)
+        commit(target, dense);
+    else
+        Py_CLEAR(target->object);
+    release(dense);
+    return target->object;
+}
+
+PyObject *take_eager_message(FastPath *fast, Call *call, const Packet *packet) {
     const Front *front = &packet->head.front;
+    Operand target = {0};
+    Dense dense = {0};
+    bool has_come = find_target(call, &packet->head, &target) && reserve(&target, &dense) &&
+                    read_bytes(fast, packet, sizeof *front + front->header_bytes, dense.data, front->nbytes);
+    if (has_come)
+        drop(fast, call, packet);
+    return finish_tensor(&target, &dense, has_come);
+}
+
+/* The same for a message with a payload. It releases the lock. */
+static PyObject *take_long_message(FastPath *fast, Call *call, const Packet *packet, Moving *sending) {
+    const Front *front = &packet->head.front;
+    Operand target = {0};
+    Dense dense = {0};
+    PyObject *request = NULL;
     /* An older payload that nobody has asked for may have the same transport tag. */
-    if (front->payload_number && (front->nbytes > fast->piece_bytes || PyDict_GET_SIZE(fast->unexpected)))
-        return NULL;
-    if (!find_target(call, &packet->head, target) || !reserve(target, dense))
-        return NULL;
-    if (!front->payload_number &&
-        !read_bytes(fast, packet, sizeof *front + front->header_bytes, dense->data, front->nbytes))
-        return NULL;
-    drop(fast, call, packet);
-    return front->payload_number
-               ? receive_payload(fast, front, byte_array(dense->data, front->nbytes, owner_of(dense, target)), sending)
-               : Py_NewRef(Py_None);
+    if (front->nbytes <= fast->piece_bytes && !PyDict_GET_SIZE(fast->unexpected) &&
+        find_target(call, &packet->head, &target) && reserve(&target, &dense)) {
+        drop(fast, call, packet);
+        request = start_payload(fast, front, byte_array(dense.data, front->nbytes, owner_of(&dense, &target)), sending);
+    }
+    unlock(fast);
+    if (request && request != Py_None)
+        Py_SETREF(request, finish_in_python(fast, sending, request));
+    Py_XDECREF(request);
+    return finish_tensor(&target, &dense, request);
 }
 
 /* Whether a receive that Python has posted, or a message that it has taken in, must come first. */
@@ -152,19 +160,26 @@ static bool python_comes_first(const FastPath *fast, int source, int tag) {
     return is_there;
 }
 
-/* Waits for a packet that may be from `source`. If it returns true, the lock is held. */
-static bool await_packet(FastPath *fast, const Call *call, int source, int tag, Moving *sending, Packet *packet) {
+/* Whether Python has served or posted a deferred receive while it was being waited for. */
+static bool is_overtaken(const FastPath *fast, const Call *call) {
+    return argument(call, ASYNC_OP) == Py_True && !PyList_GET_SIZE(fast->deferred_receives);
+}
+
+bool await_message(FastPath *fast, const Call *call, int source, int tag, Moving *sending, Packet *packet) {
     Peer *peer = source == ANY ? NULL : peer_of(fast, source);
     for (ShortWait wait = short_wait_for(fast, source); !python_comes_first(fast, source, tag);) {
         if (!peer || packet_length(peer) || buffered(fast)->kind != NO_PACKET) {
             /* A handler that raises for a signal that came while we waited must find the message untaken. */
             if ((!call->has_effect && PyErr_CheckSignals()) || !lock(fast))
                 return false;
-            if (!python_comes_first(fast, source, tag) && find_packet(fast, source, packet))
+            bool has_come = !python_comes_first(fast, source, tag) && find_packet(fast, source, packet);
+            if (has_come && read_head(fast, packet))
                 return true;
             unlock(fast);
+            if (has_come)
+                return false;
         }
-        if (PyErr_Occurred() || !keep_moving(sending) || !pause_briefly(&wait))
+        if (PyErr_Occurred() || !keep_moving(sending) || !pause_briefly(&wait) || is_overtaken(fast, call))
             return false;
     }
     return false;
@@ -172,23 +187,13 @@ static bool await_packet(FastPath *fast, const Call *call, int source, int tag, 
 
 PyObject *receive(FastPath *fast, Call *call, int source, int tag, Moving *sending, Front *front) {
     Packet packet;
-    if (!await_packet(fast, call, source, tag, sending, &packet))
+    if (!await_message(fast, call, source, tag, sending, &packet))
         return NULL;
-    Operand target = {0};
-    Dense dense = {0};
-    PyObject *request = NULL;
-    if (read_head(fast, &packet, source, tag))
-        request = take_message(fast, call, &packet, &target, &dense, sending);
+    *front = packet.head.front;
+    bool is_ours = matches(fast, front, source, tag) && oldest_receive(fast, front) < 0;
+    if (is_ours && front->payload_number)
+        return take_long_message(fast, call, &packet, sending);
+    PyObject *tensor = is_ours ? take_eager_message(fast, call, &packet) : NULL;
     unlock(fast);
-    if (request && request != Py_None)
-        Py_SETREF(request, finish_in_python(fast, sending, request));
-    if (request) {
-        commit(&target, &dense);
-        *front = packet.head.front;
-    } else {
-        Py_CLEAR(target.object);
-    }
-    Py_XDECREF(request);
-    release(&dense);
-    return target.object;
+    return tensor;
 }
