@@ -70,10 +70,11 @@ typedef struct {
     bool is_late, used_engines;
 } Call;
 
-/* Transfers of the transport, as Python objects. Both lists are NULL until one has been started. */
+/* Transfers of the transport, as Python objects: a packet and its payload, or a hop's send and receive. */
 typedef struct {
-    PyObject *open;   /* those that have not ended */
-    PyObject *memory; /* what they use */
+    PyObject *started[2];
+    PyObject *owners[2]; /* of their memory */
+    int count, ended;    /* they are seen to end in order */
 } Transfers;
 
 /* A leader sends its first `sent` frames, and receives more behind the first `held`. */

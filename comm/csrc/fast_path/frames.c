@@ -29,27 +29,26 @@ static bool start_hop(FastPath *fast, const Hop *hop) {
     Frames *frames = &fast->frames;
     char *memory = frames->memory.buf;
     size_t sent = end_of(frames, hop->sent), held = end_of(frames, hop->held);
-    PyObject *owner = frames->memory.obj;
-    return start_transfer(fast, &frames->transfers, true, byte_array(memory, sent, owner), hop->dest, AGREEMENT_TAG) &&
-           start_transfer(fast, &frames->transfers, false,
-                          byte_array(memory + held, (size_t)frames->memory.len - held, owner), hop->source,
-                          AGREEMENT_TAG);
+    Memory outgoing = {memory, sent, frames->memory.obj};
+    Memory incoming = {memory + held, (size_t)frames->memory.len - held, frames->memory.obj};
+    return start_transfer(fast, &frames->transfers, true, outgoing, hop->dest, AGREEMENT_TAG) &&
+           start_transfer(fast, &frames->transfers, false, incoming, hop->source, AGREEMENT_TAG);
 }
 
 static Outcome take_hop(FastPath *fast, const Call *call, const Hop *hop) {
     Transfers *transfers = &fast->frames.transfers;
     bool has_ended = false;
-    if (transfers->open || start_hop(fast, hop))
+    if (transfers->count || start_hop(fast, hop))
         for (ShortWait wait = short_wait_for(fast, hop->source); !(has_ended = test_transfers(transfers));)
             if (PyErr_Occurred() || !pause_briefly(&wait))
                 break;
     if (!has_ended && !PyErr_Occurred()) {
         if (call->mode == IMPATIENT)
             return LATE;
-        Py_XDECREF(PyObject_CallMethod(fast->hooks, "wait_in_round", "OO", call->function->name, transfers->open));
+        Py_XDECREF(PyObject_CallMethod(fast->hooks, "wait_in_round", "ON", call->function->name, list_open(transfers)));
     }
-    if (PyErr_Occurred() && transfers->open)
-        Py_XDECREF(hand_over(fast, "abandon_round", Py_BuildValue("(O)", transfers->open)));
+    if (PyErr_Occurred() && are_open(transfers))
+        Py_XDECREF(hand_over(fast, "abandon_round", Py_BuildValue("(N)", list_open(transfers))));
     forget(transfers);
     return PyErr_Occurred() ? ABORTED : DONE;
 }

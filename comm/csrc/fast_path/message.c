@@ -30,16 +30,17 @@ PyObject *status_of(const Call *call, const Front *front) {
 
 PyObject *adopt(FastPath *fast, Moving *moving, const char *hook) {
     Transfers *transfers = &moving->transfers;
-    PyObject *request = hand_over(fast, hook, Py_BuildValue("iiKOO", moving->peer, moving->tag, moving->payload_number,
-                                                            transfers->open, transfers->memory));
+    PyObject *request = hand_over(fast, hook, Py_BuildValue("iiKNN", moving->peer, moving->tag, moving->payload_number,
+                                                            list_open(transfers), list_owners(transfers)));
     forget(transfers);
     return request;
 }
 
 /* The request that Python makes of the send, or None if that has ended. */
 static PyObject *adopt_send(FastPath *fast, Moving *sending) {
-    bool is_moving = sending->transfers.open && PyList_GET_SIZE(sending->transfers.open);
-    return is_moving ? adopt(fast, sending, "adopt_send") : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (are_open(&sending->transfers))
+        return adopt(fast, sending, "adopt_send");
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive) {

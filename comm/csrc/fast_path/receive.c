@@ -95,15 +95,15 @@ static bool may_be_cancelled(FastPath *fast, int source) {
 
 /* With the lock held, so that no other thread hears of a cancellation that Python could not place. Returns
  * None once the payload has come, or else the request that Python has made of it. */
-static PyObject *start_payload(FastPath *fast, const Front *front, PyObject *memory, Moving *sending) {
-    Moving receiving = {front->source, front->tag, front->payload_number, {0}};
+static PyObject *start_payload(FastPath *fast, const Front *front, Memory memory, Moving *sending) {
+    Moving receiving = {front->source, front->tag, front->payload_number, {.count = 0}};
     Transfers *transfers = &receiving.transfers;
     bool has_come = false;
     if (start_transfer(fast, transfers, false, memory, front->source, payload_tag(fast, front->payload_number)))
         for (ShortWait wait = short_wait_for(fast, front->source); !(has_come = test_transfers(transfers));)
             if (PyErr_Occurred() || !keep_moving(sending) || !pause_briefly(&wait))
                 break;
-    if (transfers->open && (!has_come || may_be_cancelled(fast, front->source) || PyErr_Occurred()))
+    if (transfers->count && (!has_come || may_be_cancelled(fast, front->source) || PyErr_Occurred()))
         return adopt(fast, &receiving, "adopt_receive");
     forget(transfers);
     return has_come ? Py_NewRef(Py_None) : NULL;
@@ -140,7 +140,7 @@ static PyObject *take_long_message(FastPath *fast, Call *call, const Packet *pac
     if (front->nbytes <= fast->piece_bytes && !PyDict_GET_SIZE(fast->unexpected) &&
         find_target(call, &packet->head, &target) && reserve(&target, &dense)) {
         drop(fast, call, packet);
-        request = start_payload(fast, front, byte_array(dense.data, front->nbytes, owner_of(&dense, &target)), sending);
+        request = start_payload(fast, front, (Memory){dense.data, front->nbytes, owner_of(&dense, &target)}, sending);
     }
     unlock(fast);
     if (request && request != Py_None)

@@ -35,7 +35,7 @@ static bool send_payload(FastPath *fast, Call *call, Moving *sending, uint64_t n
     sending->payload_number = number;
     if (!number)
         return true;
-    PyObject *memory = byte_array(call->source.data, call->x.nbytes, owner_of(&call->source, &call->x));
+    Memory memory = {call->source.data, call->x.nbytes, owner_of(&call->source, &call->x)};
     return start_transfer(fast, &sending->transfers, true, memory, sending->peer, payload_tag(fast, number));
 }
 
@@ -58,14 +58,18 @@ static bool send_in_queue(FastPath *fast, Call *call, Moving *sending, const Hea
 static bool send_over_network(FastPath *fast, Call *call, Moving *sending, Head *head, size_t head_bytes) {
     if (!PyDict_GET_SIZE(fast->moving) && fast->sends_under_way == 1)
         head->front.kind = LONE_MESSAGE;
-    PyObject *packet = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(head_bytes + data_bytes(&head->front)));
-    if (packet) {
-        copy(PyBytes_AS_STRING(packet), (const char *)head, head_bytes);
-        copy(PyBytes_AS_STRING(packet) + head_bytes, call->source.data, data_bytes(&head->front));
-        call->has_effect = true;
-    }
-    return start_transfer(fast, &sending->transfers, true, packet, sending->peer, PACKET_TAG) &&
-           send_payload(fast, call, sending, head->front.payload_number);
+    size_t nbytes = head_bytes + data_bytes(&head->front);
+    PyObject *packet = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)nbytes);
+    if (!packet)
+        return false;
+    char *bytes = PyBytes_AS_STRING(packet);
+    copy(bytes, (const char *)head, head_bytes);
+    copy(bytes + head_bytes, call->source.data, data_bytes(&head->front));
+    call->has_effect = true;
+    Memory memory = {bytes, nbytes, packet};
+    bool has_begun = start_transfer(fast, &sending->transfers, true, memory, sending->peer, PACKET_TAG);
+    Py_DECREF(packet);
+    return has_begun && send_payload(fast, call, sending, head->front.payload_number);
 }
 
 bool start_sending(FastPath *fast, Call *call, Moving *sending) {

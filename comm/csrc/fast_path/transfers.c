@@ -16,34 +16,44 @@ bool pause_briefly(ShortWait *wait) {
     return goes_on;
 }
 
-static PyObject *post_transfer(FastPath *fast, bool is_send, PyObject *memory, int rank, int transport_tag) {
-    if (peer_of(fast, rank))
-        return PyObject_CallMethod((PyObject *)fast->queues, is_send ? "isend" : "irecv", "Oii", memory, rank,
-                                   transport_tag);
-    return PyObject_CallFunction(is_send ? fast->isend : fast->irecv, "Oii", memory, rank, transport_tag);
-}
-
-bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, PyObject *memory, int rank, int transport_tag) {
-    if (memory && !transfers->open && (transfers->memory = PyList_New(0)))
-        transfers->open = PyList_New(0);
-    PyObject *transfer = memory && transfers->open && !PyList_Append(transfers->memory, memory)
-                             ? post_transfer(fast, is_send, memory, rank, transport_tag)
-                             : NULL;
-    bool is_started = transfer && !PyList_Append(transfers->open, transfer);
-    Py_XDECREF(transfer);
-    Py_XDECREF(memory);
-    return is_started;
+bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, Memory memory, int rank, int transport_tag) {
+    /* mpi4py reads a memoryview much more quickly than an array. */
+    PyObject *view = PyMemoryView_FromMemory((char *)memory.data, (Py_ssize_t)memory.nbytes,
+                                             is_send ? PyBUF_READ : PyBUF_WRITE);
+    PyObject *transfer =
+        peer_of(fast, rank)
+            ? PyObject_CallMethod((PyObject *)fast->queues, is_send ? "isend" : "irecv", "Nii", view, rank,
+                                  transport_tag)
+            : PyObject_CallFunction(is_send ? fast->isend : fast->irecv, "Nii", view, rank, transport_tag);
+    if (transfer) {
+        transfers->started[transfers->count] = transfer;
+        transfers->owners[transfers->count++] = Py_NewRef(memory.owner);
+    }
+    return transfer;
 }
 
 bool test_transfers(Transfers *transfers) {
-    while (transfers->open && PyList_GET_SIZE(transfers->open)) {
-        PyObject *answer = PyObject_CallMethodNoArgs(PyList_GET_ITEM(transfers->open, 0), names.test);
+    for (; are_open(transfers); transfers->ended++) {
+        PyObject *answer = PyObject_CallMethodNoArgs(transfers->started[transfers->ended], names.test);
         Py_XDECREF(answer);
-        if (answer != Py_True || PyList_SetSlice(transfers->open, 0, 1, NULL))
+        if (answer != Py_True)
             return false;
     }
     return true;
 }
+
+static PyObject *as_list(PyObject *const *items, int count) {
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++)
+        PyList_SET_ITEM(list, i, Py_NewRef(items[i]));
+    return list;
+}
+
+PyObject *list_open(const Transfers *transfers) {
+    return as_list(transfers->started + transfers->ended, transfers->count - transfers->ended);
+}
+
+PyObject *list_owners(const Transfers *transfers) { return as_list(transfers->owners, transfers->count); }
 
 PyObject *hand_over(FastPath *fast, const char *hook, PyObject *arguments) {
     PyObject *type, *error, *traceback, *result = NULL;
@@ -62,6 +72,8 @@ PyObject *hand_over(FastPath *fast, const char *hook, PyObject *arguments) {
 }
 
 void forget(Transfers *transfers) {
-    Py_CLEAR(transfers->open);
-    Py_CLEAR(transfers->memory);
+    for (transfers->ended = 0; transfers->count; transfers->count--) {
+        Py_DECREF(transfers->started[transfers->count - 1]);
+        Py_DECREF(transfers->owners[transfers->count - 1]);
+    }
 }

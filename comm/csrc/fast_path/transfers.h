@@ -15,11 +15,23 @@ ShortWait short_wait_for(const FastPath *fast, int rank);
 /* False once the short wait is over. */
 bool pause_briefly(ShortWait *wait);
 
-/* Starts one more. It takes the reference to `memory`, which is NULL if making that raised. */
-bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, PyObject *memory, int rank, int transport_tag);
+typedef struct {
+    const char *data;
+    size_t nbytes;
+    PyObject *owner;
+} Memory;
+
+/* Starts one more. False if that raised. */
+bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, Memory memory, int rank, int transport_tag);
 
 /* Whether all have ended. False too if a test raised. */
 bool test_transfers(Transfers *transfers);
+
+static inline bool are_open(const Transfers *transfers) { return transfers->ended < transfers->count; }
+
+/* New lists, for Python: the transfers that have not ended, and the owners of all. */
+PyObject *list_open(const Transfers *transfers);
+PyObject *list_owners(const Transfers *transfers);
 
 /* Calls the hook by which Python takes over open transfers, and returns its result. An exception may be set
  * before or after, and Python has the transfers all the same. It takes the reference to `arguments`. */
