@@ -101,7 +101,7 @@ void land(const Exchange *exchange, char *out, const char **pieces, size_t at, s
     }
     size_t start = 0;
     for (int rank = 0; rank < exchange->size; rank++) {
-        size_t length = window(exchange->lengths[rank], at, width);
+        size_t length = pieces[rank] ? window(exchange->lengths[rank], at, width) : 0;
         if (length && uncached)
             copy_uncached(out + start + at, pieces[rank], length);
         else if (length)

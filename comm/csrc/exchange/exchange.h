@@ -100,7 +100,8 @@ const char *posted_part(const Exchange *exchange, int rank);   /* only if the pa
 /* The longest part that any rank gives another. */
 size_t longest_part(const Exchange *exchange);
 
-/* Joins or reduces into `out` the bytes from `at` to `at + width` of each part. They are at `pieces`. */
+/* Joins or reduces into `out` the bytes from `at` to `at + width` of each part. They are at `pieces`. A join
+ * leaves out those that are NULL. */
 void land(const Exchange *exchange, char *out, const char **pieces, size_t at, size_t width, bool uncached);
 
 /* Finishes an exchange whose parts are all in the posts. */

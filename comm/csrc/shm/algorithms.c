@@ -54,6 +54,13 @@ static void fill_pieces(LocalGroup *group, const Exchange *exchange, size_t at, 
     }
 }
 
+static void land_own(const Exchange *exchange, char *out, size_t at, size_t width, bool uncached) {
+    const char *pieces[exchange->size];
+    for (int rank = 0; rank < exchange->size; rank++)
+        pieces[rank] = rank == exchange->rank && at < exchange->lengths[rank] ? own_part(exchange) + at : NULL;
+    land(exchange, out, pieces, at, width, uncached);
+}
+
 /* The parts go through the slots a piece per round, so the slots stay in cache. */
 static Outcome stream(LocalGroup *group, const Exchange *exchange, char *out, size_t longest) {
     int me = group->rank;
@@ -63,17 +70,18 @@ static Outcome stream(LocalGroup *group, const Exchange *exchange, char *out, si
     const char *pieces[group->size];
     for (; at < longest; at += width) {
         fill_pieces(group, exchange, at, width);
-        if (post_and_wait(group) != DONE)
+        post(group);
+        if (!reduces(exchange)) /* while the others fill their slots */
+            land_own(exchange, out, at, width, uncached);
+        if (!wait_for_all(group))
             return ABORTED;
         for (int rank = 0; rank < group->size; rank++)
             pieces[rank] = piece_for(group, exchange, rank, me, group->round);
-        pieces[me] = at < exchange->lengths[me] ? own_part(exchange) + at : NULL;
+        pieces[me] = reduces(exchange) && at < exchange->lengths[me] ? own_part(exchange) + at : NULL;
         land(exchange, out, pieces, at, width, uncached);
     }
-    if (at < exchange->lengths[me] && !reduces(exchange)) { /* this rank's own part is the longest */
-        pieces[me] = own_part(exchange) + at;
-        land(exchange, out, pieces, at, SIZE_MAX, uncached);
-    }
+    if (!reduces(exchange)) /* this rank's own part may be the longest */
+        land_own(exchange, out, at, SIZE_MAX, uncached);
     return DONE;
 }
 
