@@ -28,7 +28,7 @@ from ._identity import Identity
 from ._options import Options, read_options
 from ._reductions import all_reduce_plain
 from ._tracers import is_observed, refuse_tracers
-from ._work import Background, Finished, in_backward, profiled, seconds_of
+from ._work import Background, Finished, QuicklyFinished, in_backward, profiled, seconds_of
 
 Tensors = list[Tensor]
 
@@ -115,7 +115,9 @@ class Group(Identity):
             and all_reduce_plain(self._comm, tensors[0], hash(opts.reduceOp)) is not None
         ):
             self._collectives_started += 1
-            return Finished(tensors)
+            work: Finished = QuicklyFinished()
+            work._tensors = tensors
+            return work
         options = read_options(opts, *args, **named)
         return self._run("all_reduce", tensors, options, _reductions.all_reduce, tensors, options.op)
 

@@ -12,8 +12,6 @@ from torch._C._profiler import _RecordFunctionFast
 from collectives.comm._api.base import CollectiveTimeoutError, Future, untaken, wait_for_any
 from collectives.comm._api.group import Handle, call_site
 
-_start_work = dist.Work.__init__  # quicker than `super()`
-
 
 def seconds_of(timeout: timedelta | None) -> float | None:
     """torch spells "no timeout given" as zero or less."""
@@ -36,7 +34,7 @@ class Finished(dist.Work):
     __slots__ = ("_tensors",)
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        _start_work(self)
+        super().__init__()
         self._tensors = tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -62,6 +60,12 @@ class Finished(dist.Work):
 
     def _new_future(self) -> torch.futures.Future[Any]:
         return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda}))
+
+
+class QuicklyFinished(Finished):
+    """Making one runs no Python, so the caller sets its `_tensors`."""
+
+    __init__ = dist.Work.__init__
 
 
 class Background(Finished):

@@ -51,6 +51,7 @@ class EngineSet:
         self.ranks, self._control, self._counters, self.given_topology = context
         self.transport = self._control.endpoint.transport
         self._engines: dict[str | None, Engine] = {}
+        self._speed = LinkSpeed(self._control.all_gather) if len(self.ranks.hosts) > 1 else None
         self.messages = Messages(self._control.endpoint)
         self.inline_path = self.transport.name  # what `stats` calls the agreement round's path
 
@@ -79,9 +80,8 @@ class EngineSet:
         direct = algorithm is None and len(self.ranks.hosts) == 1
         topology = planning.Topology.cluster(1, self.ranks.size) if direct else self.topology
         path = self.inline_path if direct else self.transport.name
-        speed = LinkSpeed(self._control.all_gather) if len(self.ranks.hosts) > 1 else None
         return PlannedEngine(
-            topology, algorithm, self.ranks.rank, self._control.transfer, self._counters, path, speed
+            topology, algorithm, self.ranks.rank, self._control.transfer, self._counters, path, self._speed
         )
 
     def exchange(self, sends: Transfers, recvs: Transfers) -> None:

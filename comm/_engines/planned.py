@@ -65,13 +65,12 @@ class PlannedEngine:
         program, plan, dtype = self._program(call, counts, source.dtype, rounds=rounds)
         size = self._topology.size
         divides_early = op is ReduceOp.MEAN and plan.single_fold
+        divisor = size if divides_early else 1
         if call == "reduce_scatter" and size > 1 and plan.single_fold and program.writes_only_own_share:
-            return program.run(
-                source, self._transfer, op, size if divides_early else 1, target
-            )  # with no copy
+            return program.run(source, self._transfer, op, divisor, target)  # it needs no copy to work on
 
         def reduce(work: Buffer, op: ReduceOp) -> Buffer:
-            program.run(work, self._transfer, op, size if divides_early else 1)
+            program.run(work, self._transfer, op, divisor)
             return work if call == "all_reduce" else share_of(work, counts, self._rank)
 
         reduce_as(dtype, source, target, ReduceOp.SUM if divides_early else op, size, reduce)
@@ -79,24 +78,32 @@ class PlannedEngine:
     def _program(
         self, call: str, counts: Sequence[int], dtype: DType, root: int = 0, rounds: bool = False
     ) -> "tuple[Program, Plan, DType]":
-        is_fast = self._speed is not None and self._speed.is_fast and not self._segment_bytes
-        program, plan, dtype, seconds = self._prepare(call, tuple(counts), dtype, root, rounds, is_fast)
+        has_long_messages = self._speed is not None and self._speed.is_fast and not self._segment_bytes
+        program, plan, dtype, seconds = self._prepare(
+            call, tuple(counts), dtype, root, rounds, has_long_messages
+        )
         self._counters.took(self._path, plan.algorithm, seconds)
         return program, plan, dtype
 
     def _choose(
-        self, call: str, counts: tuple[int, ...], dtype: DType, root: int, rounds: bool, is_fast: bool
+        self,
+        call: str,
+        counts: tuple[int, ...],
+        dtype: DType,
+        root: int,
+        rounds: bool,
+        has_long_messages: bool,
     ) -> "tuple[Program, Plan, DType, float]":
         """Planning takes longer than many a call, so lengths that are nearly equal share a plan."""
         count = sum(counts)
         grain = 1 << max(count.bit_length() - _SIGNIFICANT_BITS, 0)
         rounded = -(-count // grain) * grain
-        plan, dtype = self._plan_for(call, rounded, dtype, root, rounds, is_fast)
+        plan, dtype = self._plan_for(call, rounded, dtype, root, rounds, has_long_messages)
         seconds = plan.seconds * (count / rounded if count else 1)
         return Program(plan.schedule, self._rank, counts), plan, dtype, seconds
 
     def _plan(
-        self, call: str, count: int, dtype: DType, root: int, rounds: bool, is_fast: bool
+        self, call: str, count: int, dtype: DType, root: int, rounds: bool, has_long_messages: bool
     ) -> "tuple[Plan, DType]":
         """A narrow float may round only once, so it travels as float32 unless a plan reduces it in one go."""
         topology, segment_bytes = self._topology, self._segment_bytes
@@ -108,4 +115,4 @@ class PlannedEngine:
             direct = [p for p in narrow if p.single_fold and self._algorithm in (None, p.algorithm)]
             plan = min([*direct, wide], key=lambda p: p.seconds)
             dtype = FLOAT32 if plan is wide else dtype
-        return with_long_messages(plan) if is_fast else plan, dtype
+        return with_long_messages(plan) if has_long_messages else plan, dtype

@@ -17,7 +17,7 @@ from .work_queue import WorkQueue
 
 
 class DeferredHandle(core.Deferred, Handle[Any]):
-    """Its call runs in `wait` if it can. Otherwise the worker queues its `future`, like any other work."""
+    """Its call runs in `wait` if it can. Otherwise the worker queues it, like any other work."""
 
     def wait(self) -> Any:
         return self._result if self._run_here() else super().wait()
@@ -28,21 +28,21 @@ class DeferredHandle(core.Deferred, Handle[Any]):
         return queue
 
     @property
-    def future(self) -> Future[Any]:
-        future: Future[Any] = vars(self).get("future") or Future(partial(self._queue.errors.watch, self._run))
-        return vars(self).setdefault("future", future)  # type: ignore[no-any-return]
+    def for_worker(self) -> Future[Any]:
+        future = Future(partial(self._queue.errors.watch, self._run))
+        return vars(self).setdefault("queued", future)  # type: ignore[no-any-return]
 
     @property
     def _future(self) -> Future[Any]:  # type: ignore[override]
         self._queue.worker.take_deferred()
-        if "future" in vars(self):
-            return self.future
+        if "queued" in vars(self):
+            return self.for_worker
         ended = Future(self._run)  # some wait has run the call
         ended.run()
         return ended
 
     def _finish_now(self) -> None:
-        self._queue.worker.run_here(self.future)
+        self._queue.worker.run_here(self.for_worker)
 
     def _run(self) -> Any:
         fast_path = self._fast_path

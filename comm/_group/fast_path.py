@@ -79,13 +79,13 @@ class Hooks:
         self._messages.adopt(request := Receive(source, tag, lambda envelope: None), *moving)
         return request
 
-    def wait(self, send: Send | None, receive: Receive | None) -> None:
+    def wait(self, call: str, send: Send | None, receive: Receive | None) -> None:
         def wait(attempt: Attempt) -> None:
             attempt.has_effect = True
             for request in filter(None, (receive, send)):
                 self._messages.wait(request, self._control.endpoint.timeout)
 
-        self.queue.messages.start("send" if send else "recv", wait)
+        self.queue.messages.start(call, wait)
 
     def track(self, send: Send, nbytes: int) -> Handle[None]:
         self._messages.keep_moving(send)

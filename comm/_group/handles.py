@@ -46,8 +46,7 @@ class Handle(Generic[T]):
 class SentHandle(Handle[None]):
     """That of a `send` which the fast path has finished at once."""
 
-    def __init__(self) -> None:
-        """It needs no future."""
+    __init__ = object.__init__  # it needs no future
 
     def wait(self) -> None:
         return None
@@ -88,7 +87,7 @@ def wait_any(handles: Iterable[Handle[Any]]) -> int:
 
 
 def _checked(call: str, handles: Any) -> list[Handle[Any]]:
-    if not isinstance(handles, Iterable):
+    if not isinstance(handles, (list, Iterable)):  # asking for a list first is much quicker
         raise in_call(call, UsageError(f"handles must be a list of handles, not {type(handles).__name__}"))
     listed = list(handles)
     for index, handle in enumerate(listed):

@@ -96,10 +96,10 @@ class Messages:
         return request
 
     def defer(self, receive: DeferredReceive) -> bool:
-        with self._lock:
-            if self.endpoint.transport.thread_safe:
-                self.endpoint.progress.poll_in_background()
-            return self._point_to_point.matcher.defer(receive)
+        """The fast path calls it, with the lock held."""
+        if self.endpoint.transport.thread_safe:
+            self.endpoint.progress.poll_in_background()
+        return self._point_to_point.matcher.defer(receive)
 
     def post_deferred(self) -> None:
         with self._lock:

@@ -92,6 +92,22 @@ def background_messages(comm, do, length):
     assert_same(do(cc.wait_all, handles)[0], counting(peer, length))
 
 
+def deferred_receives(comm, do, length):
+    """For real ranks. The fast path serves the first two, and leaves the late one to Python."""
+    if comm.rank == 0:
+        handles = [do(cc.recv, comm, 1, tag, async_op=True, return_status=True) for tag in range(3)]
+        cc.barrier(comm)
+        for tag in (1, 0, 2):
+            got, status = do(handles[tag].wait)
+            assert_same(got, counting(tag, length))
+            assert status == (1, tag)
+    else:
+        cc.barrier(comm)
+        for tag in range(3):
+            time.sleep(3e-3 * (tag == 2))
+            cc.send(comm, counting(tag, length), 0, tag)
+
+
 PROGRAMS = [
     send,
     recv,

@@ -8,7 +8,7 @@ import programs
 import pytest
 from support import jobs
 
-EVERY_PROGRAM = [program.__name__ for program in programs.PROGRAMS]
+EVERY_PROGRAM = [program.__name__ for program in (*programs.PROGRAMS, programs.deferred_receives)]
 
 
 def assert_holds(intruder, handler, rounds, names, env=None):
@@ -37,3 +37,8 @@ def test_ctrl_c_without_shared_memory():
 def test_ctrl_c_at_each_line_of_a_send():
     """On the general path, since the fast one has no lines."""
     assert_holds("EachLine", handlers.Raises, 10_000, ["send"], {"COLLECTIVES_FAST_PATH": "0"})
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_each_line_of_a_deferred_receive():
+    assert_holds("EachLine", handlers.Raises, 10_000, ["deferred_receives"])

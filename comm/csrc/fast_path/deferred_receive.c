@@ -6,13 +6,16 @@
 #include "fast_path/message.h"
 
 PyObject *defer_receive(FastPath *fast, Call *call, int source, int tag) {
-    Deferred *self = ask(fast->is_owned) ? NULL : new_deferred(fast, call, fast->receive_handle_type);
-    if (!self)
+    Deferred *self = new_deferred(fast, call, fast->receive_handle_type);
+    if (!self || !lock(fast)) {
+        Py_XDECREF(self);
         return NULL;
+    }
     self->source = source;
     self->tag = tag;
     call->has_effect = true;
     PyObject *is_listed = PyObject_CallMethodOneArg(fast->hooks, names.defer_receive, (PyObject *)self);
+    unlock(fast);
     Py_XDECREF(is_listed);
     if (is_listed != Py_True)
         Py_CLEAR(self);

@@ -43,10 +43,10 @@ static PyObject *adopt_send(FastPath *fast, Moving *sending) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive) {
+PyObject *finish_in_python(FastPath *fast, const Call *call, Moving *sending, PyObject *receive) {
     PyObject *send = adopt_send(fast, sending);
     if (send && (send != Py_None || receive != Py_None))
-        Py_SETREF(send, PyObject_CallMethod(fast->hooks, "wait", "OO", send, receive));
+        Py_SETREF(send, PyObject_CallMethod(fast->hooks, "wait", "OOO", call->function->name, send, receive));
     return send;
 }
 
@@ -68,7 +68,7 @@ static bool finish_sending(FastPath *fast, const Call *call, Moving *sending) {
     for (ShortWait wait = short_wait_for(fast, sending->peer);
          !PyErr_Occurred() && !test_transfers(&sending->transfers) && !PyErr_Occurred() && !is_last_test;)
         is_last_test = !pause_briefly(&wait) || (may_block_peer && offers_payload(fast, sending->peer));
-    PyObject *finished = finish_in_python(fast, sending, Py_None);
+    PyObject *finished = finish_in_python(fast, call, sending, Py_None);
     Py_XDECREF(finished);
     return finished;
 }

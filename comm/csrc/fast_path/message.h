@@ -68,7 +68,7 @@ PyObject *status_of(const Call *call, const Front *front);
 PyObject *adopt(FastPath *fast, Moving *moving, const char *hook);
 
 /* Has Python wait for what is left of `sending`, and for the request `receive` unless that is None. */
-PyObject *finish_in_python(FastPath *fast, Moving *sending, PyObject *receive);
+PyObject *finish_in_python(FastPath *fast, const Call *call, Moving *sending, PyObject *receive);
 
 /* send.c. It returns whether the message has begun. What is still under way is in `sending`. */
 bool start_sending(FastPath *fast, Call *call, Moving *sending);

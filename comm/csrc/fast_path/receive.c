@@ -144,7 +144,7 @@ static PyObject *take_long_message(FastPath *fast, Call *call, const Packet *pac
     }
     unlock(fast);
     if (request && request != Py_None)
-        Py_SETREF(request, finish_in_python(fast, sending, request));
+        Py_SETREF(request, finish_in_python(fast, call, sending, request));
     Py_XDECREF(request);
     return finish_tensor(&target, &dense, request);
 }

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from support.paths import expected, is_ever_fast
+from support.paths import expected, first_call, is_ever_fast
 from support.values import assert_same, counting
 
 import collectives as cc
@@ -80,6 +80,48 @@ def test_messages_keep_their_order_whichever_path_each_takes(comm, lib):
             handle = cc.recv(comm, source, tag, async_op=True) if number % 5 == 0 else None
             got = handle.wait() if handle else cc.recv(comm, source, tag)
             assert_same(lib.numpy(got) if number % 3 else got, counting(number, lengths[number]))
+
+
+def test_background_receives_get_their_messages_in_any_order_without_python(comm, lib):
+    dest, source = neighbours(comm)
+
+    def calls():
+        x = lib.tensor(np.zeros((5, 3)))
+        handles = [
+            cc.recv(comm, source, 1, out=x[:, 0], async_op=True),
+            cc.recv(comm, None, 2, async_op=True, return_status=True),
+            cc.recv(comm, source, None, async_op=True),
+        ]
+        for number, tag in enumerate((2, 2, 1)):
+            cc.send(comm, lib.tensor(counting(number, 5)), dest, tag)
+        column, (first, status), second = cc.wait_all(handles)
+        assert status == (source, 2) and not lib.numpy(x)[:, 1:].any()
+        for number, got in enumerate((first, second, column)):
+            assert_same(lib.numpy(got), counting(number, 5))
+
+    def python_receives():
+        return first_call(lambda frame: frame.f_code.co_name in ("_start_recv", "as_request"))
+
+    assert is_ever_fast(comm, calls, python_receives) == expected(comm, lib).fast
+
+
+def test_a_background_receive_is_counted_once_and_keeps_its_result(comm, lib):
+    dest, source = neighbours(comm)
+    before = comm.stats()["operations"].get("recv", {"bytes": 0})["bytes"]
+    for _ in range(3):
+        handle = cc.recv(comm, source, async_op=True)
+        cc.send(comm, lib.tensor(counting(comm.rank, 3)), dest)
+        got = handle.wait()
+        assert handle.done() and cc.wait_any([handle]) == 0 and handle.wait() is got
+    assert comm.stats()["operations"]["recv"]["bytes"] == before + 3 * 24
+
+
+def test_sync_waits_for_a_background_receive_whose_handle_is_dropped(comm, lib):
+    (dest, source), out = neighbours(comm), lib.tensor(np.zeros(3))
+    cc.recv(comm, source, out=out, async_op=True)
+    cc.send(comm, lib.tensor(counting(comm.rank, 3)), dest)
+    comm.sync()
+    assert_same(lib.numpy(out), counting(source, 3))
 
 
 def test_a_posted_receive_comes_before_a_later_blocking_one(comm, lib):
