@@ -99,6 +99,7 @@ class Hooks:
 
     def fail(self, error: BaseException) -> None:
         if not has_passed_a_guard(error):
+            self.queue.guard.release_locks(is_collective=False)
             self.queue.counters.fail(None, error)
             self._control.fail(error)
 

@@ -94,11 +94,14 @@ class Guard:
             self._recover(attempt, is_collective, error)
             raise
 
-    def _recover(self, attempt: Attempt, is_collective: bool, error: BaseException) -> None:
-        # An exception just as a `with` block ends can leave its lock held.
+    def release_locks(self, is_collective: bool) -> None:
+        """An exception just as a `with` block ends can leave its lock held."""
         for lock in (self._update_lock, self.collective_lock)[: 1 + is_collective]:
             while lock._is_owned():
                 lock.release()
+
+    def _recover(self, attempt: Attempt, is_collective: bool, error: BaseException) -> None:
+        self.release_locks(is_collective)
         is_own = isinstance(error, DistributedError) and is_from_call(error, id(attempt))  # not a handler's
         leaves_ranks_in_step = is_own and isinstance(error, UsageError | MismatchError)
         if attempt.has_effect and not leaves_ranks_in_step:

@@ -40,5 +40,5 @@ def test_ctrl_c_at_each_line_of_a_send():
 
 
 @pytest.mark.slow
-def test_ctrl_c_at_each_line_of_a_deferred_receive():
-    assert_holds("EachLine", handlers.Raises, 10_000, ["deferred_receives"])
+def test_ctrl_c_at_each_line_that_the_fast_path_runs():
+    assert_holds("EachLine", handlers.Raises, 10_000, ["deferred_receives", "background_collective"])

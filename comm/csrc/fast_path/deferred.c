@@ -145,7 +145,8 @@ static PyObject *outcome(Deferred *self) {
 
 static PyObject *deferred_run_here(Deferred *self, PyObject *Py_UNUSED(ignored)) {
     /* An earlier error is for the future to raise, which knows whether anyone has taken it. */
-    return !in_forked_child && run_deferred(self->fast, (PyObject *)self) < 0 ? NULL : PyBool_FromLong(!!self->result);
+    bool has_raised = may_enter(self->fast) && run_deferred(self->fast, (PyObject *)self) < 0;
+    return has_raised ? NULL : PyBool_FromLong(self->result != NULL);
 }
 
 static PyObject *deferred_run_in_turn(Deferred *self, PyObject *Py_UNUSED(ignored)) {

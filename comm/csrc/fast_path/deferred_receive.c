@@ -63,7 +63,7 @@ PyObject *receive_here(Deferred *self, PyObject *Py_UNUSED(ignored)) {
     FastPath *fast = self->fast;
     PyObject *queues = Py_XNewRef(fast->queues); /* another thread may close the communicator during a wait */
     Packet packet;
-    for (bool goes_on = !in_forked_child; goes_on && !self->result && !self->is_declined;)
+    for (bool goes_on = may_enter(fast); goes_on && !self->result && !self->is_declined;)
         if ((goes_on = await_message(fast, &self->call, self->source, self->tag, &(Moving){0}, &packet))) {
             goes_on = serve(fast, &packet);
             unlock(fast);

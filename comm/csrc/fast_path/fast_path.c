@@ -21,10 +21,10 @@ void report_error(PyObject *receiver, const char *method) {
     PyErr_Restore(type, error, traceback);
 }
 
-int ask(PyObject *question) {
-    PyObject *answer = PyObject_CallNoArgs(question);
-    Py_XDECREF(answer);
-    return answer ? answer == Py_True : -1;
+bool may_enter(const FastPath *fast) {
+    PyObject *is_in_update = fast->holds || in_forked_child ? NULL : PyObject_CallNoArgs(fast->is_owned);
+    Py_XDECREF(is_in_update);
+    return is_in_update == Py_False;
 }
 
 void count_call(FastPath *fast, const Call *call, size_t nbytes) {

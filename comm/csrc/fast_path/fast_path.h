@@ -193,8 +193,9 @@ bool find_prototype(const Recipe *recipe, Header header, Operand *prototype, PyO
 void count_call(FastPath *fast, const Call *call, size_t nbytes);
 /* Passes the exception that is being raised to a method of `receiver`, and leaves it raised. */
 void report_error(PyObject *receiver, const char *method);
-/* What a callable without arguments says: 1, 0, or -1 if it raised. */
-int ask(PyObject *question);
+/* False if the fast path is held off, or this is a forked child, or this thread is in the middle of an update,
+ * as in a signal handler. */
+bool may_enter(const FastPath *fast);
 
 /* frames.c */
 bool open_frames(Frames *frames, int size, PyObject *fields);

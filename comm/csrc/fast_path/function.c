@@ -34,10 +34,7 @@ static bool finish_background_calls(FastPath *fast) {
 
 static PyObject *try_collective(FastPath *fast, Call *call) {
     unsigned long thread = PyThread_get_thread_ident();
-    /* Python's engines cannot run in the middle of an update, as from a signal handler. */
-    if (fast->collective_holds || fast->running == thread || (!fast->segment && ask(fast->is_owned)))
-        return NULL;
-    if (fast->awaiting_turn && thread != fast->worker)
+    if (fast->collective_holds || fast->running == thread || (fast->awaiting_turn && thread != fast->worker))
         return NULL;
     if (argument(call, ASYNC_OP) == Py_True) {
         call->has_effect = true; /* the other ranks make the call, whatever happens here */
@@ -57,7 +54,7 @@ static PyObject *try_collective(FastPath *fast, Call *call) {
 }
 
 static PyObject *try_fast_path(FastPath *fast, Call *call) {
-    if (fast->holds || !is_flag(argument(call, ASYNC_OP)) || !is_flag(argument(call, RETURNS_MORE)))
+    if (!may_enter(fast) || !is_flag(argument(call, ASYNC_OP)) || !is_flag(argument(call, RETURNS_MORE)))
         return NULL;
     PyObject *result = NULL;
     if (call->function->places[TAG] < 0)
@@ -73,7 +70,7 @@ static PyObject *try_fast_path(FastPath *fast, Call *call) {
 static PyObject *function_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     FastFunction *self = (FastFunction *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    if (!count || in_forked_child || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
+    if (!count || !PyObject_TypeCheck(args[0], (PyTypeObject *)self->backend_type))
         return PyObject_Vectorcall(self->function, args, flagged_count, keywords);
 
     PyObject *fast = PyObject_GetAttr(args[0], names.fast_path), *result = NULL;

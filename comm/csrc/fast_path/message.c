@@ -2,7 +2,7 @@
 #include "fast_path/message.h"
 
 bool lock(FastPath *fast) {
-    if (fast->holds || ask(fast->is_owned))
+    if (fast->holds)
         return false;
     PyObject *acquired = PyObject_CallOneArg(fast->acquire, Py_False);
     Py_XDECREF(acquired);

@@ -55,7 +55,7 @@ static inline int payload_tag(const FastPath *fast, uint64_t number) {
 
 /* message.c */
 
-/* False if another thread has the lock, or this one is in the middle of an update, or the fast path is off. */
+/* False if another thread has the lock, or the fast path is off. */
 bool lock(FastPath *fast);
 void unlock(FastPath *fast);
 

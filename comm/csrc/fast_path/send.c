@@ -87,9 +87,6 @@ bool start_sending(FastPath *fast, Call *call, Moving *sending) {
     }
     if (!read_operand(&call->x, &call->source))
         return false;
-    /* Python may have to finish such a call, and cannot in the middle of an update, as from a signal handler. */
-    if ((head.front.payload_number || call->function->places[SOURCE] >= 0) && ask(fast->is_owned))
-        return false;
     if (peer)
         return send_in_queue(fast, call, sending, &head, head_bytes);
     if (!lock(fast))
