@@ -26,6 +26,10 @@ def be_late(comm, seconds=0.03):
     time.sleep(seconds * (comm.rank == comm.size - 1))
 
 
+def was_queued(handle):
+    return bool(vars(handle).keys() & {"queued", "_future"})
+
+
 def test_a_call_that_is_waited_for_at_once_needs_no_thread(comm):
     handles = []
 
@@ -33,7 +37,7 @@ def test_a_call_that_is_waited_for_at_once_needs_no_thread(comm):
     def queued_for_the_thread():
         found = []
         yield found
-        found += [True] * ("future" in vars(handles[-1]) or "_future" in vars(handles[-1]))
+        found += [True] * was_queued(handles[-1])
 
     def calls():
         handles.append(cc.all_reduce(comm, counting(comm.rank, 5), async_op=True))
@@ -48,11 +52,12 @@ def test_a_call_that_nobody_waits_for_runs_by_itself(comm):
     for _ in range(20):  # the thread then expects the caller to run the next one too
         cc.barrier(comm, async_op=True).wait()
     x, want = counting(comm.rank, 5), total(comm, 5)
-    cc.all_reduce(comm, x, async_op=True)
+    handle = cc.all_reduce(comm, x, async_op=True)
     deadline = time.monotonic() + 30
     while not np.array_equal(x, want) and time.monotonic() < deadline:
         time.sleep(1e-3)
     assert_same(x, want)
+    assert was_queued(handle) or not group_of(comm).engines.transport.thread_safe
     comm.sync()
 
 
