@@ -228,20 +228,21 @@ def _sending(comm: Communicator, queue: WorkQueue, x: Any) -> Fields:
 def _receiving(comm: Communicator, queue: WorkQueue, out: Any, timeout: Any = ...) -> Fields | None:
     target = Landing(comm, queue, out, False).out
     fields = {"out_header": Header.without_shape(target)} if target else {"prototype": prototype}
-    return fields | {"status_type": Status, "make_handle": _handle_of} if timeout in (..., None) else None
+    return fields | {"status_type": Status, "make_handle": _make_handle} if timeout in (..., None) else None
 
 
-def _handle_of(
+def _make_handle(
     comm: Communicator, source: Any, tag: Any, out: Any, timeout: Timeout, async_op: bool, return_status: bool
 ) -> Handle[Any]:
-    """That of a `recv` which the fast path has deferred, and now leaves to Python."""
+    """The `MessageHandle` for a deferred `recv` that Python takes over."""
     queue, (source, tag) = queue_of(comm), _checked_pattern(comm, source, tag)
-    landing = cache(partial(Landing, comm, queue, out, return_status))  # made where an error is the receive's
+    # It is made on arrival, so that an error in `out` ends this receive, and not the call that posts it.
+    landing = cache(partial(Landing, comm, queue, out, return_status))
 
     def accept(envelope: Envelope) -> Buffer:
         return landing().accept_on_any_thread(envelope)
 
-    return queue.messages.unposted_handle(source, tag, accept, lambda: landing().finish(), timeout)
+    return queue.messages.make_handle(source, tag, accept, lambda: landing().finish(), timeout)
 
 
 def _sending_and_receiving(comm: Communicator, queue: WorkQueue, x: Any, out: Any) -> Fields:

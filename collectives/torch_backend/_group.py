@@ -19,7 +19,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from collectives._dynamo import shield
 from collectives._operations import copies
 from collectives.comm._api.base import DistributedError, UsageError
-from collectives.comm._api.group import Backend, MessageHandle, communicator_for
+from collectives.comm._api.group import Backend, communicator_for
 
 from . import _copies, _lightning, _messages, _reductions
 from ._checks import agree
@@ -62,7 +62,7 @@ class Group(Identity):
         super().__init__(comm, store, name, description)
         self._owns_comm = owns_comm
         self._backend = attach_backend(self)
-        self._receives: WeakSet[MessageHandle[Any]] = WeakSet()  # the communicator keeps the open ones alive
+        self._receives: WeakSet[Any] = WeakSet()  # handles; the communicator keeps the open ones alive
         self._background_thread: threading.Thread | None = None
 
     @shield

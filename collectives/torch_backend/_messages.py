@@ -8,7 +8,7 @@ import torch
 
 from collectives._operations import messages
 from collectives.comm._api.base import UsageError, in_call
-from collectives.comm._api.group import Backend, MessageHandle, Worker, group_of
+from collectives.comm._api.group import Backend, Worker, group_of
 
 from ._work import Background, Finished, profiled, seconds_of
 
@@ -34,7 +34,7 @@ class Message(Finished):
     def __init__(self, comm: Backend, tensors: list[torch.Tensor], handle: Any) -> None:
         super().__init__(tensors)
         self._comm = comm
-        self.handle: MessageHandle[Any] = handle
+        self.handle = handle
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes, the message stays open. The communicator's own deadline is final."""
@@ -45,7 +45,7 @@ class Message(Finished):
         return True
 
     def is_completed(self) -> bool:
-        return self.handle.done()
+        return bool(self.handle.done())
 
     def exception(self) -> BaseException | None:
         try:

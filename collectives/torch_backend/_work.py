@@ -63,7 +63,7 @@ class Finished(dist.Work):
 
 
 class QuicklyFinished(Finished):
-    """Making one runs no Python, so the caller sets its `_tensors`."""
+    """It skips `Finished.__init__` for speed, so the caller must set `_tensors`."""
 
     __init__ = dist.Work.__init__
 

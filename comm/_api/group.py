@@ -15,7 +15,6 @@ from collectives.comm._group.foreign import queue_of
 from collectives.comm._group.group import TopologySource
 from collectives.comm._group.guard import Attempt
 from collectives.comm._group.handles import Handle, wait_all, wait_any
-from collectives.comm._group.message_calls import MessageHandle
 from collectives.comm._group.patterns import Pattern, move, only
 from collectives.comm._group.stats import own_gpu
 from collectives.comm._group.work_queue import WorkItem, WorkQueue

@@ -28,21 +28,21 @@ class DeferredHandle(core.Deferred, Handle[Any]):
         return queue
 
     @property
-    def for_worker(self) -> Future[Any]:
+    def worker_future(self) -> Future[Any]:
         future = Future(partial(self._queue.errors.watch, self._run))
-        return vars(self).setdefault("queued", future)  # type: ignore[no-any-return]
+        return vars(self).setdefault("worker_future", future)  # type: ignore[no-any-return]
 
     @property
     def _future(self) -> Future[Any]:  # type: ignore[override]
         self._queue.worker.take_deferred()
-        if "queued" in vars(self):
-            return self.for_worker
+        if "worker_future" in vars(self):
+            return self.worker_future
         ended = Future(self._run)  # some wait has run the call
         ended.run()
         return ended
 
     def _finish_now(self) -> None:
-        self._queue.worker.run_here(self.for_worker)
+        self._queue.worker.run_here(self.worker_future)
 
     def _run(self) -> Any:
         fast_path = self._fast_path
@@ -55,25 +55,25 @@ class DeferredHandle(core.Deferred, Handle[Any]):
 
 
 class ReceiveHandle(core.Deferred, Handle[Any]):
-    """Its `wait` takes the message if it can. For all else it is posted, and has a `MessageHandle`."""
+    """Its `wait` takes the message if it can. Otherwise the receive is posted, and gets a `MessageHandle`."""
 
     _handle: MessageHandle[Any] | None = None
     _is_posted = False
 
     def wait(self) -> Any:
-        handle = None if self._receive_here() else self._posted("wait")
+        handle = None if self._receive_here() else self._post("wait")
         return handle.wait() if handle else self._result
 
     def done(self) -> bool:
-        handle = self._posted("done")
+        handle = self._post("done")
         return not handle or handle.done()
 
     def wait_at_most(self, seconds: float) -> None:
-        if handle := self._posted("wait"):
+        if handle := self._post("wait"):
             handle.wait_at_most(seconds)
 
     def cancel(self, error: Exception) -> None:
-        if handle := self._posted("recv"):
+        if handle := self._post("recv"):
             handle.cancel(error)
 
     @property
@@ -82,7 +82,7 @@ class ReceiveHandle(core.Deferred, Handle[Any]):
 
     def as_request(self) -> Receive:
         self._handle = handle = self._handle or self._make_handle()
-        self._calls.keep(handle)
+        self._calls.keep(handle, self)
         assert isinstance(handle.request, Receive)
         return handle.request
 
@@ -91,8 +91,8 @@ class ReceiveHandle(core.Deferred, Handle[Any]):
         calls: MessageCalls = self._fast_path.hooks.queue.messages
         return calls
 
-    def _posted(self, call: str) -> MessageHandle[Any] | None:
-        """None if the fast path has ended it."""
+    def _post(self, call: str) -> MessageHandle[Any] | None:
+        """Post the deferred receives, and return this one's handle, or None if the fast path has ended it."""
 
         def post(attempt: Attempt) -> None:
             self._calls.messages.endpoint.check_process(call)
@@ -104,7 +104,7 @@ class ReceiveHandle(core.Deferred, Handle[Any]):
         return self._handle
 
     def _is_over(self) -> bool:
-        handle = self._posted("wait_any")
+        handle = self._post("wait_any")
         return not handle or handle._is_over()
 
     def _urgency(self) -> tuple[int, float]:

@@ -133,6 +133,7 @@ class RankGroup:
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
+        self.queue.messages.post_deferred()  # they keep the deadline of the time when they were called
         self.endpoint.timeout = seconds
 
     @property

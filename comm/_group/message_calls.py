@@ -46,7 +46,8 @@ class MessageCalls:
     ) -> None:
         self.guard, self.counters, self.errors, self.path = guard, counters, errors, path
         self._messages = messages
-        self._open: dict[MessageHandle[Any], None] = {}  # those that have no outcome yet, oldest first
+        #: The handles that have no outcome yet, in the order of posting, each with the one that the user got.
+        self._open: dict[MessageHandle[Any], Handle[Any]] = {}
         self._sweep_at = _FIRST_SWEEP
 
     @property
@@ -109,10 +110,10 @@ class MessageCalls:
         return self._track("recv", messages.irecv(source, tag, accept, self.errors.add), timeout, finish)
 
     def defer(self, receive: DeferredReceive) -> bool:
-        """False if it must take the general path, which also sweeps the open handles."""
+        """False if it must take the general path. So it must when a sweep of the open handles is due."""
         return len(self._open) <= self._sweep_at and self.messages.defer(receive)
 
-    def unposted_handle(
+    def make_handle(
         self, source: int | None, tag: int | None, accept: Accept, finish: Finish[T], timeout: Timeout
     ) -> "MessageHandle[T]":
         """What `irecv` gives, for a deferred receive. The matcher posts its request."""
@@ -129,7 +130,7 @@ class MessageCalls:
 
     def _track(self, call: str, request: Request, timeout: Timeout, finish: Finish[T]) -> "MessageHandle[T]":
         handle = MessageHandle(self, call, request, timeout, finish)
-        self.keep(handle)
+        self.keep(handle, handle)
         if request.ended:
             handle.settle()
         if len(self._open) > self._sweep_at:  # handles that the user has dropped must not pile up
@@ -139,8 +140,8 @@ class MessageCalls:
             self._sweep_at = 2 * len(self._open) + _FIRST_SWEEP
         return handle
 
-    def keep(self, handle: "MessageHandle[Any]") -> None:
-        self._open[handle] = None
+    def keep(self, handle: "MessageHandle[Any]", users_handle: Handle[Any]) -> None:
+        self._open[handle] = users_handle
 
     def forget(self, handle: "MessageHandle[Any]") -> None:
         self._open.pop(handle, None)

@@ -33,7 +33,7 @@ class Deferred(Protocol):
     """A background call that the fast path has checked. It is not queued, so that its caller can run it."""
 
     @property
-    def for_worker(self) -> Future[Any]:
+    def worker_future(self) -> Future[Any]:
         """The same one each time. It does no harm to run it after the caller has run the call."""
 
 
@@ -100,8 +100,8 @@ class Worker:
             return
         with self._lock:
             for call in self.deferred[:]:
-                if not (call.for_worker.done() or call.for_worker in self.queued):
-                    self._enqueue(call.for_worker)
+                if not (call.worker_future.done() or call.worker_future in self.queued):
+                    self._enqueue(call.worker_future)
                 with suppress(ValueError):  # its caller has just finished it
                     self.deferred.remove(call)
 

@@ -21,7 +21,7 @@ class DeferredReceive(Protocol):
     """One that the fast path has checked, and may serve by itself."""
 
     def as_request(self) -> Receive:
-        """The same one each time. The fast path then leaves it alone."""
+        """Its request, which is the same each time. From then on the fast path leaves the receive alone."""
 
 
 def patterns_of(envelope: Envelope) -> tuple[Pattern, ...]:

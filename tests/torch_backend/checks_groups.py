@@ -205,8 +205,13 @@ def check_starting_again(comm):
     x = values(comm.rank, 3)
     dist.all_reduce(x, async_op=True)
     unanswered = dist.irecv(torch.empty(1), tag=9)
+    dist.irecv(dropped := torch.zeros(3), tag=8)
     dist.destroy_process_group()
     same(x, everyone(comm, 3).sum(0))
+    cc.barrier(comm)
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    same(cc.send_recv(comm, values(comm.rank, 3), after, before, 8), values(before, 3))
+    assert not dropped.any()
     with pytest.raises(cc.UsageError, match="destroyed"):
         unanswered.wait()
     with pytest.raises(cc.UsageError, match=r"started by collectives\.torch_backend\.init"):

@@ -201,7 +201,7 @@ PyTypeObject DeferredType = {
         {"_run_in_turn", (PyCFunction)deferred_run_in_turn, METH_NOARGS, NULL},
         {"_take_call", (PyCFunction)deferred_take_call, METH_NOARGS, NULL},
         {"_receive_here", (PyCFunction)receive_here, METH_NOARGS, NULL},
-        {"_make_handle", (PyCFunction)make_general_handle, METH_NOARGS, NULL},
+        {"_make_handle", (PyCFunction)make_handle, METH_NOARGS, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"_has_ended", (getter)deferred_has_ended, NULL, NULL, NULL}, {0}},

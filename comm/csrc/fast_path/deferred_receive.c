@@ -1,8 +1,8 @@
 /* A `recv` with `async_op=True`. It waits in a list, and its handle's `wait` takes in the messages itself.
  *
- * Python posts the whole list before it places any message, and no receive is deferred while Python holds one, or
- * has a receive of its own. So messages still go to the oldest receive that matches. Those with a payload are
- * Python's, because an interrupted wait must have no effect. */
+ * No receive is deferred while the matcher has an unexpected message or a posted receive, and Python posts the whole
+ * list before it places a message. So each message still goes to the oldest receive that matches. A message with a
+ * payload is left to Python, because an interrupted wait must have no effect. */
 #include "fast_path/message.h"
 
 PyObject *defer_receive(FastPath *fast, Call *call, int source, int tag) {
@@ -35,7 +35,7 @@ Py_ssize_t oldest_receive(const FastPath *fast, const Front *front) {
 
 /* With the lock held. All that could be interrupted comes before the message is taken. */
 static PyObject *result_of(FastPath *fast, Call *call, const Packet *packet) {
-    if (call->out.kind && !(can_write(&call->out) && mark_written(&call->out)))
+    if (call->out.kind && !can_write(&call->out))
         return NULL;
     if (argument(call, RETURNS_MORE) != Py_True)
         return take_eager_message(fast, call, packet);
@@ -56,7 +56,10 @@ static bool serve(FastPath *fast, const Packet *packet) {
         !(taker->result = result_of(fast, &taker->call, packet)))
         return false;
     count_call(fast, &taker->call, front->nbytes);
-    return !PyList_SetSlice(fast->deferred_receives, place, place + 1, NULL);
+    Py_INCREF(taker);
+    bool served = !PyList_SetSlice(fast->deferred_receives, place, place + 1, NULL) && mark_written(&taker->call.out);
+    Py_DECREF(taker);
+    return served;
 }
 
 PyObject *receive_here(Deferred *self, PyObject *Py_UNUSED(ignored)) {
@@ -72,7 +75,7 @@ PyObject *receive_here(Deferred *self, PyObject *Py_UNUSED(ignored)) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(self->result != NULL);
 }
 
-PyObject *make_general_handle(Deferred *self, PyObject *Py_UNUSED(ignored)) {
+PyObject *make_handle(Deferred *self, PyObject *Py_UNUSED(ignored)) {
     self->is_declined = true;
     return PyObject_Call(self->call.recipe->make_handle, self->values, NULL);
 }

@@ -93,6 +93,6 @@ Py_ssize_t oldest_receive(const FastPath *fast, const Front *front);
 
 /* Methods of its handle, which _core.pyi describes. */
 PyObject *receive_here(Deferred *self, PyObject *ignored);
-PyObject *make_general_handle(Deferred *self, PyObject *ignored);
+PyObject *make_handle(Deferred *self, PyObject *ignored);
 
 #endif

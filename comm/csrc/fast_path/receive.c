@@ -160,7 +160,7 @@ static bool python_comes_first(const FastPath *fast, int source, int tag) {
     return is_there;
 }
 
-/* Whether Python has served or posted a deferred receive while it was being waited for. */
+/* Whether this is the wait of a deferred receive, and another thread has emptied their list meanwhile. */
 static bool is_overtaken(const FastPath *fast, const Call *call) {
     return argument(call, ASYNC_OP) == Py_True && !PyList_GET_SIZE(fast->deferred_receives);
 }

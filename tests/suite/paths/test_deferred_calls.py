@@ -27,7 +27,7 @@ def be_late(comm, seconds=0.03):
 
 
 def was_queued(handle):
-    return bool(vars(handle).keys() & {"queued", "_future"})
+    return bool(vars(handle).keys() & {"worker_future", "_future"})
 
 
 def test_a_call_that_is_waited_for_at_once_needs_no_thread(comm):

@@ -124,6 +124,31 @@ def test_sync_waits_for_a_background_receive_whose_handle_is_dropped(comm, lib):
     assert_same(lib.numpy(out), counting(source, 3))
 
 
+def test_a_background_receive_tells_autograd_only_of_what_it_has_written(comm, lib):
+    if lib.name != "torch":
+        pytest.skip("only torch counts versions")
+    (dest, source), wrong, right = neighbours(comm), lib.tensor(np.zeros(2)), lib.tensor(np.zeros(3))
+    cc.send(comm, lib.tensor(counting(comm.rank, 3)), dest)
+    with pytest.raises(cc.MismatchError):
+        cc.recv(comm, source, out=wrong, async_op=True).wait()
+    cc.recv(comm, source, out=right, async_op=True).wait()
+    cc.send(comm, right, dest)
+    cc.recv(comm, source, out=right, async_op=True).wait()
+    assert (wrong._version, right._version) == (0, 2)
+
+
+def test_a_background_receive_keeps_the_deadline_of_its_call(comm):
+    (dest, source), group = neighbours(comm), group_of(comm)
+    time.sleep(0.05 * (comm.rank > 0))
+    cc.send(comm, counting(comm.rank, 3), dest)
+    handle, usual = cc.recv(comm, source, async_op=True), group.timeout
+    group.timeout = 1e-3
+    try:
+        assert_same(handle.wait(), counting(source, 3))
+    finally:
+        group.timeout = usual
+
+
 def test_a_posted_receive_comes_before_a_later_blocking_one(comm, lib):
     dest, source = neighbours(comm)
     first = cc.recv(comm, source, async_op=True)
