@@ -63,13 +63,4 @@ static inline void copy_uncached(char *to, const char *from, size_t nbytes) {
     copy(to, from, nbytes);
 }
 
-/* For memory that another core has read before, and will read next. On AMD's CPUs that core may have another
- * last-level cache, and taking the lines back from there is two or three times slower than passing it by. */
-static inline void copy_for_reader(char *to, const char *from, size_t nbytes) {
-    if (is_amd())
-        copy_uncached(to, from, nbytes);
-    else
-        copy(to, from, nbytes);
-}
-
 #endif

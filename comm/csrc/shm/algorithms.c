@@ -1,6 +1,7 @@
 /* The agreement round in shared memory, and the choice of a way to move what did not fit in it. */
 #include "shm/algorithms.h"
 
+#include "shm/copy_for_reader.h"
 #include "shm/pull.h"
 
 /* Whether the ranks do better to reduce a shard each than to leave all the adding to the receivers. */

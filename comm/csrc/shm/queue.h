@@ -9,7 +9,7 @@
 
 #include <stdatomic.h>
 
-#include "exchange/copy.h"
+#include "shm/copy_for_reader.h"
 
 typedef struct {
     _Alignas(LINE_PAIR) _Atomic uint64_t written;
