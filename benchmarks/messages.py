@@ -11,7 +11,7 @@ import numpy as np
 import collectives as cc
 from collectives._cli import timing
 
-comm = cc.init()
+comm = cc.init(bind=True)
 peer = 1 - comm.rank
 
 
