@@ -31,7 +31,7 @@ T = TypeVar("T")
 def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
     """The root's `obj` on every rank. The other ranks' `obj` is ignored."""
     queue = queue_of(comm, "broadcast_object")
-    if not async_op and queue.allows_fast_path and type(root) is int:
+    if not async_op and queue.is_fast_path_free and type(root) is int:
         mine = _pickled_now(queue, obj) if comm.rank == root else None
         if (data := _broadcast_pickle(comm, mine, root)) is not None:
             return obj if comm.rank == root else pickle.loads(data.data)
@@ -46,7 +46,7 @@ def all_gather_object(comm: Communicator, obj: T, *, async_op: Literal[True]) ->
 def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -> Any:
     """A copy of every rank's `obj`, in rank order."""
     queue = queue_of(comm, "all_gather_object")
-    tries_fast_path = not async_op and queue.allows_fast_path
+    tries_fast_path = not async_op and queue.is_fast_path_free
     if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))):
         joined, ends = gathered[0].data, pairwise(accumulate(gathered[1], initial=0))
         return [pickle.loads(joined[start:stop]) for start, stop in ends]

@@ -92,7 +92,7 @@ class WorkQueue:
         return self.worker.idle
 
     @property
-    def allows_fast_path(self) -> bool:
+    def is_fast_path_free(self) -> bool:
         """Whether a blocking collective may take the fast path, with no background one before it."""
         return self._fast_path is not None and not self._fast_path.holds and self.worker.idle
 
