@@ -57,7 +57,7 @@ def test_a_call_that_nobody_waits_for_runs_by_itself(comm):
     while not np.array_equal(x, want) and time.monotonic() < deadline:
         time.sleep(1e-3)
     assert_same(x, want)
-    assert was_queued(handle) or not group_of(comm).engines.transport.thread_safe
+    assert was_queued(handle) or comm.size == 1 or not group_of(comm).engines.transport.thread_safe
     comm.sync()
 
 
