@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 import pytest
 
 import collectives as cc
-from collectives._pytest_pooling import Pooling
+from collectives._pytest_pooling import Pooling, network
 from collectives.comm._api.group import Backend
 from collectives.comm._api.system import launchers
 
@@ -13,8 +13,9 @@ _POOLING = "collectives-pooling"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--all-ranks", action="store_true", help="give the comm fixture all the job's ranks")
     parser.addini("collectives_timeout", "seconds that the comm fixture waits for other ranks", default="60")
-    parser.addini("collectives_backend", "the comm fixture's back end under --with-mpi", default="mpi")
+    parser.addini("collectives_backend", "the comm fixture's back end under --with-mpi", default="")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -25,7 +26,7 @@ def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, None
 
 
 def _with_mpi(config: pytest.Config) -> bool:
-    return bool(config.getoption("with_mpi", False) or config.getoption("only_mpi", False))
+    return any(config.getoption(name, False) for name in ("all_ranks", "with_mpi", "only_mpi"))
 
 
 def _timeout(config: pytest.Config) -> float:
@@ -38,9 +39,9 @@ def _timeout(config: pytest.Config) -> float:
 
 def _backend(config: pytest.Config) -> str:
     backend: str = config.getini("collectives_backend")
-    if _with_mpi(config) or backend == "noop":
-        return backend
     launcher = launchers.detect()
+    if _with_mpi(config) or backend == "noop":
+        return backend or network()
     if launcher and launcher.started_several:
         pytest.exit(
             f"{launcher.describe()}, but without --with-mpi the comm fixture is rank 0 of 1 in each. "

@@ -9,8 +9,14 @@ import pytest
 import collectives as cc
 from collectives.comm._api.base import ECHOES, announce, name_ranks
 from collectives.comm._api.group import PROGRESS, Backend, Polled
+from collectives.comm._api.system import launchers
 
 T = TypeVar("T")
+
+
+def network() -> str:
+    launcher = launchers.detect()
+    return "tcp" if launcher and not launcher.starts_mpi else "mpi"
 
 
 class _Outcome(NamedTuple):
@@ -37,7 +43,7 @@ class Pooling:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Pooling is for suites that use `comm`; others go on as if this plugin were not there."""
         try:
-            world = cc.MPICommunicator(timeout=None)
+            world = cc.init(network(), timeout=None)
         except cc.DistributedError as error:
             pytest.exit(f"{type(error).__name__}: {error}", pytest.ExitCode.USAGE_ERROR)
         wanted = any("comm" in getattr(item, "fixturenames", ()) for item in session.items)
@@ -60,7 +66,7 @@ class Pooling:
         if self._world:
             words = self._gather(None)
             if absent := [rank for rank, word in enumerate(words) if word is not None]:
-                raise cc.PeerLostError(f"{name_ranks(absent)} did not reach the comm fixture")
+                raise cc.PeerLostError(f"{name_ranks(absent)} did not reach the comm fixture", absent)
             self._older_endpoints = PROGRESS.endpoints[:]
 
     @pytest.hookimpl(wrapper=True)

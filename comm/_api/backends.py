@@ -3,6 +3,6 @@
 from collectives.comm._backends import choice, facts, threads
 from collectives.comm._backends.facts import raw_call
 from collectives.comm._backends.mpi.communicator import MPICommunicator
-from collectives.comm._backends.mpi.process import no_mpi_job, refuse_in_child
+from collectives.comm._backends.mpi.process import refuse_in_child
 from collectives.comm._backends.nccl.communicator import NCCLCommunicator
 from collectives.comm._backends.threads import NoOpCommunicator, ThreadCommunicator, ThreadRank, current

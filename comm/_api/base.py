@@ -2,6 +2,7 @@
 
 from collectives.comm._base import untaken
 from collectives.comm._base.arguments import (
+    DEFAULT_HEARTBEAT_TIMEOUT,
     DEFAULT_TIMEOUT,
     checked_algorithm,
     checked_int,

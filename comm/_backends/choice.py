@@ -1,34 +1,38 @@
-"""One choice of back end for all ranks. They meet over MPI to make it, since NCCL needs MPI too."""
+"""One choice of back end for all ranks. They meet over MPI or TCP to make it, since NCCL needs that too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from collectives.comm._backends.mpi.communicator import MPICommunicator, open_mpi_group
 from collectives.comm._backends.nccl import startup
-from collectives.comm._backends.nccl.communicator import NCCLCommunicator
+from collectives.comm._backends.nccl.communicator import NCCLCommunicator, OpenGroup, open_nccl_group
 from collectives.comm._backends.nccl.startup import Report
 from collectives.comm._backends.threads import NoOpCommunicator, ThreadCommunicator, ThreadRank
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import (
     BackendUnavailableError,
+    LaunchError,
     UsageError,
     named,
 )
 from collectives.comm._base.gather import all_gather_or_raise
+from collectives.comm._engines.engine_set import SharedMemoryEngineSet
 from collectives.comm._group.agreement import Signature, agree_at_start
 from collectives.comm._group.communicator import Backend, communicator_for
 from collectives.comm._group.group import RankGroup
 from collectives.comm._system.inventory import default_device, require
 
 if TYPE_CHECKING:
+    from collectives.comm._bootstrap.seat import Seat
     from collectives.comm._group.group import TopologySource
 
 
 class Outcome(NamedTuple):
-    comm: MPICommunicator | None
+    comm: Backend | None
     passed_over: dict[str, str]  # each back end's reason
     gpus_passed_over: bool = False
-    mpi_error: BackendUnavailableError | None = None  # set if MPI itself did not start
+    network_error: BackendUnavailableError | None = None  # set if the ranks could not even meet
 
 
 def usable_gpu() -> Device | None:
@@ -58,26 +62,62 @@ def start_on_threads(
     return communicator_for(ThreadCommunicator if rank else NoOpCommunicator, group)
 
 
-def start(
-    names: Sequence[str], device: object, topology: "TopologySource", timeout: float | None, bind: bool
-) -> Outcome:
-    """Collective: the first of "nccl" and "mpi" in `names` that every rank can run."""
-    chosen, local_error = _try_device(device)
-    try:
-        group = open_mpi_group("init", None, str(chosen or CPU), topology, timeout)
-    except BackendUnavailableError as error:
-        reasons = {name: str(error) if name == "mpi" else f"it needs MPI: {error}" for name in names}
-        return Outcome(None, reasons, mpi_error=error)
+class Request(NamedTuple):
+    """`init`'s arguments. `find_seat` says where this process meets the others without MPI, or raises."""
 
+    device: object
+    topology: "TopologySource"
+    timeout: float | None
+    heartbeat_timeout: float | None
+    bind: bool
+    find_seat: "Callable[[], Seat]"
+
+
+def start(names: Sequence[str], networks: Sequence[str], request: Request) -> Outcome:
+    """Collective: the first of "nccl", "mpi" and "tcp" in `names` that every rank can run. The ranks meet
+    over the first of `networks` that starts."""
+    chosen, local_error = _try_device(request.device)
+    passed_over: dict[str, str] = {}
+    for network in networks:
+        try:
+            kind, open_group = _NETWORKS[network](request)
+            group = open_group(str(chosen or CPU), request.topology, request.timeout, SharedMemoryEngineSet)
+            break
+        except (BackendUnavailableError, LaunchError) as error:
+            if network != networks[-1]:
+                passed_over[network] = str(error)
+            elif isinstance(error, LaunchError):
+                raise
+            else:
+                needs = f"it needs {network.upper()}: {error}"
+                reasons = {name: str(error) if name == network else needs for name in names}
+                return Outcome(None, reasons | passed_over, network_error=error)
+
+    tries_nccl = next(name for name in names if name not in passed_over) == "nccl"
     with group.starting():
-        report = startup.examine(chosen) if names[0] == "nccl" else Report(False)
-        reports = _vote(group, {"the back end": ", ".join(names), "bind": bind}, report, local_error)
-        outcome = _try_nccl(group, reports, topology, timeout) if names[0] == "nccl" else Outcome(None, {})
-    if outcome.comm or "mpi" not in names:
+        report = startup.examine(chosen) if tries_nccl else Report(False)
+        reports = _vote(group, {"the back end": ", ".join(names), "bind": request.bind}, report, local_error)
+        outcome = _try_nccl(open_group, group, reports, request) if tries_nccl else Outcome(None, {})
+    outcome.passed_over.update(passed_over)
+    if outcome.comm or network not in names:
         group.close()
         return outcome
     startup.make_current(chosen or CPU)
-    return outcome._replace(comm=communicator_for(MPICommunicator, group))
+    return outcome._replace(comm=communicator_for(kind, group))
+
+
+def _over_mpi(request: Request) -> tuple[type[Backend], OpenGroup]:
+    return MPICommunicator, partial(open_mpi_group, "init", None)
+
+
+def _over_tcp(request: Request) -> tuple[type[Backend], OpenGroup]:
+    from collectives.comm._backends.tcp.communicator import TCPCommunicator, join, open_tcp_group
+
+    job = join(request.find_seat(), request.timeout, request.heartbeat_timeout)
+    return TCPCommunicator, partial(open_tcp_group, job)
+
+
+_NETWORKS = {"mpi": _over_mpi, "tcp": _over_tcp}
 
 
 def _vote(
@@ -96,14 +136,13 @@ def _vote(
     return [Report(*fields) for fields in votes]
 
 
-def _try_nccl(
-    group: RankGroup, reports: list[Report], topology: "TopologySource", timeout: float | None
-) -> Outcome:
+def _try_nccl(open_group: OpenGroup, group: RankGroup, reports: list[Report], request: Request) -> Outcome:
     reason = startup.judge(reports, group.ranks.infos)
     if not reason:
         try:
             device = reports[group.ranks.rank].device
-            return Outcome(NCCLCommunicator(device=device, topology=topology, timeout=timeout), {})
+            on_gpus = open_nccl_group(open_group, device, request.topology, request.timeout)
+            return Outcome(communicator_for(NCCLCommunicator, on_gpus), {})
         except BackendUnavailableError as error:
             reason = str(error)
     return Outcome(None, {"nccl": reason}, any(report.has_gpu for report in reports))

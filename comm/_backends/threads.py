@@ -38,7 +38,7 @@ class ThreadRank:
         self.progress.check_entry("init")
         size = self._transport.size
         return RankGroup(
-            InProcess(size),
+            InProcess(range(size)),
             self._transport.subgroup(range(size)),
             EngineSet,
             self.progress,

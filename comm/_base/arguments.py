@@ -8,6 +8,7 @@ from .errors import UsageError
 
 ALGORITHMS = ("ring", "tree", "all_to_all", "native")
 DEFAULT_TIMEOUT = 1800.0
+DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 LAST_TAG = 32767  # of users; the package's own messages use higher ones
 
 
@@ -30,11 +31,11 @@ def checked_tag(value: Any) -> int:
     return checked_rank("tag", value, LAST_TAG + 1)
 
 
-def checked_timeout(value: Any) -> float | None:
+def checked_timeout(value: Any, name: str = "timeout") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
-        raise UsageError(f"timeout must be seconds, or None to wait for ever, not {value!r}")
+        raise UsageError(f"{name} must be seconds, or None to wait for ever, not {value!r}")
     return float(value)
 
 
@@ -44,6 +45,12 @@ def initial_timeout(value: Any) -> float | None:
         return checked_timeout(value)
     except UsageError:
         return DEFAULT_TIMEOUT
+
+
+def timeout_to_meet(value: Any) -> float | None:
+    """The deadline for all ranks to call `init`. Processes start at different speeds."""
+    timeout = initial_timeout(value)
+    return timeout if timeout is None else max(timeout, 10)
 
 
 def checked_algorithm(value: Any) -> str | None:

@@ -1,7 +1,11 @@
 """The clock of every deadline."""
 
+import os
 from collections.abc import Callable
 from time import monotonic
+
+#: The seconds after which a wait for other ranks warns.
+WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
 
 _LONGEST_GAP = 0.1  # seconds
 

@@ -27,9 +27,16 @@ class CollectiveTimeoutError(DistributedError, TimeoutError):
 
 
 class PeerLostError(DistributedError):
-    """A rank that this call needs has exited, closed the communicator or given up on it."""
+    """A rank that this call needs has died, exited, closed the communicator or given up on it.
+
+    `lost_ranks` lists the ranks whose going caused it.
+    """
 
     __module__ = "collectives"
+
+    def __init__(self, message: str = "", lost_ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.lost_ranks = sorted(lost_ranks)
 
 
 class BackendUnavailableError(DistributedError):

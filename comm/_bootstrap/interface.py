@@ -1,17 +1,18 @@
 """A bootstrap tells a new communicator who its ranks are, and where they run."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, Protocol
 
-from collectives.comm._base.errors import PeerLostError, could_not_start, in_call
-from collectives.comm._base.gather import all_gather_or_raise
+from collectives.comm._base.gather import AllGather, all_gather_values
 from collectives.comm._system.rank_info import RankInfo, numa_node, usable_cores
 
 
 class Bootstrap(Protocol):
-    def introduce(self, device: str) -> Sequence[RankInfo]:
+    @property
+    def ids(self) -> Sequence[int]:
+        """Each rank's number in the whole job."""
+
+    def introduce(self, rank: int, device: str, all_gather: AllGather) -> Sequence[RankInfo]:
         """Collective: every rank's info, in rank order. `device` is this rank's."""
 
 
@@ -20,58 +21,40 @@ class KnownRanks(NamedTuple):
 
     infos: Sequence[RankInfo]
 
-    def introduce(self, device: str) -> Sequence[RankInfo]:
+    @property
+    def ids(self) -> Sequence[int]:
+        return [info.id for info in self.infos]
+
+    def introduce(self, rank: int, device: str, all_gather: AllGather) -> Sequence[RankInfo]:
         return self.infos
 
 
 class InProcess(NamedTuple):
     """Ranks that are threads of this process."""
 
-    size: int
+    ids: Sequence[int]
 
-    def introduce(self, device: str) -> Sequence[RankInfo]:
-        return [RankInfo(rank, "localhost", device=device) for rank in range(self.size)]
+    def introduce(self, rank: int, device: str, all_gather: AllGather) -> Sequence[RankInfo]:
+        return [RankInfo(id, "localhost", device=device) for id in self.ids]
 
 
 class Location(NamedTuple):
-    id: int  # the rank in the whole job
     host_name: str
-    host_key: int  # equal for exactly the ranks that can share memory; several hosts may have one name
+    host_key: int | str  # equal for exactly the ranks that can share memory; several hosts may have one name
 
 
-class ProcessBootstrap(ABC):
-    """Ranks that are processes. A subclass says how they reach each other before they have a transport."""
+class Processes(NamedTuple):
+    """Ranks that are processes. `location` is this one's."""
 
-    rank: int
-    size: int
+    ids: Sequence[int]
+    location: Location
 
-    @abstractmethod
-    def all_gather(self, blob: bytes) -> list[bytes]: ...
-
-    @abstractmethod
-    def locate(self) -> Location:
-        """Collective: where this rank runs."""
-
-    @abstractmethod
-    def abort(self, status: int) -> NoReturn:
-        """End every rank, and the job, with that status."""
-
-    def introduce(self, device: str) -> Sequence[RankInfo]:
-        location = self.locate()
-        try:
-            cores = usable_cores()
-            me = RankInfo(location.id, location.host_name, numa_node(cores), cores, device)
-        except BaseException as error:  # the other ranks are waiting for this one's info
-            with suppress(PeerLostError):
-                all_gather_or_raise(self.all_gather, None, could_not_start(error), _peer_lost)
-            raise
-        rows = all_gather_or_raise(self.all_gather, (location.host_key, *me), "", _peer_lost)
+    def introduce(self, rank: int, device: str, all_gather: AllGather) -> Sequence[RankInfo]:
+        cores, (host_name, host_key) = usable_cores(), self.location
+        me = RankInfo(self.ids[rank], host_name, numa_node(cores), cores, device)
+        rows = all_gather_values(all_gather, (host_key, *me))
         infos = [RankInfo(*info) for _, *info in rows]
         names = {key: info.host for (key, *_), info in zip(rows, infos, strict=True)}
         if len(set(names.values())) < len(names):
             names = {key: f"{name}/{number}" for number, (key, name) in enumerate(names.items())}
         return [info._replace(host=names[key]) for (key, *_), info in zip(rows, infos, strict=True)]
-
-
-def _peer_lost(ranks: str, reason: str) -> PeerLostError:
-    return in_call("init", PeerLostError(f"{ranks} {reason}"))

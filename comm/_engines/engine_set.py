@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.messages import Messages
 from collectives.comm._system.rank_info import RankTable
+from collectives.comm._transport.interface import Transport
 from collectives.comm.protocol import Transfers
 
 from .interface import Engine
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from collectives.topology import Topology
 
 
+#: Makes the engine of algorithm="native" for host buffers: the collectives of the library under a transport.
+NativeEngine = Callable[[Transport, Counters], Engine]
+
+
 class Context(NamedTuple):
     """What a communicator gives its engines."""
 
@@ -33,6 +38,10 @@ class Context(NamedTuple):
     control: ControlPlane
     counters: Counters
     topology: "Topology | None"  # the one that the user gave
+
+
+class MakeEngines(Protocol):
+    def __call__(self, context: Context, *, native: NativeEngine | None = None) -> "EngineSet": ...
 
 
 class EngineSet:
@@ -47,8 +56,11 @@ class EngineSet:
     sharing_error: SharingError | None = None
     allows_fast_path = False
 
-    def __init__(self, context: Context, parent: Self | None = None) -> None:
+    def __init__(
+        self, context: Context, parent: Self | None = None, native: NativeEngine | None = None
+    ) -> None:
         self.ranks, self._control, self._counters, self.given_topology = context
+        self._native: NativeEngine | None = parent._native if parent else native
         self.transport = self._control.endpoint.transport
         self._engines: dict[str | None, Engine] = {}
         self._speed = LinkSpeed(self._control.all_gather) if len(self.ranks.hosts) > 1 else None
@@ -75,6 +87,8 @@ class EngineSet:
 
     def _make_engine(self, algorithm: str | None) -> Engine:
         if algorithm == "native":
+            if self._native:
+                return self._native(self.transport, self._counters)
             algorithm = None
         # On one host the default is the direct exchange, which combines in rank order.
         direct = algorithm is None and len(self.ranks.hosts) == 1
@@ -111,8 +125,10 @@ class SharedMemoryEngineSet(EngineSet):
 
     allows_fast_path = True
 
-    def __init__(self, context: Context, parent: Self | None = None) -> None:
-        super().__init__(context, parent)
+    def __init__(
+        self, context: Context, parent: Self | None = None, native: NativeEngine | None = None
+    ) -> None:
+        super().__init__(context, parent, native)
         ranks, segment = self.ranks, None
         self.sharing_error = parent.sharing_error if parent else None
         if len(ranks.hosts) < ranks.size and not self.sharing_error:
@@ -121,7 +137,7 @@ class SharedMemoryEngineSet(EngineSet):
             except SharingError as error:
                 self.sharing_error = error.with_traceback(None)
                 if ranks.rank == 0:
-                    warn_of_fallback(error)
+                    warn_of_fallback(error, self.transport)
         if len(ranks.hosts) == 1 < ranks.size:
             self.segment, self.inline_path = segment, "shared_memory" if segment else "fallback"
 
@@ -137,7 +153,7 @@ class SharedMemoryEngineSet(EngineSet):
             mappings = map_blocks(self._control.all_gather, nbytes, range(self.ranks.size))
         except SharingError as error:
             if self.ranks.rank == 0:
-                warn_of_fallback(error)
+                warn_of_fallback(error, self.transport)
             return None
         memory: Bytes = np.frombuffer(self.segment.region(tuple(mappings)), np.uint8)
         POOL.account(memory, nbytes, "shared")

@@ -19,7 +19,7 @@ from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.gather import AllGather, all_gather_or_raise
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._system.rank_info import RankTable, cache_bytes, is_oversubscribed
-from collectives.comm._transport.interface import PACKET_BYTES
+from collectives.comm._transport.interface import PACKET_BYTES, Transport
 from collectives.comm._transport.routed import RoutedTransport
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
         )
     control.all_gather(b"")  # until all ranks listen, the notice of a failure must go over the network
     if segment:
-        transport.route(has_network_peers=size < ranks.size)
+        transport.route(group)
     control.regroup(ranks.hosts, segment)
     return segment
 
@@ -137,9 +137,10 @@ def _queue_capacities(size: int, slot_bytes: int) -> tuple[int, int]:
     return packets, max(packets // 4, _SHORTEST_NOTE_QUEUE)
 
 
-def warn_of_fallback(error: SharingError) -> None:
+def warn_of_fallback(error: SharingError, transport: Transport) -> None:
     if error.problem != SWITCHED_OFF:
-        text = f"collectives: without shared memory, data goes through MPI, which is slower: {error}"
+        network = transport.network_name.upper()
+        text = f"collectives: without shared memory, data goes through {network}, which is slower: {error}"
         warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 

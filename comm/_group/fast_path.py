@@ -125,9 +125,10 @@ class ForMessages(NamedTuple):
     acquire: Callable[[bool], bool]  # these three are the progress engine's lock's
     release: Callable[[], None]
     is_owned: Callable[[], bool]
-    isend: Post  # these three are the network's
+    isend: Post  # these four are the network's
     irecv: Post
     poll: Callable[[memoryview], bool]
+    longest_eager: Callable[[int], int]
     packet: memoryview
     unexpected: dict[Any, Any]
     posted: dict[Any, Any]
@@ -166,6 +167,7 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
         for_messages=ForMessages(
             *(lock.acquire, lock.release, lock._is_owned),
             *(transport.network.isend, transport.network.irecv, transport.network.poll),
+            longest_eager=transport.network.longest_eager,
             packet=point_to_point.packet,
             unexpected=point_to_point.matcher.messages,
             posted=point_to_point.matcher.receives,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from collectives import topology as planning
-from collectives.comm._base.arguments import checked_int, checked_timeout, initial_timeout
+from collectives.comm._base.arguments import checked_int, checked_timeout, initial_timeout, timeout_to_meet
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.errors import UsageError, could_not_start
 from collectives.comm._base.extension import HAVE_CORE, core
@@ -65,15 +65,12 @@ class RankGroup:
         parent: "RankGroup | None" = None,
         is_host: bool = False,
     ) -> None:
-        try:
-            infos = bootstrap.introduce(device)
-        except BaseException:
-            transport.free()
-            raise
-        self.endpoint = Endpoint(transport, progress, [info.id for info in infos], initial_timeout(timeout))
+        self.endpoint = Endpoint(transport, progress, bootstrap.ids, initial_timeout(timeout))
         self.host: RankGroup | None = None  # the group of this host's ranks; that one has none
         with self.starting():
             self.control, counters = ControlPlane(self.endpoint), Counters()
+            with self.control.meeting(timeout_to_meet(timeout)):
+                infos = bootstrap.introduce(transport.rank, device, self.control.all_gather)
             if parent:
                 counters.descend_from(parent.queue.counters)
             ranks = RankTable(transport.rank, infos, parent.ranks.core_share if parent else None)

@@ -56,7 +56,7 @@ def _counters(group: RankGroup) -> dict[str, Any]:
         "calls": calls.total(),
         "bytes": nbytes.total(),
         "failures": counters.failures.total(),
-        "paths": {path: paths[path] for path in PATHS},
+        "paths": {path: paths[path] for path in (*PATHS, group.endpoint.transport.network_name)},
         "operations": {call: {"calls": calls[call], "bytes": nbytes[call]} for call in sorted(+calls)},
         "errors": dict(counters.failures),
         "pool": POOL.stats(),

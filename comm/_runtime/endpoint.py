@@ -52,6 +52,8 @@ class CloseNotice(NamedTuple):
     exiting: bool = False
     missing: Sequence[int] = ()  # the ranks that a collective timed out on
     started: bool = True  # False if its constructor raised
+    #: The ranks whose going made it fail. The notice that is made up for a dead rank lists that rank.
+    lost: Sequence[int] = ()
 
 
 class StatusProbe(NamedTuple):
@@ -84,8 +86,8 @@ class Endpoint:
     Only an open one receives messages.
 
     The progress engine's lock guards the changes of state, the peer table and the messages. `check` takes no
-    lock, since a state never goes back. The first endpoint of all the job's ranks is the control connection:
-    it outlasts `close`, to tell of the ranks' exits.
+    lock, since a state never goes back. Over a transport that does not see exits, the first endpoint of all
+    the job's ranks is the control connection: it outlasts `close`, to tell of them.
     """
 
     def __init__(
@@ -108,14 +110,16 @@ class Endpoint:
         self.steps_in_python = 0
         self.moved_at = -inf  # when a wait last saw a collective's data move
         self.still_open = set(self.peers)
+        self.dead_ranks: set[int] = set()  # those that the transport has lost before they sent any notice
+        #: The ids of the job's ranks that have said that they are exiting, if the transport cannot tell.
+        self.exited = set() if transport.sees_exits else progress.exited
         self._forks = _forks
         self._probes_sent = 0
         self._said_final = self._said_failed = False
         self._failures_seen: dict[Endpoint, int] = {}  # others that failed, with our steps back then
         with progress.lock:
-            self.is_control_connection = (
-                len(ids) == progress.job_size > 1 and not progress.has_control_connection
-            )
+            is_needed = not (transport.sees_exits or progress.has_control_connection)
+            self.is_control_connection = is_needed and len(ids) == progress.job_size > 1
             progress.has_control_connection |= self.is_control_connection
             for endpoint in self._other_endpoints():
                 if endpoint.failure:
@@ -152,9 +156,7 @@ class Endpoint:
             self.report_fault()
         if self.failure is not None:
             text = f"this communicator has failed and cannot be used again. {self.failure}"
-            if isinstance(self.failure, CollectiveTimeoutError):
-                raise in_call(call, CollectiveTimeoutError(text, self.failure.missing_ranks))
-            raise in_call(call, type(self.failure)(text))
+            raise in_call(call, _like(self.failure, text))
         if self.closed:
             raise in_call(call, UsageError("the communicator is closed"))
 
@@ -184,7 +186,8 @@ class Endpoint:
                 endpoint._note_failure(self)
             missing = sorted(self.timed_out_ranks)[:_MOST_MISSING] if self.in_collective else []
             reason = f"gave up after {format_error(error)}"
-            self._tell(CloseNotice(self.steps, reason, failed=True, final=False, missing=missing))
+            lost = error.lost_ranks[:_MOST_MISSING] if isinstance(error, PeerLostError) else []
+            self._tell(CloseNotice(self.steps, reason, failed=True, final=False, missing=missing, lost=lost))
             self._said_failed = True
 
     def abandon(self, recvs: list[Transfer], sends: list[Transfer], memory: object) -> None:
@@ -214,7 +217,13 @@ class Endpoint:
                 self.poll()
 
     def poll(self) -> bool:
+        lost = self.transport.lost_peers()  # first, so that their notices are then taken in
         busy = self.point_to_point.poll()
+        for rank in self.still_open.intersection(lost) if lost else ():
+            if rank not in self.close_notices:
+                self.dead_ranks.add(rank)
+                self.close_notices[rank] = CloseNotice(0, lost[rank], failed=True, lost=[rank])
+            self.still_open.discard(rank)
         # MPI reuses the ids of freed communicators, so nothing may be left in the transport.
         if self.closed and self._said_final and not self.still_open:
             self.transport.discard()
@@ -247,7 +256,7 @@ class Endpoint:
             if message.final:
                 self.still_open.discard(source)
             if message.exiting:
-                self.progress.exited.add(self.ids[source])
+                self.exited.add(self.ids[source])
         elif isinstance(message, StatusReply):
             if message.number == self._probes_sent:
                 self.replies[source] = message
@@ -260,11 +269,17 @@ class Endpoint:
 
 def _as_failure(error: BaseException) -> DistributedError:
     """A copy, which holds no frames and so no tensors."""
-    if isinstance(error, CollectiveTimeoutError):
-        return CollectiveTimeoutError(str(error), error.missing_ranks)
-    if isinstance(error, PeerLostError):
-        return PeerLostError(str(error))
+    if isinstance(error, CollectiveTimeoutError | PeerLostError):
+        return _like(error, str(error))
     return DistributedError(f"A call was interrupted by {format_error(error)}")
+
+
+def _like(failure: DistributedError, text: str) -> DistributedError:
+    if isinstance(failure, CollectiveTimeoutError):
+        return CollectiveTimeoutError(text, failure.missing_ranks)
+    if isinstance(failure, PeerLostError):
+        return PeerLostError(text, failure.lost_ranks)
+    return type(failure)(text)
 
 
 def endpoints_of(progress: ProgressEngine) -> list[Endpoint]:

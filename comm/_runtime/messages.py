@@ -153,6 +153,8 @@ class Messages:
         if not endpoint.close_notices:
             return False
         peers = self.peers_of(request)
+        if endpoint.dead_ranks.intersection(peers):
+            return True
         return bool(peers) and all(peer in endpoint.close_notices for peer in peers)
 
     def peers_of(self, request: Request) -> list[int]:

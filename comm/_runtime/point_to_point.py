@@ -1,7 +1,7 @@
 """Moves one endpoint's messages. Nothing here waits."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import count, islice
 from math import inf
 
@@ -50,7 +50,7 @@ class PointToPoint:
         self.packet = np.empty(PACKET_BYTES, np.uint8).data  # its kind is cleared once it is dealt with
         self.packet[: FRONT.size] = bytes(FRONT.size)
         self.moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
-        self._detached: list[tuple[list[Transfer], object]] = []
+        self._detached: list[tuple[list[Transfer], object, int | None]] = []
         self._stopped = self._is_wary_for_good = False
         self.transfers_ended = [0] * transport.size  # by peer, so that a wait can see the link move
         self._moved_at = self._caught_up_at = -inf
@@ -68,7 +68,7 @@ class PointToPoint:
             self._deliver(Message(Envelope(dest, send.tag, header, nbytes), 0, data.memory().copy()), None)
             send.ended = True
             return
-        if nbytes > EAGER_BYTES:
+        if nbytes > EAGER_BYTES and nbytes > transport.longest_eager(dest):
             send.payload_number = next(self.payload_numbers)
         packet = (
             FRONT.pack(MESSAGE, transport.rank, send.tag, len(header), send.payload_number, nbytes) + header
@@ -159,7 +159,7 @@ class PointToPoint:
 
     def _send_packet(self, kind: int, dest: int, header: bytes, payload_number: int = 0) -> None:
         packet = FRONT.pack(kind, self._transport.rank, 0, len(header), payload_number, 0) + header
-        self.detach(transfers := list[Transfer](), packet)
+        self.detach(transfers := list[Transfer](), packet, owed_to=dest)
         post_pieces(transfers, self._transport.isend, packet, dest, PACKET_TAG)
 
     def collect(self, waiting: Receive | None = None) -> None:
@@ -300,9 +300,15 @@ class PointToPoint:
             if not transfer.Test():
                 transfer.Cancel()
 
-    def detach(self, transfers: list[Transfer], memory: object) -> None:
+    def detach(self, transfers: list[Transfer], memory: object, owed_to: int | None = None) -> None:
         """Keep the memory of transfers that nobody will wait for, until they end."""
-        self._detached.append((transfers, memory))
+        self._detached.append((transfers, memory, owed_to))
+
+    def owes(self, peers: Collection[int]) -> bool:
+        """Whether a message or a control message is still under way between this rank and one of those."""
+        return any(request.peer in peers for request in self.moving) or any(
+            peer in peers for *_, peer in self._detached
+        )
 
     @property
     def is_settled(self) -> bool:

@@ -4,37 +4,54 @@ import os
 import signal
 import sys
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from functools import partial
 from types import TracebackType
 from typing import NoReturn
 
 from collectives.comm._base import untaken
 from collectives.comm._base.errors import ECHOES, name_ranks
 from collectives.comm._base.last_words import OUTPUT_DELAY, AfterAtexit, announce, flush_output
-from collectives.comm._bootstrap.interface import ProcessBootstrap
 
-from .endpoint import endpoints_of
+from .endpoint import Endpoint, endpoints_of
 from .progress import ProgressEngine
 from .waiting import poll_until
 
 _ECHO_DELAY = 0.7  # an error that another rank caused waits longer, so that the cause gets printed
 _LEISURE = 5  # an exiting rank sleeps this many times longer than one that waits in a call
-_TIMED_OUT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
+TIMED_OUT_GRACE = 5  # seconds that an exiting rank gives the ranks that missed a deadline
 _HEALTHY_GRACE = 60  # and the least that it gives the others, which may be saving their work
 
 
-class Shutdown:
+class Shutdown(ABC):
     """Hooks into the ways out of a rank's process.
 
     An uncaught exception, or a background call's error that nobody took, ends the whole job. Any other exit
-    sends close notices, and waits for those of the other ranks. In a forked child the hooks do nothing.
+    sends close notices, and waits for as long as the back end needs. In a forked child the hooks do nothing.
     """
 
-    def __init__(self, progress: ProgressEngine, job: ProcessBootstrap) -> None:
-        self._progress, self._job, self._pid = progress, job, os.getpid()
+    def __init__(self, progress: ProgressEngine, has_peers: bool) -> None:
+        self._progress, self._has_peers, self._pid = progress, has_peers, os.getpid()
         self._previous_hook = sys.excepthook
-        if job.size > 1:
+        if has_peers:
             sys.excepthook = self._on_exception
-        AfterAtexit(self._on_exit)
+        AfterAtexit(self.on_exit)
+
+    @property
+    @abstractmethod
+    def _rank(self) -> int: ...
+
+    @abstractmethod
+    def _end_all_ranks(self, status: int) -> NoReturn: ...
+
+    @abstractmethod
+    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
+        """Once `endpoints` have sent their close notices. The ranks are given by their ids."""
+
+    @abstractmethod
+    def _exit(self) -> None:
+        """The process is ending well. This calls `_leave`."""
 
     def _is_in_job(self) -> bool:
         return os.getpid() == self._pid
@@ -51,47 +68,44 @@ class Shutdown:
                 self._previous_hook(kind, error, traceback)
             except BaseException:
                 self._end_job(error, _report(error))
-            self._end_job(error)
+            else:
+                self._end_job(error)
 
-    def _on_exit(self, really: bool) -> None:
+    def on_exit(self, really: bool) -> None:
         if not self._is_in_job():
             return
-        if self._job.size > 1 and (error := uncaught_error()):  # a later hook has replaced ours
+        if self._has_peers and (error := uncaught_error()):  # a later hook has replaced ours
             self._end_job(error)
-        if self._job.size > 1 and (report := untaken.report()):
+        if self._has_peers and (report := untaken.report()):
             self._abort(report)
         self._exit()
 
-    def _exit(self) -> None:
-        self._leave()
-
-    def _end_job(self, error: BaseException, report: str = "") -> NoReturn:
+    def _end_job(self, error: BaseException, report: str = "") -> None:
         self._abort(
             report or f"uncaught {type(error).__name__}; ending the job",
-            128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
+            status_after(error),
             _ECHO_DELAY if isinstance(error, ECHOES) else OUTPUT_DELAY,
         )
 
     def _abort(self, text: str, status: int = 1, delay: float = OUTPUT_DELAY) -> NoReturn:
         """Print `text` and end every rank."""
         try:
-            announce(self._job.rank, text)
+            announce(self._rank, text)
             time.sleep(delay)
         finally:
-            self._job.abort(status)
+            self._end_all_ranks(status)
 
-    def _leave(self) -> None:
-        """Send close notices, and wait for the others': without limit, unless a communicator has failed."""
-        progress = self._progress
-        if os.getpid() != self._pid:
-            return
+    def _leave(self) -> set[int]:
+        """Send close notices, and wait until it may exit: without limit, unless a communicator has failed.
+        Returns the ids of the ranks that have missed a deadline."""
+        progress, timed_out_ranks = self._progress, set[int]()
         flush_output()  # another rank may end the job while this one waits
         endpoints = endpoints_of(progress)
 
         def watch(waited: float) -> None:
             with progress.lock:
                 awaited = {each.ids[peer] for each in endpoints for peer in each.still_open}
-            if waited > (_TIMED_OUT_GRACE if awaited and awaited <= timed_out_ranks else limit):
+            if waited > (TIMED_OUT_GRACE if awaited and awaited <= timed_out_ranks else limit):
                 still = f", and {name_ranks(awaited)} did not exit" if awaited else ""
                 self._abort(f"ending the job, as a communicator failed{still}. {failed[0].failure}")
 
@@ -100,12 +114,15 @@ class Shutdown:
             failed = [each for each in endpoints if each.failure and not each.outlived]
             timed_out_ranks = {each.ids[peer] for each in failed for peer in each.timed_out_ranks}
             limit = max([_HEALTHY_GRACE, *(each.timeout or 0 for each in failed)])
-            poll_until(progress, lambda: not progress.endpoints, watch if failed else None, _LEISURE)
+            may_exit = partial(self._may_exit, endpoints, timed_out_ranks)
+            poll_until(progress, may_exit, watch if failed else None, _LEISURE)
         except BaseException as error:  # from a signal handler, say; the others must not wait for us
             self._end_job(error, _report(error))
-        # A rank that missed a deadline and then closed the communicator may still never exit.
-        if timed_out_ranks - progress.exited:
-            signal.alarm(2 * _TIMED_OUT_GRACE)
+        return timed_out_ranks
+
+
+def status_after(error: BaseException) -> int:
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
 def uncaught_error() -> BaseException | None:

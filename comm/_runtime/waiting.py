@@ -3,14 +3,13 @@
 A deadline counts only the time in which this rank was running and no rank was seen to make progress.
 """
 
-import os
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
 
-from collectives.comm._base.clock import RunningClock
+from collectives.comm._base.clock import WARN_AFTER, RunningClock
 from collectives.comm._base.errors import (
     CollectiveTimeoutError,
     DistributedError,
@@ -23,8 +22,6 @@ from collectives.comm._transport.interface import Transfer, Transport
 from .endpoint import CloseNotice, Endpoint
 from .progress import ProgressEngine
 
-WARN_AFTER = float(os.environ.get("COLLECTIVES_WARN_AFTER", 60))
-
 #: How long to stay awake for a rank to arrive, or after any packet. A transfer gets much longer.
 AWAKE_FOR_ARRIVAL = 1e-3
 
@@ -34,6 +31,7 @@ _PROGRESS_EVERY = 2e-4
 _SCAN_EVERY = 0.05
 _PROBE_SECONDS = 0.3
 _CLOSE_GRACE = 0.1  # what a peer sent before its close notice may still be landing
+_DEATH_GRACE = 0.02  # after a death, only the news of others is worth waiting for
 _CLOSE_POLLS = 16  # seconds alone would run out while this process is off its core
 
 
@@ -151,18 +149,21 @@ class Wait:
             self._lost_at, self._polls_left = now, _CLOSE_POLLS
         else:
             self._polls_left -= 1
-            if self._polls_left < 0 and now - self._lost_at > _CLOSE_GRACE:
+            grace = _DEATH_GRACE if self._endpoint.dead_ranks else _CLOSE_GRACE
+            if self._polls_left < 0 and now - self._lost_at > grace:
                 raise self._loss_error(lost)
 
     def _lost(self) -> dict[int, CloseNotice]:
         endpoint = self._endpoint
         with endpoint.progress.lock:
             close_notices = dict(endpoint.close_notices)
-        if endpoint.progress.exited and not endpoint.steps:  # it may never have had this communicator
-            gone = (rank for rank in endpoint.peers if endpoint.ids[rank] in endpoint.progress.exited)
+        if endpoint.exited and not endpoint.steps:  # it may never have had this communicator
+            gone = (rank for rank in endpoint.peers if endpoint.ids[rank] in endpoint.exited)
             close_notices = dict.fromkeys(gone, CloseNotice(0, "has exited")) | close_notices
         if self._peers is None:
             return {rank: notice for rank, notice in close_notices.items() if notice.steps <= endpoint.steps}
+        if endpoint.dead_ranks.intersection(self._peers):  # a wait for any rank may have been for that one
+            return {rank: close_notices[rank] for rank in self._peers if rank in close_notices}
         if all(
             rank in close_notices and (close_notices[rank].failed or not self._sent) for rank in self._peers
         ):
@@ -171,17 +172,21 @@ class Wait:
 
     def _loss_error(self, lost: dict[int, CloseNotice]) -> DistributedError:
         endpoint = self._endpoint
-        causes = {rank: notice for rank, notice in lost.items() if not notice.failed} or lost
+        with endpoint.progress.lock:
+            dead = {rank: endpoint.close_notices[rank] for rank in endpoint.dead_ranks}
+        is_from_death = any(rank in dead for notice in lost.values() for rank in notice.lost)
+        causes = (
+            dead if is_from_death else {rank: each for rank, each in lost.items() if not each.failed} or lost
+        )
         first = causes[min(causes)]
         if self._peers is None and first.missing and endpoint.transport.rank not in first.missing:
             return self._timeout_error(first.missing, f"before rank {min(causes)}'s deadline")
         alike = [rank for rank, notice in causes.items() if notice.reason == first.reason]
-        verb = (
-            first.reason.replace("has ", "have ", 1) if len(alike) > 1 and not first.failed else first.reason
-        )
+        verb = _in_plural(first.reason) if len(alike) > 1 else first.reason
         explained = first.failed or not first.started
         advice = "" if explained or self._peers else ". Every rank must make the same collective calls"
-        return in_call(self._what, PeerLostError(f"{name_ranks(alike)} {verb}{advice}"))
+        lost_ranks = {each for rank, notice in causes.items() for each in notice.lost or [rank]}
+        return in_call(self._what, PeerLostError(f"{name_ranks(alike)} {verb}{advice}", lost_ranks))
 
     def _watch_clock(self, now: float) -> None:
         idle = now - self._since
@@ -245,6 +250,11 @@ class Wait:
         text = f"{name_ranks(missing)} did not arrive {when}.{self._whereabouts(missing)}"
         advice = " If that is only slow, raise `timeout`; otherwise look for a call that was skipped."
         return in_call(self._what, CollectiveTimeoutError(text + advice, missing))
+
+
+def _in_plural(reason: str) -> str:
+    first, _, rest = reason.partition(" ")
+    return " ".join([{"has": "have", "was": "were"}.get(first, first), rest])
 
 
 def spin(transfers: Sequence[Transfer], transport: Transport) -> bool:

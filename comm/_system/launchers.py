@@ -82,23 +82,27 @@ def _mpi_launcher() -> Launcher | None:
 
 def _unsized_launchers() -> Iterator[Launcher]:
     for name, rank_variable, local_size, local_rank in _WITHOUT_SIZE:
-        if (rank := _number(rank_variable)) is not None:
-            size = _number(local_size) or 1
-            yield Launcher(name, rank, size if size > max(rank, 1) else None, _number(local_rank) or 0)
+        if (rank := number(rank_variable)) is not None:
+            size = number(local_size) or 1
+            yield Launcher(name, rank, size if size > max(rank, 1) else None, number(local_rank) or 0)
     for name, rank_variable, _, local_rank in reversed(_WITH_SIZE):  # the general names come last there
-        rank = _number(rank_variable)
+        rank = number(rank_variable)
         if rank or (rank == 0 and name != SRUN):  # a bare sbatch script is task 0 too
-            yield Launcher(name, rank, None, _number(local_rank) or 0)
+            yield Launcher(name, rank, None, number(local_rank) or 0)
 
 
 def _read(name: str, *variables: str) -> Launcher | None:
-    numbers = [number for variable in variables if (number := _number(variable)) is not None]
+    numbers = [found for variable in variables if (found := number(variable)) is not None]
     return Launcher(name, *numbers) if len(numbers) == len(variables) else None
 
 
-def _number(variable: str) -> int | None:
+def number(variable: str) -> int | None:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else None
+
+
+def has_meeting_point() -> bool:
+    return bool(os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"))
 
 
 def in_multiprocessing_child() -> bool:
@@ -118,12 +122,12 @@ def sign_of_a_job() -> str | None:
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return f"torch.distributed has {dist.get_world_size()} ranks"
     if in_multiprocessing_child():
-        return "multiprocessing (or torch's mp.spawn) started it, and that starts no MPI job"
-    if (size := _number("HOROVOD_SIZE") or 0) > 1:
+        return "multiprocessing (or torch's mp.spawn) started it, and that tells it of no job"
+    if (size := number("HOROVOD_SIZE") or 0) > 1:
         return f"horovodrun started {size} processes"
     # RANK and WORLD_SIZE are common words, which mean little without torch's meeting point.
     for variable, alone in (("LOCAL_RANK", 0), ("RANK", 0), ("WORLD_SIZE", 1)):
-        if (_number(variable) or 0) > alone and (variable == "LOCAL_RANK" or "MASTER_ADDR" in os.environ):
+        if (number(variable) or 0) > alone and (variable == "LOCAL_RANK" or "MASTER_ADDR" in os.environ):
             return f"{variable} is {os.environ[variable]}"
     return None
 
@@ -133,7 +137,7 @@ def warn_if_not_alone() -> None:
     if sign := sign_of_a_job():
         warnings.warn(
             f"collectives: this process is rank 0 of 1 and has joined no job, though {sign}. To join one, "
-            "start it with `mpirun -n N python ...`, using the mpirun of the MPI that mpi4py loads. "
+            "use `torchrun`, `collectives.spawn`, or the `mpirun` of the MPI that mpi4py loads. "
             'If it is meant to be alone, call init("noop")',
             RuntimeWarning,
             stacklevel=1,

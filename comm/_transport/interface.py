@@ -6,7 +6,7 @@ One rule spans tags: data never arrives before a packet that its sender sent bef
 memory. A receiver relies on it to hear of a cancelled payload before it uses the data.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, Protocol
 
@@ -16,14 +16,13 @@ PACKET_TAG = 0  # envelopes and control messages
 AGREEMENT_TAG = 1  # the agreement round
 DATA_TAG = 2  # `exchange`
 SUBGROUP_TAG = 3  # making a transport among some of the ranks
-READY_TAG = 4  # a receiver's answer to a GPU message
 PAYLOAD_TAGS = range(16, 32768)  # one for each long message in flight
 
 #: Long transfers go in pieces, so that a wait can see progress and no count reaches 2**31.
 PIECE_BYTES = 2 << 20
 #: These are up to a third faster. They are for deadlines that any link meets even so.
 LONG_PIECE_BYTES, LONG_DEADLINE = 16 << 20, 60.0
-#: No packet is longer. Only the fast path makes long ones, and only in shared memory.
+#: No packet is longer. Only the fast path makes such long ones, and only in shared memory.
 PACKET_BYTES = 2 << 20
 
 
@@ -46,21 +45,34 @@ class Transport(Protocol):
     #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
     shares_core: bool
     spins: int  # how many polls are worth making before a `Wait` is set up
+    sees_exits: bool = False  # whether `lost_peers` tells of every peer whose process has ended
     isend: Post  # (memory, peer, tag)
     irecv: Post  # the memory may be longer than the message
+    #: Receives a message with PACKET_TAG into the memory, from any rank, if one has arrived. If an exception
+    #: interrupts it, the message is either there or still to be had.
+    poll: Callable[[memoryview], bool]
 
-    def poll(self, memory: memoryview) -> bool:
-        """Receive a message with PACKET_TAG, from any rank, if one has arrived.
-
-        If an exception interrupts it, the message is either in `memory` or still to be had.
-        """
+    @property
+    def network_name(self) -> str:
+        """The name of the path to ranks with which it shares no memory."""
+        return self.name
 
     def pause(self, seconds: float) -> None:
         """Let others run, for about this long or until something arrives."""
 
     def set_wary(self, is_wary: bool) -> None:
-        """A wary rank may take back memory that it has offered, and wants no long packets. That matters
-        only to peers that can read its memory."""
+        """A wary rank may take back memory that it has offered, and wants no long packets. Not every
+        transport needs to know."""
+        return
+
+    def longest_eager(self, peer: int) -> int:
+        """How much data a packet to that peer may hold now, if that is more than every transport takes."""
+        return 0
+
+    def lost_peers(self) -> Mapping[int, str]:
+        """The ranks from which nothing more will come, with reasons that complete "rank 1 ...". What they
+        have sent is still to be had."""
+        return {}
 
     def split(self, members: Sequence[int]) -> "Transport | None":
         """Collective: a new transport among `members`, in that order. No members opts out."""

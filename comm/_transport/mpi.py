@@ -16,7 +16,7 @@ _IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
 _IDLE_SLEEP = 5e-4
 
 
-class MPITransport:
+class MPITransport(Transport):
     name = "mpi"
     spins = 64  # enough for a round trip on a local network
     shares_core = False
@@ -47,9 +47,6 @@ class MPITransport:
             self._resumed = time.perf_counter()
         else:
             give_way()
-
-    def set_wary(self, is_wary: bool) -> None:
-        """Every peer is treated alike."""
 
     def split(self, members: Sequence[int]) -> "MPITransport | None":
         color, key = (members[0], members.index(self.rank)) if members else (MPI.UNDEFINED, 0)

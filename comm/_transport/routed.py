@@ -1,6 +1,6 @@
 """A transport that reaches each peer the best way: through shared memory on this host, and else a network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .interface import Post, Transport
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from collectives.comm._core import Queues
 
 
-class RoutedTransport:
+class RoutedTransport(Transport):
     """At first everything goes over `network`. The ranks of a host then `listen` to their queues, and once
     all are known to, they `route` through them."""
 
@@ -17,9 +17,15 @@ class RoutedTransport:
         self.network = network
         self.name, self.rank, self.size = network.name, network.rank, network.size
         self.thread_safe, self.spins = network.thread_safe, network.spins
+        self.sees_exits = network.sees_exits
         self.isend: Post = network.isend
         self.irecv: Post = network.irecv
         self.queues: Queues | None = None
+        self._neighbours: Sequence[int] = ()  # the ranks that it reaches through the queues
+
+    @property
+    def network_name(self) -> str:
+        return self.network.name
 
     @property
     def shares_core(self) -> bool:
@@ -32,10 +38,11 @@ class RoutedTransport:
     def listen(self, queues: "Queues") -> None:
         self.queues = queues
 
-    def route(self, has_network_peers: bool) -> None:
+    def route(self, neighbours: Sequence[int]) -> None:
         assert self.queues
+        self._neighbours = neighbours
         self.isend, self.irecv = self.queues.isend, self.queues.irecv
-        self.name = self.name if has_network_peers else "shared_memory"
+        self.name = self.name if len(neighbours) < self.size else "shared_memory"
 
     def poll(self, memory: memoryview) -> bool:
         queues = self.queues
@@ -47,8 +54,15 @@ class RoutedTransport:
         self.network.pause(seconds)
 
     def set_wary(self, is_wary: bool) -> None:
+        self.network.set_wary(is_wary)
         if self.queues:
             self.queues.set_wary(is_wary)
+
+    def longest_eager(self, peer: int) -> int:
+        return 0 if peer in self._neighbours else self.network.longest_eager(peer)
+
+    def lost_peers(self) -> Mapping[int, str]:
+        return self.network.lost_peers()
 
     def split(self, members: Sequence[int]) -> "RoutedTransport | None":
         network = self.network.split(members)

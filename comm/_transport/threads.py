@@ -7,7 +7,7 @@ from typing import Any
 
 from collectives.comm._base.wakeup import Wakeup
 
-from .interface import PACKET_TAG, Post
+from .interface import PACKET_TAG, Post, Transport
 
 _ANYONE = -1
 
@@ -52,7 +52,7 @@ def _pop(queues: dict[Any, deque[Any]], key: Hashable) -> Any:
     return queue.popleft()
 
 
-class ThreadTransport:
+class ThreadTransport(Transport):
     name = "threads"
     thread_safe = True
     shares_core = False
@@ -98,9 +98,6 @@ class ThreadTransport:
 
     def pause(self, seconds: float) -> None:
         self._hub.wakeups[self.rank].wait(max(seconds, 1e-3))
-
-    def set_wary(self, is_wary: bool) -> None:
-        """Every peer is treated alike."""
 
     def split(self, members: Sequence[int]) -> "ThreadTransport | None":
         return self.subgroup(members) if members else None

@@ -22,7 +22,7 @@ import os, signal, sys, time
 import numpy as np
 import collectives as cc
 FOR_EVER = 10_000
-RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
+RANK = int(next(filter(None, map(os.getenv, ["PMI_RANK", "OMPI_COMM_WORLD_RANK", "RANK"])), 0))
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 """
@@ -36,8 +36,12 @@ PLACES = {
     "two hosts": jobs.TWO_HOSTS,
     "python path": {"COLLECTIVES_FAST_PATH": "0"},
     "no shared memory": {"COLLECTIVES_SHARED_MEMORY": "0"},
+    "tcp": jobs.TCP,
+    "tcp, two hosts": jobs.TCP | jobs.TWO_HOSTS,
 }
 BOTH = ("one host", "two hosts")
+ON_TCP = ("tcp", "tcp, two hosts")
+EVERYWHERE = BOTH + ON_TCP
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -55,7 +59,7 @@ class Scene:
         for name, text in {"job.py": PRELUDE + textwrap.dedent(self.source), **self.files}.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(textwrap.dedent(text))
-        launcher = [jobs.MPIRUN, "-n", str(self.ranks)] if self.ranks else []
+        launcher = jobs.launcher(self.ranks, self.env)
         inherited = {
             name: value for name, value in jobs.environment().items() if name not in _THREAD_SETTINGS
         }

@@ -7,7 +7,7 @@ does not land ahead of the packets that were sent before the reading.
 
 from collections import defaultdict, deque
 
-from collectives.comm._transport.interface import PACKET_TAG
+from collectives.comm._transport.interface import PACKET_TAG, Transport
 
 
 class Network:
@@ -46,7 +46,7 @@ class Transfer:
             self.done = True
 
 
-class ScriptedTransport:
+class ScriptedTransport(Transport):
     """One rank's end. `ends` lists all those of the communicator, by rank."""
 
     name = "scripted"
@@ -96,9 +96,6 @@ class ScriptedTransport:
 
     def pause(self, seconds):
         self._process.pause(seconds)
-
-    def set_wary(self, is_wary):
-        pass
 
     def discard(self):
         self._enter()

@@ -1,7 +1,7 @@
 """The suite that every back end runs.
 
 A test takes `comm`, and `lib` if it is for every array library. In plain pytest it runs on the no-op
-communicator and on 2 to 4 threads. Under `mpirun ... pytest --with-mpi` it runs on the job's ranks;
+communicator and on 2 to 4 threads. Under a launcher, `pytest --all-ranks` runs it on the job's ranks;
 test_real_ranks.py starts those jobs.
 """
 
@@ -9,6 +9,7 @@ import inspect
 
 import pytest
 from support.libraries import LIBRARIES
+from support.paths import on_real_ranks
 
 import collectives as cc
 
@@ -17,7 +18,7 @@ def pytest_generate_tests(metafunc):
     if "lib" in metafunc.fixturenames:
         names = metafunc.config.getoption("--libraries").split(",")
         metafunc.parametrize("lib", [LIBRARIES[name] for name in names], ids=names)
-    if not metafunc.config.getoption("--with-mpi"):
+    if not on_real_ranks(metafunc.config):
         metafunc.parametrize("threads", [0, 2, 3, 4], ids=["noop", "2", "3", "4"])
 
 

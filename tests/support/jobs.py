@@ -18,6 +18,16 @@ VENDOR = "openmpi" if "Open MPI" in _VERSION else "intel" if "Intel" in _VERSION
 
 #: Makes MPICH put even and odd ranks on two hosts. Other MPIs ignore it.
 TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
+#: A job with this in its environment is started by plain_launcher.py, and cannot load MPI.
+TCP = {"TEST_WITHOUT_MPI": "1"}
+
+
+def launcher(ranks, env=None):
+    if ranks is None:
+        return []
+    if TCP.keys() <= (env or {}).keys():
+        return [sys.executable, str(Path(__file__).with_name("plain_launcher.py")), str(ranks)]
+    return [MPIRUN, "-n", str(ranks)]
 
 
 def environment(extra=None):
@@ -36,9 +46,8 @@ def environment(extra=None):
 
 def start(ranks, *arguments, env=None, cwd=None):
     """Start `python arguments...` on that many ranks, or with no launcher for None."""
-    launcher = [] if ranks is None else [MPIRUN, "-n", str(ranks)]
     return subprocess.Popen(
-        [*launcher, sys.executable, *map(str, arguments)],
+        [*launcher(ranks, env), sys.executable, *map(str, arguments)],
         env=environment(env),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
@@ -53,8 +62,8 @@ def finish(job, timeout=120):
     try:
         stdout, stderr = job.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        launcher = psutil.Process(job.pid)
-        for process in [*launcher.children(recursive=True), launcher]:
+        parent = psutil.Process(job.pid)
+        for process in [*parent.children(recursive=True), parent]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         stdout, stderr = job.communicate()

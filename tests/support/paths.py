@@ -27,13 +27,21 @@ class Expected(NamedTuple):
     fast: bool  # the fast path takes this library's tensors
 
 
+def on_real_ranks(config):
+    return config.getoption("--all-ranks") or config.getoption("--with-mpi")
+
+
+def on_processes(comm):
+    return comm.backend in ("mpi", "nccl", "tcp")
+
+
 def over_mpi(comm):
-    return comm.backend in ("mpi", "nccl")
+    return on_processes(comm) and "TEST_WITHOUT_MPI" not in os.environ
 
 
 def expected(comm, lib=None):
     """Collective: one rank that lacks a path keeps all the others off it."""
-    has_core = over_mpi(comm) and sys.platform == "linux" and "support.no_core" not in sys.modules
+    has_core = on_processes(comm) and sys.platform == "linux" and "support.no_core" not in sys.modules
     mine = [
         has_core and os.environ.get(f"COLLECTIVES_{name}") != "0" for name in ("SHARED_MEMORY", "FAST_PATH")
     ]

@@ -1,12 +1,12 @@
 """The MPI back end: a host's ranks meet in shared memory, and hosts meet over MPI."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from collectives.comm._backends.threads import current
-from collectives.comm._base.arguments import DEFAULT_TIMEOUT, initial_timeout
+from collectives.comm._base.arguments import DEFAULT_TIMEOUT, initial_timeout, timeout_to_meet
 from collectives.comm._base.errors import UsageError
-from collectives.comm._engines.engine_set import Context, EngineSet
+from collectives.comm._engines.engine_set import MakeEngines, SharedMemoryEngineSet
 from collectives.comm._group.communicator import Backend
 from collectives.comm._group.group import RankGroup
 from collectives.comm._runtime.progress import PROGRESS
@@ -42,7 +42,7 @@ def open_mpi_group(
     device: str,
     topology: "TopologySource",
     timeout: float | None,
-    make_engines: Callable[[Context], EngineSet] | None = None,
+    make_engines: MakeEngines = SharedMemoryEngineSet,
 ) -> RankGroup:
     """Collective: start MPI if need be, and make a group whose bootstrap and transport are MPI's."""
     if current.rank and current.rank.progress.job_size > 1:
@@ -54,11 +54,11 @@ def open_mpi_group(
     world = start_mpi(initial_timeout(timeout))
     from mpi4py import MPI
 
-    from collectives.comm._bootstrap.mpi import MPIBootstrap
+    from collectives.comm._bootstrap.mpi import find_ranks
     from collectives.comm._transport.mpi import MPITransport
 
     from .connect import duplicate
-    from .engine import MPIEngineSet
+    from .engine import MPIEngine
 
     if mpi_comm is None:
         mpi_comm = world
@@ -66,6 +66,6 @@ def open_mpi_group(
         raise UsageError(f"MPICommunicator needs a live mpi4py intracommunicator, not {mpi_comm!r}")
     if world.size == 1 and mpi_comm != MPI.COMM_SELF:
         warn_if_not_alone()
-    comm = duplicate(mpi_comm, initial_timeout(timeout))
-    parts = MPIBootstrap(comm), RoutedTransport(MPITransport(comm)), make_engines or MPIEngineSet
+    comm = duplicate(mpi_comm, timeout_to_meet(timeout))
+    parts = find_ranks(comm), RoutedTransport(MPITransport(comm)), partial(make_engines, native=MPIEngine)
     return RankGroup(*parts, PROGRESS, device=device, topology=topology, timeout=timeout)

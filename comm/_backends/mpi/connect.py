@@ -9,7 +9,6 @@ from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._runtime.waiting import poll_until
 from collectives.comm._transport.mpi import making_a_communicator
 
-_LEAST_TIMEOUT = 10  # processes start at different speeds
 _PROBE_SECONDS = 1.0
 _ACTIVITY = "init"
 
@@ -17,7 +16,6 @@ _ACTIVITY = "init"
 def duplicate(mpi_comm: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:
     """Collective: a communicator of the same ranks. It returns once they are all here."""
     ids = ranks_in(MPI.COMM_WORLD, mpi_comm)
-    timeout = timeout if timeout is None else max(timeout, _LEAST_TIMEOUT)
     with making_a_communicator():
         comm, request = mpi_comm.Idup()
         _wait(request, ids, timeout)
@@ -34,7 +32,7 @@ def _wait(request: MPI.Request, ids: list[int], timeout: float | None) -> None:
     def watch(waited: float) -> None:
         nonlocal asked
         if gone := [rank for rank, id in enumerate(ids) if id in PROGRESS.exited]:
-            raise PeerLostError(f"init: {name_ranks(gone)} exited without calling it")
+            raise PeerLostError(f"init: {name_ranks(gone)} exited without calling it", gone)
         if timeout is not None and connection and asked is None and waited > timeout - _PROBE_SECONDS:
             asked = waited
             connection.probe_status(connection.peers, closed_too=True)

@@ -1,4 +1,4 @@
-"""The MPI back end's engines. It adds algorithm="native": the MPI library's own collectives."""
+"""The engine of algorithm="native": the MPI library's own collectives."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from mpi4py import MPI
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import FLOAT32, ReduceOp
-from collectives.comm._engines.engine_set import SharedMemoryEngineSet
-from collectives.comm._engines.interface import Engine, reduce_as, share_of
+from collectives.comm._engines.interface import reduce_as, share_of
+from collectives.comm._transport.interface import Transport
 from collectives.comm._transport.mpi import mpi_comm_of
 
 _OPS = {ReduceOp.SUM: MPI.SUM, ReduceOp.PROD: MPI.PROD, ReduceOp.MIN: MPI.MIN, ReduceOp.MAX: MPI.MAX}
@@ -27,9 +27,9 @@ def _numbers(buffer: Buffer) -> Any:
     return buffer.owner.view(np.uint8 if buffer.dtype.kind == "bool" else buffer.dtype.numpy)
 
 
-class NativeEngine:
-    def __init__(self, comm: MPI.Intracomm, counters: Counters) -> None:
-        self._comm, self._counters = comm, counters
+class MPIEngine:
+    def __init__(self, transport: Transport, counters: Counters) -> None:
+        self._comm, self._counters = mpi_comm_of(transport), counters
 
     def all_reduce(self, source: Buffer, target: Buffer, op: ReduceOp) -> None:
         def reduce(work: Buffer, op: ReduceOp) -> Buffer:
@@ -77,10 +77,3 @@ class NativeEngine:
     def _broadcast(self, buffer: Buffer, root: int) -> None:
         for piece in _pieces(buffer):
             self._comm.Bcast(piece.memory(), root)
-
-
-class MPIEngineSet(SharedMemoryEngineSet):
-    def _make_engine(self, algorithm: str | None) -> Engine:
-        if algorithm != "native":
-            return super()._make_engine(algorithm)
-        return NativeEngine(mpi_comm_of(self.transport), self._counters)

@@ -9,9 +9,9 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from collectives.comm._base.clock import WARN_AFTER
 from collectives.comm._base.errors import name_ranks
 from collectives.comm._base.last_words import OUTPUT_DELAY, announce
-from collectives.comm._runtime.waiting import WARN_AFTER
 from collectives.comm._system.launchers import HYDRA, OPEN_MPI, Launcher
 
 _LOOK_EVERY = 1.0  # seconds

@@ -29,7 +29,7 @@ def refuse_in_child(call: str) -> None:
 def no_mpi_job(launcher: launchers.Launcher) -> LaunchError:
     return LaunchError(
         f"{launcher.describe()}, but it starts no MPI job, so each would be rank 0 of 1. "
-        f"Use `mpirun -n {launcher.size} python ...` instead"
+        f'Use the "tcp" back end, or `mpirun -n {launcher.size} python ...`'
     )
 
 

@@ -1,17 +1,19 @@
 """What MPI and mpi4py add to the end of a rank's process."""
 
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from mpi4py import MPI
 
 from collectives.comm._base.last_words import OUTPUT_DELAY, announce, flush_output
-from collectives.comm._bootstrap.mpi import MPIBootstrap
+from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm._runtime.progress import ProgressEngine
-from collectives.comm._runtime.shutdown import Shutdown, uncaught_error
+from collectives.comm._runtime.shutdown import TIMED_OUT_GRACE, Shutdown, uncaught_error
 
 
 class MPIShutdown(Shutdown):
@@ -21,28 +23,49 @@ class MPIShutdown(Shutdown):
         self._finalize = finalize
         self._child_status: object = None
         self._abort_status = 0
-        super().__init__(progress, MPIBootstrap(MPI.COMM_WORLD))
-        if self._job.size > 1:
+        self._world_rank = MPI.COMM_WORLD.rank
+        super().__init__(progress, has_peers=MPI.COMM_WORLD.size > 1)
+        if self._has_peers:
             self._watch_abort_status()
         if finalize is None:
             os.register_at_fork(after_in_child=self._watch_child_status)
-        on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave_for_good())
         MPI.COMM_SELF.Set_attr(on_finalize, True)
+
+    @property
+    def _rank(self) -> int:
+        return self._world_rank
+
+    def _end_all_ranks(self, status: int) -> NoReturn:
+        try:
+            with suppress(MPI.Exception):
+                MPI.COMM_WORLD.Abort(status)
+        finally:
+            os._exit(status)  # MPICH's abort can return, before the launcher has acted on it
+
+    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
+        """MPI must not be finalised while a peer can still send something."""
+        return not self._progress.endpoints
+
+    def _leave_for_good(self) -> None:
+        # A rank that missed a deadline and then closed the communicator may still never exit.
+        if os.getpid() == self._pid and self._leave() - self._progress.exited:
+            signal.alarm(2 * TIMED_OUT_GRACE)
 
     def _is_in_job(self) -> bool:
         return super()._is_in_job() and not MPI.Is_finalized()
 
-    def _on_exit(self, really: bool) -> None:
+    def on_exit(self, really: bool) -> None:
         if really and os.getpid() != self._pid and self._finalize is None and not MPI.Is_finalized():
             self._end_child()
-        super()._on_exit(really)
+        super().on_exit(really)
 
     def _exit(self) -> None:
         if self._abort_status:  # mpi4py aborts the job after Python's last destructor
-            announce(self._job.rank, f"exits with status {self._abort_status}; ending the job")
+            announce(self._rank, f"exits with status {self._abort_status}; ending the job")
             time.sleep(OUTPUT_DELAY)
             return
-        super()._exit()
+        self._leave_for_good()
         if self._finalize:
             self._finalize()
 

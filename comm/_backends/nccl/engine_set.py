@@ -1,4 +1,4 @@
-"""The NCCL back end's engines: NCCL's for GPU buffers, and the MPI back end's for the rest."""
+"""The NCCL back end's engines: NCCL's for GPU buffers, and those of any other processes for the rest."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -8,14 +8,13 @@ import cupy
 from cupy.cuda import nccl
 
 from collectives import topology as planning
-from collectives.comm._backends.mpi.engine import MPIEngineSet
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.device import Device
 from collectives.comm._base.errors import BackendUnavailableError
 from collectives.comm._base.future import Future
 from collectives.comm._base.gather import all_gather_or_raise, all_gather_values
 from collectives.comm._cuda.streams import selected
-from collectives.comm._engines.engine_set import Context
+from collectives.comm._engines.engine_set import Context, NativeEngine, SharedMemoryEngineSet
 from collectives.comm._engines.interface import Engine
 from collectives.comm._engines.planned import PlannedEngine
 from collectives.comm.protocol import Transfers
@@ -29,13 +28,15 @@ from .watchdog import NCCL_ERRORS, Watchdog, describe_status
 _START_ERRORS = (*NCCL_ERRORS, cupy.cuda.runtime.CUDARuntimeError)
 
 
-class NCCLEngineSet(MPIEngineSet):
+class NCCLEngineSet(SharedMemoryEngineSet):
     """Starting NCCL takes time and GPU memory, so a `host` communicator does it only on first use."""
 
     messages: GpuMessages
 
-    def __init__(self, context: Context, parent: Self | None, links: Links) -> None:
-        super().__init__(context, parent)
+    def __init__(
+        self, context: Context, parent: Self | None, links: Links, native: NativeEngine | None = None
+    ) -> None:
+        super().__init__(context, parent, native)
         self._links, self.device = links, self.ranks.me.device
         self._watchdog: Watchdog | None = None
         self._gpu_engines: dict[str | None, Engine] = {}

@@ -21,8 +21,6 @@ from collectives.comm._cuda.streams import wait_until
 from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm._runtime.messages import Messages
 from collectives.comm._runtime.requests import Receive, Request, Send
-from collectives.comm._transport.interface import READY_TAG
-from collectives.comm._transport.mpi import mpi_comm_of
 from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
 from collectives.topology._estimates import ESTIMATES
 
@@ -37,6 +35,7 @@ _SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its 
 _OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
 _MARK = b"an offer"
 _FIRST_TAG, _TAGS = 1 << 15, 1 << 30  # above the user's
+_ANSWER_TAG = _FIRST_TAG + _TAGS
 _NOTHING = bytes_buffer(bytearray())
 
 
@@ -213,19 +212,17 @@ class GpuMessages(Messages):
         return arrived()
 
     def _answer(self, sender: int, tag: int) -> None:
-        endpoint, word = self.endpoint, tag.to_bytes(8, "little")
-        with self._lock:
-            self._point_to_point.detach(
-                [mpi_comm_of(endpoint.transport).Isend(word, sender, READY_TAG)], word
-            )
+        self._host.isend(tag.to_bytes(8, "little"), _NOTHING, sender, _ANSWER_TAG)
 
     def _is_answered(self, offer: _Offer) -> bool:
-        """Answers that come too late are dropped here, or with the transport."""
-        mpi_comm, word = mpi_comm_of(self.endpoint.transport), bytearray(8)
+        """Answers that come too late are dropped here, or with the communicator."""
+        matcher = self._point_to_point.matcher
         with self._lock:
-            while not self.endpoint.closed and (answer := mpi_comm.Improbe(offer.dest, READY_TAG)):
-                answer.Recv(word)
-                if (key := (offer.dest, int.from_bytes(word, "little"))) in self._answers:
+            if not self.endpoint.closed:
+                self._point_to_point.collect()
+            while answer := matcher.oldest_message(offer.dest, _ANSWER_TAG):
+                matcher.remove_message(answer)
+                if (key := (offer.dest, int.from_bytes(answer.envelope.header, "little"))) in self._answers:
                     self._answers[key] = True
         return self._answers[offer.dest, offer.tag]
 

@@ -75,8 +75,9 @@ static int convert_for_collectives(PyObject *fields, void *fast_path) {
 
 static int convert_for_messages(PyObject *fields, void *fast_path) {
     FastPath *self = fast_path;
-    return PyArg_ParseTuple(fields, "OOOOOOw*O!O!O!O!O!OkkiiiidOO!", &self->acquire, &self->release, &self->is_owned,
-                            &self->isend, &self->irecv, &self->poll, &self->packet, &PyDict_Type, &self->unexpected,
+    return PyArg_ParseTuple(fields, "OOOOOOOw*O!O!O!O!O!OkkiiiidOO!", &self->acquire, &self->release, &self->is_owned,
+                            &self->isend, &self->irecv, &self->poll, &self->longest_eager, &self->packet,
+                            &PyDict_Type, &self->unexpected,
                             &PyDict_Type, &self->posted, &PyList_Type, &self->deferred_receives, &PyDict_Type,
                             &self->moving, &PyDict_Type, &self->close_notices, &self->payload_numbers,
                             &self->eager_bytes, &self->piece_bytes, &self->last_tag, &self->first_payload_tag,

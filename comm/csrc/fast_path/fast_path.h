@@ -128,7 +128,7 @@ typedef struct {
 
     /* What messages need of the endpoint. `ForMessages` in _group/fast_path.py describes it. */
     Queues *queues;
-    PyObject *acquire, *release, *is_owned, *isend, *irecv, *poll;
+    PyObject *acquire, *release, *is_owned, *isend, *irecv, *poll, *longest_eager;
     PyObject *unexpected, *posted, *deferred_receives, *moving, *close_notices, *payload_numbers;
     PyObject *sent_handle_type, *receive_handle_type;
     Py_buffer packet;

@@ -7,11 +7,20 @@ static const double FRESH_SECONDS = 1e-4;
 /* A rank that also receives has no time to copy a long message, and lets its peer pull it. */
 enum { PULL_BYTES = 1 << 18 };
 
+/* False too if asking it raised. */
+static bool network_takes(const FastPath *fast, int rank, size_t nbytes) {
+    PyObject *longest = PyObject_CallFunction(fast->longest_eager, "i", rank);
+    bool takes = longest && nbytes <= PyLong_AsSize_t(longest);
+    Py_XDECREF(longest);
+    return takes;
+}
+
 /* Whether the data goes in the packet. */
-static bool is_eager(const FastPath *fast, const Call *call, const Peer *peer, size_t head_bytes) {
+static bool is_eager(const FastPath *fast, const Call *call, int dest, size_t head_bytes) {
     size_t nbytes = call->x.nbytes;
+    const Peer *peer = peer_of(fast, dest);
     if (!peer)
-        return nbytes <= fast->eager_bytes;
+        return nbytes <= fast->eager_bytes || network_takes(fast, dest, nbytes);
     bool also_receives = call->function->places[SOURCE] >= 0;
     return head_bytes + nbytes <= longest_packet(peer) && !(also_receives && peer->can_pull && nbytes >= PULL_BYTES);
 }
@@ -77,17 +86,16 @@ bool start_sending(FastPath *fast, Call *call, Moving *sending) {
     size_t header_bytes = write_header(&call->recipe->header, &call->x.layout, head.header);
     size_t head_bytes = sizeof head.front + header_bytes;
     head.front = (Front){MESSAGE, fast->rank, sending->tag, (uint32_t)header_bytes, 0, call->x.nbytes};
-    Peer *peer = peer_of(fast, sending->peer);
-    if (!is_eager(fast, call, peer, head_bytes)) {
+    if (!is_eager(fast, call, sending->peer, head_bytes)) {
         /* A receive into x itself, or a caller that does not wait, is for Python. */
         bool needs_python = call->x.nbytes > fast->piece_bytes || argument(call, ASYNC_OP) == Py_True ||
                             (call->out.kind && may_overlap(&call->x, &call->out));
-        if (needs_python || !take_payload_number(fast, &head.front))
+        if (PyErr_Occurred() || needs_python || !take_payload_number(fast, &head.front))
             return false;
     }
     if (!read_operand(&call->x, &call->source))
         return false;
-    if (peer)
+    if (peer_of(fast, sending->peer))
         return send_in_queue(fast, call, sending, &head, head_bytes);
     if (!lock(fast))
         return false;

@@ -106,8 +106,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     select_kernels(NULL);
     pthread_atfork(NULL, NULL, mark_forked_child);
     PyObject *module = PyModule_Create(&definition);
-    PyTypeObject *types[] = {&MappingType, &RegionType,   &SegmentType,      &QueuesType,  &TransferType,
-                             &RecipeType,  &FastPathType, &FastFunctionType, &DeferredType};
+    PyTypeObject *types[] = {&MappingType, &RegionType, &SegmentType, &QueuesType,   &TransferType,     &NetworkType,
+                             &ChannelType, &RecordType, &RecipeType,  &FastPathType, &FastFunctionType, &DeferredType};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]))
             Py_CLEAR(module);

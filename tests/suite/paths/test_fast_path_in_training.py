@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.libraries import LIBRARIES
-from support.paths import expected, over_mpi, takes
+from support.paths import expected, on_processes, takes
 from support.training import assert_gradient, every_way, make_sync, push, vectors
 from support.values import assert_same, counting
 
@@ -73,7 +73,7 @@ def test_the_users_calls_stay_fast_during_a_step(comm, way):
 
 @pytest.fixture
 def world(comm):
-    if not over_mpi(comm):
+    if not on_processes(comm):
         pytest.skip("torch.distributed has a fast path only between processes")
     with mock.patch.dict(os.environ):
         cc.torch_backend.init(comm)

@@ -1,0 +1,152 @@
+"""A process's place in a job without MPI: from `init`'s arguments, a launcher's variables, or torch."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from collectives.comm._api.base import LaunchError, UsageError, checked_int, named
+from collectives.comm._api.seats import IN_CHILD, LOOPBACK, Address, Seat
+from collectives.comm._api.system import launchers
+
+MOST_RANKS = 1 << 16
+
+_TAKEN = "COLLECTIVES_SEAT"  # children inherit it along with the launcher's variables
+_AGENT_TIMEOUT = timedelta(seconds=30)
+
+
+class TorchStore:
+    """One of torch's stores, which is opened on first use."""
+
+    def __init__(self, open_store: Callable[[], Any]) -> None:
+        self._open_store = open_store
+
+    @cached_property
+    def _store(self) -> Any:
+        return self._open_store()
+
+    def set(self, key: str, value: bytes) -> None:
+        self._ask(lambda: self._store.set(key, value))
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._ask(lambda: self._store.get(key) if self._store.check([key]) else b""))
+
+    def _ask(self, request: Callable[[], Any]) -> Any:
+        try:
+            return request()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise LaunchError(
+                f"init: torch's store, through which the ranks meet, failed: {cause}"
+            ) from error
+
+
+def seat_in_store(store: Any, rank: int, size: int) -> Seat:
+    """For ranks that have one of torch's stores in common."""
+    inner = store
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    host = getattr(inner, "host", None) or os.environ.get("MASTER_ADDR") or _own_name()
+    if size > 1 and _launched_as() == (rank, size):
+        _claim_launchers_seat()
+    return Seat(rank, size, Address(host, 0), TorchStore(lambda: store), _is_on_one_host(size))
+
+
+def find_seat(address: object, rank: object, size: object) -> Seat:
+    """What is None comes from the environment."""
+    launched_rank, launched_size = _launched_as()
+    is_launchers = address is None and rank in (None, launched_rank) and size in (None, launched_size)
+    rank, size = launched_rank if rank is None else rank, launched_size if size is None else size
+    in_torch = _torch_world()
+    if is_launchers and (rank is None or size is None):
+        if in_torch:
+            return seat_in_store(*in_torch)._replace(is_launchers=True)
+        if (launcher := launchers.detect()) and launcher.started_several:
+            raise _incomplete(launcher)
+        launchers.warn_if_not_alone()
+        rank, size = 0, 1
+    try:
+        size = checked_int("size", size, 1, MOST_RANKS)
+        rank = checked_int("rank", rank, 0, size - 1)
+        if address is not None:
+            return Seat(rank, size, Address.parse(address))
+        return _seat_at_launchers_address(rank, size, in_torch)._replace(is_launchers=is_launchers)
+    except UsageError as error:
+        raise named("init", error) from None
+
+
+def _seat_at_launchers_address(rank: int, size: int, in_torch: tuple[Any, int, int] | None) -> Seat:
+    if size == 1:
+        return Seat(rank, size, Address(LOOPBACK, 0))
+    shares_store = in_torch is not None and in_torch[1:] == (rank, size)
+    if not launchers.has_meeting_point():
+        if in_torch and shares_store:
+            return seat_in_store(*in_torch)
+        raise _incomplete(launchers.detect())
+    where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    address = Address.parse(where, "MASTER_ADDR:MASTER_PORT")
+    _claim_launchers_seat()
+    store = None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = TorchStore(lambda: _agents_store(address))
+    elif in_torch and shares_store:  # it has the port
+        store = TorchStore(lambda: in_torch[0])
+    return Seat(rank, size, address, store, _is_on_one_host(size))
+
+
+def _launched_as() -> tuple[int | None, int | None]:
+    """The rank and the size. An MPI launcher's own variables do if torch's are not set."""
+    rank, size = launchers.number("RANK"), launchers.number("WORLD_SIZE")
+    launcher = launchers.detect()
+    if (rank is None or size is None) and launcher and launcher.starts_mpi:
+        return launcher.rank, launcher.size
+    return rank, size
+
+
+def _is_on_one_host(size: int) -> bool:
+    return launchers.number("LOCAL_WORLD_SIZE") == launchers.number("WORLD_SIZE") == size
+
+
+def _claim_launchers_seat() -> None:
+    seat = " ".join(os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    holder, _, held = os.environ.get(_TAKEN, "").partition(" ")
+    if held == seat and holder != str(os.getpid()):
+        raise UsageError(IN_CHILD)
+    os.environ[_TAKEN] = f"{os.getpid()} {seat}"
+
+
+def _torch_world() -> tuple[Any, int, int] | None:
+    """The store, the rank and the size of torch.distributed, if it has been started."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def _agents_store(address: Address) -> Any:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    return TCPStore(*address, is_master=False, timeout=_AGENT_TIMEOUT)
+
+
+def _own_name() -> str:
+    """For a store without an address, such as a file. A host whose name is unknown can only be alone."""
+    try:
+        socket.getaddrinfo(name := socket.gethostname(), None)
+    except OSError:
+        return LOOPBACK
+    return name
+
+
+def _incomplete(launcher: launchers.Launcher | None) -> LaunchError:
+    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    unset = ", ".join(name for name in names if not os.environ.get(name)) or "RANK and WORLD_SIZE as numbers"
+    started = f"{launcher.describe()}, but they" if launcher else "the ranks"
+    size = launcher.size if launcher and launcher.size else "N"
+    return LaunchError(
+        f"init: {started} cannot find each other without {unset}. Set what is missing, pass `address`, "
+        f"`rank` and `size`, or start an MPI job with `mpirun -n {size} python ...`"
+    )

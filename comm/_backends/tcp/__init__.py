@@ -1,0 +1,1 @@
+"""The TCP back end, which needs no MPI."""

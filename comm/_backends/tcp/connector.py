@@ -1,0 +1,244 @@
+"""A rank's connections to its peers: making them when they are wanted, and noticing when they end.
+
+A rank is connected to only some peers, so whoever loses one tells all the others. A rank with a connection of
+its own to the lost one goes by that, since data may still be arriving on it.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from enum import IntEnum
+from math import inf
+from time import monotonic
+from typing import Any
+
+from collectives.comm._base.extension import core
+from collectives.comm._base.threads import start_thread
+from collectives.comm._bootstrap import addresses, handshake
+from collectives.comm._bootstrap.handshake import read_message, write_message
+from collectives.comm._bootstrap.meeting import Directory
+from collectives.comm._bootstrap.reactor import Reactor, Task, Until, sleep
+
+_RETRY_SECONDS = 0.02
+#: The ranks of a host fall silent within two heartbeats of each other. This is the time to hear of them all.
+_SILENCE_SETTLES = 0.25
+_LEAST_HEARTBEAT_TIMEOUT = 0.5
+
+_KILLED = "was killed, or has lost its connection"
+_CONNECT, _LOST, _SILENT, _ABORT = range(4)  # what a caller may want
+
+
+class _State(IntEnum):
+    """As in csrc/tcp/network.h."""
+
+    UNUSED = 0
+    WANTED = 1
+    CONNECTED = 2
+    LEFT = 3
+    BROKEN = 4
+
+
+class Connector:
+    """It runs on a thread of its own, and closes the network when it ends.
+
+    `on_abort(rank, status)` gives the task to run when another rank has ended the job.
+    """
+
+    def __init__(
+        self,
+        network: "core.Network",
+        rank: int,
+        directory: Directory,
+        on_abort: Callable[[int, int], Task[None]],
+    ) -> None:
+        self._network, self._rank, self._on_abort = network, rank, on_abort
+        self._key, self._addresses, self._listener = directory
+        self._peers = [peer for peer in range(len(self._addresses)) if peer != rank]
+        self.heartbeat_timeout: float | None = None
+        #: Why each lost peer is lost. It is replaced and never changed, so any thread may read it.
+        self.lost: Mapping[int, str] = {}
+        self._silent: dict[int, str] = {}  # those that are about to be
+        self._dialling: set[int] = set()
+        self.calls_open = 0  # that tell peers of a loss or an abort
+        self._is_running = True
+        self._reactor = Reactor()
+        acceptor = handshake.Acceptor(self._reactor, self._key, rank, len(self._addresses), self._serve)
+        for task in (acceptor.run(self._listener), self._watch_states(), self._watch_silence()):
+            self._reactor.start(task)
+        self.thread = start_thread("connector", self._run)
+
+    # For other threads
+
+    def abort(self, status: int) -> None:
+        self.calls_open += len(self._peers)
+        for peer in self._peers:
+            self._reactor.submit(self._tell(peer, _ABORT, status))
+
+    def stop(self) -> None:
+        self._is_running = False
+        self._reactor.submit(sleep(0))
+
+    def close_in_child(self) -> None:
+        self._reactor.close_in_child()
+        self._listener.close()
+
+    # Its own thread
+
+    def _run(self) -> None:
+        with closing(self._network), self._listener, closing(self._reactor):
+            while self._is_running:
+                self._reactor.turn()
+
+    def _state(self, peer: int) -> _State:
+        return _State(self._network.state(peer)[0])
+
+    @property
+    def _patience(self) -> float:
+        timeout = self.heartbeat_timeout
+        return inf if timeout is None else max(timeout, _LEAST_HEARTBEAT_TIMEOUT)
+
+    def _watch_states(self) -> Task[None]:
+        while True:
+            yield Until(self._network.changes)
+            os.read(self._network.changes, 8)
+            for peer in self._peers:
+                if peer in self.lost or peer in self._silent or peer in self._dialling:
+                    continue
+                self._act_on_state(peer)
+
+    def _act_on_state(self, peer: int) -> None:
+        state = self._state(peer)
+        if state == _State.WANTED:
+            self._dialling.add(peer)
+            self._reactor.start(self._dial(peer))
+        elif state == _State.LEFT:
+            self._lose({peer: "has exited"})
+        elif state == _State.BROKEN:
+            self._lose({peer: _KILLED})
+            self._tell_all(_LOST, (peer, _KILLED))
+
+    def _watch_silence(self) -> Task[None]:
+        while True:
+            longest = 0.0
+            for peer in self._peers:
+                state, silence = self._network.state(peer)
+                if state == _State.CONNECTED and silence >= self._patience:
+                    reason = f"has been silent for {self._patience:g} s (init's heartbeat_timeout)"
+                    self._note_silence(peer, reason)
+                    self._tell_all(_SILENT, (peer, reason))
+                elif state == _State.CONNECTED:
+                    longest = max(longest, silence)
+            yield from sleep(min(max(self._patience - longest, _RETRY_SECONDS), _LEAST_HEARTBEAT_TIMEOUT))
+
+    def _lose(self, reasons: Mapping[int, str]) -> None:
+        for peer in reasons:
+            self._network.disconnect(peer)
+        self.lost = {**reasons, **self.lost}
+
+    def _note_silence(self, peer: int, reason: str) -> None:
+        def lose_together() -> Task[None]:
+            yield from sleep(_SILENCE_SETTLES)
+            self._lose(self._silent)
+            self._silent = {}
+
+        if not self._silent:
+            self._reactor.start(lose_together())
+        self._silent.setdefault(peer, reason)
+        self._network.disconnect(peer)
+
+    # Calling
+
+    def _call(self, peer: int, purpose: int, detail: Any = None) -> Task[tuple[socket.socket, Any] | None]:
+        """The connection and the peer's reply, or None if the peer is lost. A host that takes the call is
+        given all the time it needs, because the peer may be computing with the GIL held."""
+        address = self._addresses[peer]
+        while peer not in self.lost:
+            try:
+                sock = yield from addresses.connect(address, monotonic() + self._patience)
+            except OSError as error:
+                self._note_unreachable(peer, error)
+                break
+            with ExitStack() as unless_answered:
+                unless_answered.enter_context(sock)
+                try:
+                    yield from handshake.call(sock, self._key, self._rank, peer)
+                    yield from write_message(sock, (purpose, detail))
+                    reply = yield from read_message(sock)
+                except handshake.HandshakeError:  # another program has its port now
+                    self._note_unreachable(peer, ConnectionRefusedError())
+                    break
+                except OSError:  # it has turned us out, or is just ending
+                    yield from sleep(_RETRY_SECONDS)
+                else:
+                    unless_answered.pop_all()
+                    return sock, reply
+        return None
+
+    def _note_unreachable(self, peer: int, error: OSError) -> None:
+        if self._state(peer) >= _State.CONNECTED:
+            return
+        if isinstance(error, ConnectionRefusedError | ConnectionResetError):
+            self._lose({peer: "has exited or was killed"})
+        else:
+            cause = addresses.cause_of(error)
+            advice = f"if it is running, check {addresses.INTERFACE} and any firewall"
+            self._lose({peer: f"cannot be reached at {self._addresses[peer]} ({cause}; {advice})"})
+
+    def _dial(self, peer: int) -> Task[None]:
+        while self._state(peer) == _State.WANTED and (answer := (yield from self._call(peer, _CONNECT))):
+            sock, is_accepted = answer
+            with sock:
+                if is_accepted:
+                    self._adopt(peer, sock)
+                elif is_accepted is None:
+                    self._lose({peer: "has given this rank up for lost"})
+                else:
+                    yield from sleep(_RETRY_SECONDS)
+        self._dialling.remove(peer)
+        if peer not in self.lost and peer not in self._silent:
+            self._act_on_state(peer)
+
+    def _tell_all(self, purpose: int, detail: Any) -> None:
+        self.calls_open += len(self._peers)
+        for peer in self._peers:
+            self._reactor.start(self._tell(peer, purpose, detail))
+
+    def _tell(self, peer: int, purpose: int, detail: Any) -> Task[None]:
+        if peer not in self._silent and (answer := (yield from self._call(peer, purpose, detail))):
+            answer[0].close()
+        self.calls_open -= 1
+
+    # Being called
+
+    def _serve(self, sock: socket.socket, caller: int) -> Task[None]:
+        purpose, detail = yield from read_message(sock)
+        if caller in self.lost or caller in self._silent:  # it has woken up too late
+            yield from write_message(sock, None)
+        elif purpose == _CONNECT:
+            # If two ranks call each other, the call of the higher one stands.
+            is_accepted = self._state(caller) < _State.CONNECTED and (
+                caller > self._rank or caller not in self._dialling
+            )
+            yield from write_message(sock, is_accepted)
+            if is_accepted:
+                self._adopt(caller, sock)
+        else:
+            self._hear(caller, purpose, detail)
+            yield from write_message(sock, True)
+
+    def _hear(self, caller: int, purpose: int, detail: Any) -> None:
+        if purpose == _ABORT:
+            self._reactor.start(self._on_abort(caller, detail))
+            return
+        peer, reason = detail
+        if peer != self._rank and self._state(peer) < _State.CONNECTED:
+            if purpose == _SILENT:
+                self._note_silence(peer, reason)
+            else:
+                self._lose({peer: reason})
+
+    def _adopt(self, peer: int, sock: socket.socket) -> None:
+        with suppress(OSError):  # the peer has been lost meanwhile
+            self._network.connect(peer, sock.fileno())
+            sock.detach()

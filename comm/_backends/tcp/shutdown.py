@@ -1,0 +1,97 @@
+"""How the process of a rank without MPI ends.
+
+It need not wait for the other ranks, only until they have what it has sent. An uncaught exception ends the
+other ranks, and leaves this one to Python, which runs its `atexit` handlers.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import NoReturn
+
+from collectives.comm._base.errors import format_error
+from collectives.comm._base.last_words import announce, flush_output
+from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
+from collectives.comm._runtime.progress import PROGRESS
+from collectives.comm._runtime.shutdown import Shutdown, status_after
+from collectives.comm._runtime.waiting import poll_until
+from collectives.comm._system import launchers
+
+from .job import JOBS
+
+_LAST_WORDS_SECONDS = 1.0  # for the peers to hear that the job has ended
+
+
+class TCPShutdown(Shutdown):
+    _has_ended_the_job = False
+
+    @property
+    def _rank(self) -> int:
+        return JOBS[-1].rank
+
+    def _is_in_job(self) -> bool:
+        return super()._is_in_job() and bool(JOBS)
+
+    def _end_job(self, error: BaseException, report: str = "") -> None:
+        if report:
+            announce(self._rank, report)
+        if not hasattr(sys, "ps1"):  # an interactive interpreter outlives its exceptions
+            for group in list(PROGRESS.communicators):
+                group.drop_background_calls(error)
+            self._tell_peers(f"has exited after {format_error(error)}", status_after(error))
+
+    def _end_all_ranks(self, status: int) -> NoReturn:
+        try:
+            self._tell_peers("has ended the job", status)
+        finally:
+            os._exit(status)
+
+    def _tell_peers(self, reason: str, status: int) -> None:
+        if self._has_ended_the_job:
+            return
+        self._has_ended_the_job = True
+        connectors = [job.connector for job in JOBS if job.connector]
+        for connector in connectors:
+            connector.abort(status)
+        PROGRESS.leave(reason)
+        endpoints, deadline = endpoints_of(PROGRESS), time.monotonic() + _LAST_WORDS_SECONDS
+
+        def have_heard() -> bool:
+            return self._may_exit(endpoints, ()) and not any(each.calls_open for each in connectors)
+
+        poll_until(PROGRESS, lambda: have_heard() or time.monotonic() > deadline)
+
+    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
+        """It stays for ranks that have missed a deadline, in order to end them if they hang."""
+        with PROGRESS.lock:
+            for each in endpoints:
+                if each.point_to_point.owes(each.still_open):
+                    return False
+                if any(each.ids[peer] in timed_out_ranks for peer in each.still_open):
+                    return False
+        return all(job.network.is_drained() for job in JOBS)
+
+    def _exit(self) -> None:
+        if not self._has_ended_the_job:
+            self._leave()
+        flush_output()
+        for job in JOBS[:]:
+            job.close()
+            if job.connector:
+                job.connector.thread.join()  # it says goodbye
+
+
+@cache
+def watch_exit(pid: int) -> None:
+    shutdown = TCPShutdown(PROGRESS, has_peers=True)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if (
+        multiprocessing
+        and launchers.in_multiprocessing_child()
+        and multiprocessing.get_start_method() != "spawn"
+    ):
+        from multiprocessing.util import Finalize
+
+        Finalize(None, shutdown.on_exit, (True,), exitpriority=-1)  # a forked child runs no atexit handlers
