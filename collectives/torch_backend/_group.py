@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceOptions, PrefixStore, Store
+from torch._C._distributed_c10d import AllreduceOptions, HashStore, PrefixStore, Store
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -227,7 +227,7 @@ class Group(Identity):
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, None, tag)
 
-    def new_group(
+    def subgroup(
         self,
         ranks: Sequence[int],
         timeout: timedelta | None = None,
@@ -235,10 +235,7 @@ class Group(Identity):
         group_desc: str | None = None,
         **for_other_backends: object,
     ) -> "Group | None":
-        """The group of `ranks`, or None on any other rank.
-
-        From 2.13, torch hands every `new_group` to the default group's method of this name.
-        """
+        """The group of `ranks`, or None on any other rank."""
         comm, name = self._comm, group_name or ""
         if comm.rank not in ranks:
             return None
@@ -247,7 +244,8 @@ class Group(Identity):
         child = communicator_for(type(comm), group)
         return Group(child, PrefixStore(f"{name}/", self._store), True, name, group_desc or "undefined")
 
-    split_group = new_group
+    # From 2.13, torch hands every `new_group` to the default group's method of that name.
+    new_group = split_group = subgroup
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._rank_group.queue.drain()
@@ -255,6 +253,7 @@ class Group(Identity):
 
     def shutdown(self) -> None:
         if self._owns_comm:
+            self._store = HashStore()  # the group may live on, and torch's store holds a port or a file
             self._comm.close()
         else:
             self._rank_group.finish_background_calls()

@@ -12,8 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from collectives.comm._api.group import Backend, group_of
 
-NAME = "collectives"
-DEVICES = ["cpu", "cuda"]
+from ._registry import DEVICES, NAME
 
 
 class Identity(dist.ProcessGroup):
@@ -37,6 +36,9 @@ class Identity(dist.ProcessGroup):
 
     def get_backend(self, device: torch.device) -> Self:
         return self
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """torch calls it for a `device_id`. The ranks have connected already."""
 
     @property
     def options(self) -> SimpleNamespace:

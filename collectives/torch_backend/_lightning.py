@@ -31,6 +31,7 @@ def check_strategy() -> None:
     if expected > (size := dist.get_world_size()):
         raise LaunchError(
             f"Lightning shares the data among {expected} processes (devices × num_nodes), but this one is "
-            f"rank {dist.get_rank()} of {size} and has not joined such a job. Start them all with "
-            f"`mpirun -n {expected} python ...`"
+            f"rank {dist.get_rank()} of {size} and has not joined such a job. Call "
+            "collectives.torch_backend.replace_gloo() in place of torch_backend.init, and Lightning starts "
+            f"them. Or start them all with `torchrun --nproc-per-node {expected}` or `mpirun -n {expected}`"
         )

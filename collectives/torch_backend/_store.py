@@ -1,4 +1,4 @@
-"""The key-value store that torch keeps with every process group. No collective here uses it."""
+"""A key-value store for `torch_backend.init`, since torch keeps one with every process group."""
 
 import atexit
 import fcntl

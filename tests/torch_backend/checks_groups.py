@@ -214,8 +214,6 @@ def check_starting_again(comm):
     assert not dropped.any()
     with pytest.raises(cc.UsageError, match="destroyed"):
         unanswered.wait()
-    with pytest.raises(cc.UsageError, match=r"started by collectives\.torch_backend\.init"):
-        dist.init_process_group("collectives", store=dist.HashStore(), rank=comm.rank, world_size=comm.size)
     cc.torch_backend.init(comm.host)
     assert dist.get_world_size() == comm.local_size
     dist.barrier()

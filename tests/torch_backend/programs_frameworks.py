@@ -1,4 +1,6 @@
-"""Small programs for libraries that choose a back end themselves, but keep a group that exists."""
+"""Small programs for two ranks, in libraries that choose a back end themselves unless a group exists."""
+
+import os
 
 import accelerate
 import lightning
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 def network():
     """It differs by rank, until the library makes the replicas equal."""
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 
 
@@ -71,7 +73,7 @@ def train_with_lightning(folder):
     model = Regression()
     trainer = lightning.Trainer(
         accelerator="cpu",
-        devices=dist.get_world_size(),
+        devices=2,
         strategy="ddp",
         max_epochs=1,
         default_root_dir=folder,

@@ -14,16 +14,27 @@ from upstream_left_out import LEFT_OUT
 import collectives as cc
 
 HERE = Path(__file__).parent
-LAYOUTS = {"no launcher": (None, {}), "one host": (3, {}), "two hosts": (4, jobs.TWO_HOSTS)}
+LAYOUTS = {
+    "no launcher": (None, {}, "on a communicator"),
+    "one host": (3, {}, "on a communicator"),
+    "two hosts": (4, jobs.TWO_HOSTS, "on a communicator"),
+    "two hosts without MPI": (4, jobs.TWO_HOSTS | jobs.TCP, "by name"),
+}
+ABOUT_INIT = (
+    "check_rank_and_environment",
+    "check_a_store_that_is_not_shared_says_so",
+    "check_starting_again",
+)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}  # before torch 2.13, a subgroup that asks for Gloo gets it
 
 
 def checks_of(layout, slow):
-    ranks = LAYOUTS[layout][0] or 1
+    ranks, _, how = LAYOUTS[layout]
     return {
         name: check
         for name, check in backend_job.CHECKS.items()
-        if ranks >= getattr(check, "ranks", 1) and hasattr(check, "slow") == slow
+        if (ranks or 1) >= getattr(check, "ranks", 1) and hasattr(check, "slow") == slow
+        if how != "by name" or name not in ABOUT_INIT
     }
 
 
@@ -38,9 +49,9 @@ def failures(tmp_path_factory):
     def of(layout, slow):
         if (layout, slow) not in by_job:
             by_job[layout, slow] = {}  # a job that breaks is not run again for each check
-            (ranks, env), path = LAYOUTS[layout], tmp_path_factory.mktemp("job") / "failures.json"
+            (ranks, env, how), path = LAYOUTS[layout], tmp_path_factory.mktemp("job") / "failures.json"
             names = [name for name, check in checks_of(layout, slow).items() if torch_has(check)]
-            jobs.run(ranks, backend_job.__file__, path, *names, env=env | LOOPBACK, timeout=600)
+            jobs.run(ranks, backend_job.__file__, path, how, *names, env=env | LOOPBACK, timeout=600)
             by_job[layout, slow] = json.loads(path.read_text())
         return by_job[layout, slow]
 
@@ -51,7 +62,7 @@ def failures(tmp_path_factory):
     ("layout", "name"),
     [
         *(
-            pytest.param(layout, name, marks=[pytest.mark.slow] if layout == "two hosts" else [])
+            pytest.param(layout, name, marks=[pytest.mark.slow] if "two hosts" in layout else [])
             for layout in LAYOUTS
             for name in checks_of(layout, slow=False)
         ),
@@ -69,8 +80,8 @@ def test_on_real_ranks(failures, layout, name):
         pytest.fail(failure, pytrace=False)
 
 
-def test_only_init_is_public():
-    assert [name for name in vars(cc.torch_backend) if name[0].isalpha()] == ["init"]
+def test_only_two_functions_are_public():
+    assert {name for name in vars(cc.torch_backend) if name[0].isalpha()} == {"init", "replace_gloo"}
 
 
 def test_it_needs_a_communicator_of_processes():

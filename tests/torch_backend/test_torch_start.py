@@ -1,7 +1,8 @@
-"""`torch_backend.init` with a torch that is too old, and in processes that mpirun did not start."""
+"""Starting with a torch that is too old, and `torch_backend.init` in processes that have joined no job."""
 
 import configparser
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -28,10 +29,15 @@ def comm():
 )
 def test_an_older_torch_is_refused(comm, monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(cc.BackendUnavailableError) as caught:
-        cc.torch_backend.init(comm)
-    assert f"needs torch {OLDEST} or later, but this is torch {version}." in str(caught.value)
-    assert not dist.is_initialized()
+    for start in (
+        partial(cc.torch_backend.init, comm),
+        cc.torch_backend.replace_gloo,
+        partial(dist.init_process_group, "collectives", store=dist.HashStore(), rank=0, world_size=1),
+    ):
+        with pytest.raises(cc.BackendUnavailableError) as caught:
+            start()
+        assert f"needs torch {OLDEST} or later, but this is torch {version}." in str(caught.value)
+        assert not dist.is_initialized()
 
 
 @pytest.mark.parametrize("version", ["2.8.0", "2.8.0a0+git1234567", "2.10.0+cpu", "3.0.0.dev20270101+cu130"])
@@ -105,8 +111,7 @@ def test_mp_spawn_is_loud_in_every_process(tmp_path, way):
     jobs.run(None, jobs.write_script(tmp_path, SPAWN), way, cwd=tmp_path, timeout=300)
     for rank in (0, 1):
         said = (tmp_path / f"{way}-{rank}.txt").read_text()
-        assert NOT_JOINED in said
-        assert "mpirun" in said
+        assert ("without MASTER_ADDR, MASTER_PORT" if way == "variables" else NOT_JOINED) in said
 
 
 LIGHTNING = """
@@ -115,6 +120,7 @@ LIGHTNING = """
 
     import torch
     import collectives as cc
+    import collectives.torch_backend
 
     way = sys.argv[1]
     if way != "after":
@@ -129,6 +135,8 @@ LIGHTNING = """
 
         def training_step(self, batch):
             Path("trained").touch()
+            comm = torch.distributed.group.WORLD._comm
+            Path(f"rank-{comm.rank}").write_text(f"{comm.backend} {comm.size}")
             return self.layer(batch).sum()
 
         def configure_optimizers(self):
@@ -136,7 +144,7 @@ LIGHTNING = """
 
     class InitOnceStarted(lightning.pytorch.strategies.DDPStrategy):
         def setup_distributed(self):
-            cc.torch_backend.init(cc.init())
+            cc.torch_backend.init(cc.init(rank=self.global_rank, size=self.world_size))
             super().setup_distributed()
 
     if way == "fabric":
@@ -151,8 +159,8 @@ LIGHTNING = """
 """
 
 
-def run_lightning(folder, ranks, *arguments):
-    script, env = jobs.write_script(folder, LIGHTNING), {"GLOO_SOCKET_IFNAME": "lo"}
+def run_lightning(folder, ranks, *arguments, **variables):
+    script, env = jobs.write_script(folder, LIGHTNING), {"GLOO_SOCKET_IFNAME": "lo"} | variables
     return jobs.run(ranks, script, *arguments, env=env, cwd=folder, timeout=300, check=False)
 
 
@@ -161,7 +169,6 @@ def run_lightning(folder, ranks, *arguments):
     ("ranks", "way", "devices", "words"),
     [
         (None, "before", 2, NOT_JOINED),
-        (None, "after", 2, NOT_JOINED),
         (None, "fabric", 2, NOT_JOINED),
         (2, "before", 4, "of 2 and has not joined"),
     ],
@@ -171,7 +178,7 @@ def test_lightning_never_trains_on_a_part_of_the_data(tmp_path, ranks, way, devi
     assert job.returncode != 0
     assert "LaunchError" in job.stderr
     assert words in job.stderr
-    assert f"mpirun -n {devices}" in job.stderr
+    assert all(remedy in job.stderr for remedy in ("replace_gloo()", f"mpirun -n {devices}"))
     assert not (tmp_path / "trained").exists()
 
 
@@ -181,3 +188,11 @@ def test_lightning_may_train_alone(tmp_path):
     assert job.returncode == 0, job.stderr
     assert NOT_JOINED not in job.stderr
     assert (tmp_path / "trained").exists()
+
+
+@pytest.mark.slow
+def test_lightnings_own_processes_may_start_a_communicator_without_mpi(tmp_path):
+    job = run_lightning(tmp_path, None, "after", 2, MPI4PY_LIBMPI="no-such-library")
+    assert job.returncode == 0, job.stderr
+    assert NOT_JOINED not in job.stderr
+    assert [(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)] == ["tcp 2"] * 2

@@ -1,0 +1,52 @@
+"""Makes the group that `init_process_group` or `new_group` has asked for."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collectives import _seats
+from collectives._init import start
+from collectives.comm._api.backends import choice
+from collectives.comm._api.base import DEFAULT_HEARTBEAT_TIMEOUT
+from collectives.comm._api.group import Backend
+
+from ._gpu import chosen_gpu_kept, device_for_nccl
+from ._group import Group
+from ._registry import FOR_GLOO
+from ._work import seconds_of
+
+
+class GlooStandIn(Group):
+    """It has no `new_group`, so torch makes each subgroup with the back end that was named for it."""
+
+    new_group = None  # type: ignore[assignment]
+
+
+def make_group(options: Any, pg_options: object, device_id: torch.device | None) -> Group | None:
+    if isinstance(pg_options, Group):  # from `torch_backend.init`
+        return pg_options
+    is_for_gloo, world = pg_options is FOR_GLOO, dist.group.WORLD
+    # A stand-in has no NCCL to pass on to a group that may want it.
+    if isinstance(world, Group) and (is_for_gloo or not isinstance(world, GlooStandIn)):
+        return world.subgroup(options.global_ranks_in_group, options.timeout, options.group_id)
+    store = options.store
+    if is_for_gloo:
+        return GlooStandIn(_meet(store, options, ["tcp"], None), store, owns_comm=True)
+    with chosen_gpu_kept():
+        device = device_for_nccl(device_id, options.group_rank if world is None else dist.get_rank())
+        return Group(_meet(store, options, ["nccl", "tcp"], device), store, owns_comm=True)
+
+
+def _meet(store: Any, options: Any, names: list[str], device: str | None) -> Backend:
+    """Collective: a job of the group's members, which closes with its communicator."""
+
+    def find_seat() -> Any:
+        # The store must go with the group: only then does torch free its port, or remove its file.
+        return _seats.seat_in_store(weakref.proxy(store), options.group_rank, options.group_size)
+
+    timeout = seconds_of(options.timeout)
+    return start(
+        names, "tcp", choice.Request(device, None, timeout, DEFAULT_HEARTBEAT_TIMEOUT, False, find_seat)
+    )
