@@ -23,12 +23,12 @@ def cap_compute_threads(share: float, unbound_cores: int) -> None:
     """
     if os.environ.get("OMP_NUM_THREADS"):
         return
-    import psutil
     from threadpoolctl import ThreadpoolController
 
-    limit, physical = max(1, int(share + 1e-6)), psutil.cpu_count(logical=False)
-    limit = min(limit, physical or limit)  # more than this gains nothing
-    defaults = {unbound_cores, psutil.cpu_count(), physical} | {n for n in _BUILD_LIMITS if n < unbound_cores}
+    limit = max(1, int(share + 1e-6))
+    if limit > 1:
+        limit = min(limit, _physical_cores() or limit)  # more than this gains nothing
+    defaults = {unbound_cores, os.cpu_count()} | {n for n in _BUILD_LIMITS if n < unbound_cores}
     chosen = {kind for kind, names in _OWN_VARIABLES.items() if any(map(os.environ.get, names))}
     variables = [names[0] for kind, names in _OWN_VARIABLES.items() if kind not in chosen]
     if not chosen:
@@ -43,13 +43,23 @@ def cap_compute_threads(share: float, unbound_cores: int) -> None:
         kind, count = pool.internal_api, pool.num_threads
         if kind in chosen or (kind in ("openmp", "mkl") and count == torch_count):
             continue  # the second is torch's pool
-        if count not in defaults:
+        if not _is_default(count, defaults):
             limited_by_hand = True
         elif count > limit:
             pool.set_num_threads(limit)
     if torch and not keeps_torch and not (limited_by_hand and torch.get_num_threads() < limit):
         torch.set_num_threads(limit)
     os.environ.update(dict.fromkeys(variables, str(limit)))  # for libraries that load later
+
+
+def _physical_cores() -> int | None:
+    import psutil  # only when it is needed, since it takes long
+
+    return psutil.cpu_count(logical=False)
+
+
+def _is_default(count: int, defaults: set[int | None]) -> bool:
+    return count in defaults or count == _physical_cores()
 
 
 def _was_set(torch: ModuleType, defaults: set[int | None]) -> bool:
@@ -62,4 +72,4 @@ def _was_set(torch: ModuleType, defaults: set[int | None]) -> bool:
     for name in ("MKL_Get_Dynamic", "mkl_serv_get_dynamic"):  # a shared MKL, or one linked into torch
         if hasattr(library, name) and "MKL_DYNAMIC" not in os.environ:
             return not getattr(library, name)() or torch.get_num_threads() != library.MKL_Get_Max_Threads()
-    return torch.get_num_threads() not in defaults
+    return not _is_default(torch.get_num_threads(), defaults)

@@ -1,5 +1,6 @@
 """Choosing and starting a back end."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -138,10 +139,9 @@ def _preferences(backend: object) -> list[str]:
 
 
 def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool) -> None:
-    import logging
-
     text = f"using the {comm.backend} back end on {comm.device}. Passed over {reasons}"
-    logging.getLogger("collectives").info(text)
+    if logging := sys.modules.get("logging"):  # if not, nobody is listening
+        logging.getLogger("collectives").info(text)
     if apart:
         warnings.warn(f"collectives: each process is rank 0 of 1, {text}", RuntimeWarning, stacklevel=4)
     elif gpus_passed_over:

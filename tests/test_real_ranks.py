@@ -1,4 +1,4 @@
-"""Runs tests/suite on real MPI ranks, in each configuration that changes the code path."""
+"""Runs tests/suite on real ranks, in each configuration that changes the code path."""
 
 import re
 
@@ -19,6 +19,8 @@ CONFIGURATIONS = {
     "3 ranks on 2 hosts": (3, jobs.TWO_HOSTS | SMALL_PIECES, NUMPY_ONLY),
     "2 hosts, fast path on one rank": (2, jobs.TWO_HOSTS, ["-p", "support.fast_on_one_rank", *NUMPY_ONLY]),
     "4 ranks on 2 hosts": (4, jobs.TWO_HOSTS, []),
+    "tcp, 2 ranks": (2, jobs.TCP, []),
+    "tcp, 3 ranks on 2 hosts": (3, jobs.TCP | jobs.TWO_HOSTS | SMALL_PIECES, NUMPY_ONLY),
 }
 SLOW = {
     "1 rank",
@@ -29,6 +31,7 @@ SLOW = {
     "no C core",
     "2 hosts, fast path on one rank",
     "4 ranks on 2 hosts",
+    "tcp, 2 ranks",
 }
 
 
@@ -37,8 +40,8 @@ SLOW = {
 )
 def test_the_suite(name):
     ranks, env, options = CONFIGURATIONS[name]
-    if "hosts" in name and jobs.VENDOR != "mpich":
+    if "hosts" in name and "tcp" not in name and jobs.VENDOR != "mpich":
         pytest.skip("only MPICH can pretend to have two hosts")
-    arguments = ["-m", "pytest", "tests/suite", "--with-mpi", "-q", "-p", "no:cacheprovider", *options]
+    arguments = ["-m", "pytest", "tests/suite", "--all-ranks", "-q", "-p", "no:cacheprovider", *options]
     done = jobs.run(ranks, *arguments, env=env, cwd=jobs.ROOT, timeout=900)
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 150

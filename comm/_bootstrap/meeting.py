@@ -13,7 +13,6 @@ import socket
 import warnings
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, closing, suppress
-from importlib.metadata import version
 from math import inf
 from time import monotonic
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from collectives.comm._base.errors import (
     PeerLostError,
     name_ranks,
 )
+from collectives.comm._base.version import VERSION
 
 from . import addresses, handshake
 from .addresses import Address
@@ -81,7 +81,6 @@ class _Side(ABC):
         self._seat, self._reactor, self._unless_met = seat, reactor, unless_met
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
-        self._version = version("tensor-collectives")
         self._key = secret()
         self.directory: Directory | None = None
 
@@ -157,10 +156,10 @@ class _Host(_Side):
             yield Until(sock)
 
     def _misfit(self, rank: int, size: int, their_version: str) -> str:
-        if their_version != self._version:
+        if their_version != VERSION:
             return (
                 f"rank {rank} has version {their_version} of tensor-collectives, and rank 0 has "
-                f"{self._version}. Install the same one for all ranks"
+                f"{VERSION}. Install the same one for all ranks"
             )
         if size != self._seat.size:
             return (
@@ -220,7 +219,7 @@ class _Guest(_Side):
         self._accept(verdict, meeting_ip)
 
     def _ask(self, sock: socket.socket, address: tuple[str, int]) -> Task[_Verdict]:
-        yield from write_message(sock, (self._version, self._seat.size, address))
+        yield from write_message(sock, (VERSION, self._seat.size, address))
         try:
             yield Until(sock, deadline=self._deadline)
         except TimeoutError:

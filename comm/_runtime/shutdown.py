@@ -50,7 +50,7 @@ class Shutdown(ABC):
         """Once `endpoints` have sent their close notices. The ranks are given by their ids."""
 
     @abstractmethod
-    def _exit(self) -> None:
+    def _end_well(self) -> None:
         """The process is ending well. This calls `_leave`."""
 
     def _is_in_job(self) -> bool:
@@ -78,7 +78,7 @@ class Shutdown(ABC):
             self._end_job(error)
         if self._has_peers and (report := untaken.report()):
             self._abort(report)
-        self._exit()
+        self._end_well()
 
     def _end_job(self, error: BaseException, report: str = "") -> None:
         self._abort(

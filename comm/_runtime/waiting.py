@@ -30,6 +30,7 @@ _SLEEP_PER_ENDPOINT = 2e-4
 _PROGRESS_EVERY = 2e-4
 _SCAN_EVERY = 0.05
 _PROBE_SECONDS = 0.3
+_WATCH_AFTER = 0.05
 _CLOSE_GRACE = 0.1  # what a peer sent before its close notice may still be landing
 _DEATH_GRACE = 0.02  # after a death, only the news of others is worth waiting for
 _CLOSE_POLLS = 16  # seconds alone would run out while this process is off its core
@@ -87,6 +88,7 @@ class Wait:
         self._lost_at: float | None = None
         self._moved_at: float | None = None  # when a collective's data last moved
         self._packets, self._packet_at = endpoint.progress.packets, -inf
+        self._unwatched = peers  # a collective needs every rank, so it ends in any case if one has left
         self._busy = self._warned = False
         self._polls_left = _CLOSE_POLLS
 
@@ -142,6 +144,9 @@ class Wait:
         return self._slept
 
     def _look_for_losses(self, now: float) -> None:
+        if self._unwatched and now > _WATCH_AFTER:
+            self._endpoint.transport.watch(self._unwatched)
+            self._unwatched = None
         lost = self._lost()
         if not lost:
             self._lost_at = None

@@ -69,6 +69,10 @@ class Transport(Protocol):
         """How much data a packet to that peer may hold now, if that is more than every transport takes."""
         return 0
 
+    def watch(self, peers: Sequence[int]) -> None:
+        """Make sure to hear if one of them is lost, even when no third rank is left to tell of it."""
+        return
+
     def lost_peers(self) -> Mapping[int, str]:
         """The ranks from which nothing more will come, with reasons that complete "rank 1 ...". What they
         have sent is still to be had."""

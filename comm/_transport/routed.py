@@ -61,6 +61,9 @@ class RoutedTransport(Transport):
     def longest_eager(self, peer: int) -> int:
         return 0 if peer in self._neighbours else self.network.longest_eager(peer)
 
+    def watch(self, peers: Sequence[int]) -> None:
+        self.network.watch(peers)
+
     def lost_peers(self) -> Mapping[int, str]:
         return self.network.lost_peers()
 

@@ -57,6 +57,10 @@ class TCPTransport(Transport):
     def longest_eager(self, peer: int) -> int:
         return 0 if self._channel.is_wary(peer) else _LONGEST_EAGER
 
+    def watch(self, peers: Sequence[int]) -> None:
+        for peer in peers:
+            self._connections.network.want(self._ids[peer])
+
     def lost_peers(self) -> Mapping[int, str]:
         lost = self._connections.lost
         return {rank: lost[id] for rank, id in enumerate(self._ids) if id in lost} if lost else lost

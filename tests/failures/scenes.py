@@ -116,11 +116,12 @@ def scene(source, ranks=2, places=("one host",), variants=None, **options):
     """Give the test `ran`: how this script went in each place. With `variants`, once for each of
     them too: a name and the code that takes the place of VARIANT."""
     base = Scene(textwrap.dedent(source), ranks, **options)
+    slow = ON_TCP[: len(places) - 1]  # a scene that is only for TCP keeps its last place
     cases = [
         pytest.param(
             replace(base, source=base.source.replace("VARIANT", code), env=base.env | PLACES[place]),
             id="-".join(filter(None, [name, place])),
-            marks=[needs_mpich] * (place == "two hosts"),
+            marks=[needs_mpich] * (place == "two hosts") + [pytest.mark.slow] * (place in slow),
         )
         for name, code in (variants or {"": ""}).items()
         for place in places

@@ -1,7 +1,7 @@
 """However one rank ends, the job does: soon and non-zero after a fault, and in its own time otherwise."""
 
 import pytest
-from scenes import BOTH, press_ctrl_c, scene
+from scenes import EVERYWHERE, press_ctrl_c, scene
 from support import jobs
 
 
@@ -16,7 +16,7 @@ from support import jobs
     cc.all_reduce(comm, np.arange(4.0))
     """,
     3,
-    BOTH,
+    EVERYWHERE,
 )
 def test_a_rank_that_raises_ends_the_job_with_its_traceback(ran):
     ran.ended_badly("[rank 1] Traceback", "[rank 1] ValueError: the cause", "job.py")
@@ -66,7 +66,7 @@ def test_users_exception_hooks_change_nothing(ran):
     main()
     """,
     3,
-    BOTH,
+    EVERYWHERE,
     {"returns": "return", "exits": "sys.exit(1)"},
 )
 def test_a_rank_that_leaves_early_is_named(ran):
@@ -128,7 +128,7 @@ def test_a_rank_that_starts_late_is_waited_for(ran):
         cc.all_reduce(comm, x, "max")
     """,
     3,
-    BOTH,
+    EVERYWHERE,
     {"killed": "os.kill(os.getpid(), signal.SIGKILL)", "os._exit": "os._exit(3)"},
 )
 def test_a_rank_that_dies_in_a_transfer_ends_the_job_and_leaves_no_memory(ran):
@@ -149,7 +149,7 @@ def test_a_rank_that_dies_in_a_transfer_ends_the_job_and_leaves_no_memory(ran):
         VARIANT
     """,
     4,
-    BOTH,
+    EVERYWHERE,
     {"uncaught": "raise", "caught": "comm.close()"},
 )
 def test_a_job_with_sleeping_ranks_names_them_and_ends(ran):
@@ -169,7 +169,7 @@ def test_a_job_with_sleeping_ranks_names_them_and_ends(ran):
         VARIANT
     """,
     2,
-    BOTH,
+    EVERYWHERE,
     {
         "all_reduce": "cc.all_reduce(comm, x, 'max')",
         "messages": "cc.send_recv(comm, x, 1 - comm.rank, 1 - comm.rank, out=x)",
@@ -227,7 +227,7 @@ def test_ranks_that_end_well_wait_for_one_that_saves(ran):
         say(cc.recv(comm, 1))
     """,
     3,
-    BOTH,
+    EVERYWHERE,
 )
 def test_exit_finishes_background_calls_and_keeps_or_drops_messages_quietly(ran):
     ran.ended_well("[0 1 2]")
@@ -244,7 +244,7 @@ def test_exit_finishes_background_calls_and_keeps_or_drops_messages_quietly(ran)
         cc.recv(comm, 0)
     """,
     2,
-    BOTH,
+    EVERYWHERE,
     meddle=press_ctrl_c,
 )
 def test_ctrl_c_at_the_launcher_ends_the_job(ran):
@@ -298,7 +298,7 @@ def test_ctrl_c_on_one_rank_ends_the_job(ran):
                 say(name)
     """,
     2,
-    BOTH,
+    EVERYWHERE,
 )
 def test_every_wait_answers_ctrl_c_and_tells_the_peers(ran, name):
     ran.ended_well(name)

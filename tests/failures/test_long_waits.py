@@ -1,6 +1,6 @@
 """A wait that lasts gives up the core, and says whom it is for."""
 
-from scenes import BOTH, scene
+from scenes import EVERYWHERE, scene
 
 
 @scene(
@@ -28,7 +28,7 @@ from scenes import BOTH, scene
         comm.close()
     """,
     6,
-    BOTH,
+    EVERYWHERE,
 )
 def test_waiting_takes_under_a_tenth_of_a_core(ran):
     """Ranks 1 to 5 wait in a collective, a recv, a send, and at exit with and without closing."""
@@ -57,7 +57,7 @@ def test_waiting_takes_under_a_tenth_of_a_core(ran):
     say("total", total)
     """,
     3,
-    BOTH,
+    EVERYWHERE,
     env={"COLLECTIVES_WARN_AFTER": "1"},
 )
 def test_a_long_wait_warns_once_and_goes_on(ran):

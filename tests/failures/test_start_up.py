@@ -50,7 +50,7 @@ def test_launchers_are_known_by_their_variables(launched_with, variables, place)
 
 
 @pytest.mark.parametrize("backend", ["auto", "mpi", ["mpi", "noop"]], ids=["auto", "named", "list"])
-def test_torchruns_variables_are_refused(launched_with, backend):
+def test_torchruns_variables_without_a_meeting_point_are_refused(launched_with, backend):
     launched_with(
         "RANK=1 WORLD_SIZE=4 LOCAL_RANK=1 TORCHELASTIC_RUN_ID=a SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"
     )
@@ -59,9 +59,49 @@ def test_torchruns_variables_are_refused(launched_with, backend):
 
 
 @needs_torch
-@scene("cc.init()", None, command=(*TORCHRUN.split(), "job.py"))
-def test_torchrun_is_refused(ran):
-    ran.ended_badly("LaunchError: torchrun started 2 processes", "mpirun -n 2")
+@scene(
+    """
+    for _ in range(2):
+        with cc.init() as comm:
+            say(comm.backend, comm.local_size, cc.all_reduce(comm, RANK + 1))
+    if RANK == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    cc.barrier(cc.init())
+    say("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"])
+    """,
+    None,
+    command=(*TORCHRUN.split(), "--max-restarts=1", "job.py"),
+    env={"MPI4PY_LIBMPI": "no-such-library"},
+)
+def test_torchrun_needs_no_mpi_and_may_restart_the_ranks(ran):
+    ran.ended_well("tcp 2 3", "restarts 1")
+
+
+@scene(
+    """
+    import socket
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = cc.broadcast_object(cc.init(), probe.getsockname()[1])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(RANK), WORLD_SIZE="2")
+    default, other = cc.init(), cc.init("tcp")
+    say(default.backend, other.backend, cc.all_reduce(other, RANK + 1), cc.all_reduce(default, RANK + 2))
+    """
+)
+def test_under_mpirun_mpi_is_the_default_and_tcp_can_be_had(ran):
+    ran.ended_well("mpi tcp 3 5")
+
+
+@scene(
+    """
+    os.environ.update(SLURM_PROCID=str(RANK), SLURM_STEP_NUM_TASKS="2", SLURM_LOCALID=str(RANK))
+    del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+    comm = cc.init()
+    say(comm.backend, cc.all_reduce(comm, comm.rank + 1))
+    """,
+    places=("tcp",),
+)
+def test_srun_without_mpi_meets_at_the_master_address(ran):
+    ran.ended_well("tcp 3")
 
 
 @scene(

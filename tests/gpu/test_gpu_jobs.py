@@ -23,7 +23,7 @@ def own_machine(monkeypatch):
 
 
 def run_tests(ranks, backend, library, *arguments, env=None):
-    options = ["--with-mpi", "-o", f"collectives_backend={backend}", "--libraries", library]
+    options = ["--all-ranks", "-o", f"collectives_backend={backend}", "--libraries", library]
     command = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *options, *arguments]
     done = jobs.run(ranks, *command, env=env, cwd=jobs.ROOT, timeout=600)
     assert re.search(r"\d+ passed", done.stdout), done.stdout
@@ -49,8 +49,24 @@ def test_plans_across_two_hosts_on_the_stand_in(own_machine):
 
 
 @needs_standin
-def test_what_only_gpus_do(own_machine):
-    run_tests(3, "nccl", "cupy", "-p", "standin.plugin", *GPU_ONLY, env=STAND_IN)
+@pytest.mark.parametrize("env", [{}, pytest.param(jobs.TCP, marks=pytest.mark.slow)], ids=["MPI", "TCP"])
+def test_what_only_gpus_do(own_machine, env):
+    run_tests(3, "nccl", "cupy", "-p", "standin.plugin", *GPU_ONLY, env=STAND_IN | env)
+
+
+@needs_standin
+def test_a_launcher_without_mpi_gives_nccl_on_gpus(own_machine, tmp_path):
+    source = """
+        import standin; standin.install()
+        import cupy, numpy as np, collectives as cc
+
+        comm = cc.init()
+        assert (comm.backend, comm.device) == ("nccl", f"cuda:{comm.rank}")
+        assert cc.all_reduce(comm, cupy.asarray(np.arange(3) + comm.rank)).tolist() == [1, 3, 5]
+        assert cc.all_reduce(comm, np.arange(3) + comm.rank, algorithm="native").tolist() == [1, 3, 5]
+        print(comm.stats()["paths"]["nccl"], end="")
+    """
+    assert run_script(tmp_path, 2, source, **jobs.TCP).stdout == "11"
 
 
 @needs_standin

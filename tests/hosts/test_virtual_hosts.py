@@ -1,17 +1,10 @@
 """Jobs on several hosts, with real links between them. They are judged by byte counters."""
 
-import json
-import sys
-from pathlib import Path
-
-import numpy as np
 import pytest
 from support import jobs
 
 from collectives.topology import Topology
 
-BUILDER = Path(__file__).with_name("virtual_hosts.py")
-UNAVAILABLE = 77
 NBYTES = 2 << 20
 SLOW_PAIR = ("--hosts", 4, "--rate", 400, "--slow", "0-1", "--slow-rate", 40)
 
@@ -26,20 +19,7 @@ ONE_ALL_REDUCE = f"""
 """
 
 
-@pytest.fixture
-def on_hosts(tmp_path):
-    """Runs Python on every rank, and returns the bytes that each host sent to each."""
-
-    def run(layout, *arguments):
-        traffic = tmp_path / "traffic.json"
-        command = (BUILDER, *layout, "--traffic", traffic, "--", sys.executable, *arguments)
-        done = jobs.run(None, *command, cwd=tmp_path, check=False)
-        if done.returncode == UNAVAILABLE:
-            pytest.skip(done.stderr.strip())
-        assert done.returncode == 0, done.stdout + done.stderr
-        return np.array(json.loads(traffic.read_text()))
-
-    return run
+over_both = pytest.mark.parametrize("network", [(), ("--tcp",)], ids=["MPI", "TCP"])
 
 
 def test_every_operation_is_right_across_hosts(on_hosts, tmp_path):
@@ -64,27 +44,30 @@ def test_every_operation_is_right_across_hosts(on_hosts, tmp_path):
                 assert_same(cc.all_to_all(comm, x), np.concatenate(shares))
                 assert_same(cc.send_recv(comm, x, (rank + 1) % size, (rank - 1) % size), inputs[rank - 1])
     """
-    sent = on_hosts(("--hosts", 2, "--ranks-per-host", 2), jobs.write_script(tmp_path, script))
+    sent = on_hosts(("--hosts", 2, "--ranks-per-host", 2), jobs.write_script(tmp_path, script)).sent
     assert min(sent[0, 1], sent[1, 0]) > 50_001 * 8 * 5
 
 
-def test_two_hosts_send_a_vector_once_each_way(on_hosts, tmp_path):
-    sent = on_hosts(("--hosts", 2, "--ranks-per-host", 2), jobs.write_script(tmp_path, ONE_ALL_REDUCE))
+@over_both
+def test_two_hosts_send_a_vector_once_each_way(on_hosts, tmp_path, network):
+    layout = (*network, "--hosts", 2, "--ranks-per-host", 2)
+    sent = on_hosts(layout, jobs.write_script(tmp_path, ONE_ALL_REDUCE)).sent
     for crossed in (sent[0, 1], sent[1, 0]):
         assert NBYTES <= crossed < 1.25 * NBYTES  # a flat ring would send 1.5 times the vector
 
 
 @pytest.mark.slow
-def test_a_calibrated_plan_keeps_the_bulk_off_a_slow_link(on_hosts, tmp_path):
-    script = jobs.write_script(tmp_path, ONE_ALL_REDUCE)
-    blind = on_hosts(SLOW_PAIR, script)
+@over_both
+def test_a_calibrated_plan_keeps_the_bulk_off_a_slow_link(on_hosts, tmp_path, network):
+    layout, script = (*network, *SLOW_PAIR), jobs.write_script(tmp_path, ONE_ALL_REDUCE)
+    blind = on_hosts(layout, script).sent
     assert blind[0, 1] + blind[1, 0] > NBYTES / 2
 
-    on_hosts(SLOW_PAIR, "-m", "collectives", "calibrate", "-o", "cluster.json")
+    on_hosts(layout, "-m", "collectives", "calibrate", "-o", "cluster.json")
     topology = Topology.load(tmp_path / "cluster.json")
     links = sorted((topology.bandwidth(a, b), a, b) for a in range(4) for b in range(4) if a != b)
     assert {link[1:] for link in links[:2]} == {(0, 1), (1, 0)}
 
-    informed = on_hosts(SLOW_PAIR, script, "cluster.json")
+    informed = on_hosts(layout, script, "cluster.json").sent
     assert informed[0, 1] + informed[1, 0] < NBYTES / 20
     assert informed.sum() >= 6 * NBYTES  # the least that any all-reduce on four hosts sends

@@ -1,16 +1,19 @@
-"""Run a command as an MPICH job on virtual hosts, whose links are real TCP at the rates that you choose.
+"""Run a command as a job on virtual hosts, whose links are real TCP at the rates that you choose.
 
     python tests/hosts/virtual_hosts.py --hosts 4 --rate 1000 --slow 0-1 -- collectives calibrate -o c.json
 
 Each host is a set of Linux namespaces, plugged into one switch. They cannot reach any other network, and they
 end with the job. It needs iproute2, util-linux, and root or unprivileged user namespaces. The status is the
 job's, or 77 where the hosts cannot be built.
+
+MPICH's launcher starts the ranks. With --tcp they get torch's variables instead, and cannot load MPI.
 """
 
 import argparse
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -34,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--slow", action="append", default=[], metavar="A-B", help="a slow pair of hosts; may be repeated")
     add("--slow-rate", type=float, default=100, metavar="MBIT", help="default: 100")
     add("--traffic", type=Path, metavar="FILE", help="save the bytes sent, as JSON [source][destination]")
+    add("--tcp", action="store_true", help="start the ranks without MPI")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
     add("command", nargs="+")
     arguments = parser.parse_args()
@@ -111,8 +115,37 @@ def bytes_sent(host: int, hosts: int) -> list[int]:
     return [int(counters[str(peer + 1)]) for peer in range(hosts)]
 
 
+def run_over_mpi(entries: list[str], each: int, command: list[str]) -> int:
+    """The launcher stays out here and forks the ranks, so its own traffic is not counted. The loopback
+    addresses only tell it which ranks share a host."""
+    seats = ",".join(f"127.0.1.{host + 1}:{each}" for host in range(len(entries)))
+    groups = [word for entry in entries for word in (":", "-n", str(each), *entry.split(), *command)]
+    launcher = ["mpiexec", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", seats]
+    return subprocess.run([*launcher, *groups[1:]]).returncode
+
+
+def run_over_tcp(entries: list[str], each: int, command: list[str]) -> int:
+    size = len(entries) * each
+    common = os.environ | {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(each),
+        "MASTER_ADDR": address(0),
+        "MASTER_PORT": "29500",
+        "COLLECTIVES_SECRET": secrets.token_hex(),
+        "MPI4PY_LIBMPI": "no-such-library",
+    }
+    ranks = [
+        subprocess.Popen(
+            [*entries[rank // each].split(), *command],
+            env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank % each)},
+        )
+        for rank in range(size)
+    ]
+    return next(filter(None, [rank.wait() for rank in ranks]), 0)
+
+
 def run_job(arguments: argparse.Namespace) -> int:
-    hosts, each = range(arguments.hosts), arguments.ranks_per_host
+    hosts = range(arguments.hosts)
     call(f"mount -t tmpfs none {SPACES.parent}")
     call("ip link set lo up")
     call("ip link add switch up type bridge")
@@ -122,14 +155,8 @@ def run_job(arguments: argparse.Namespace) -> int:
     for host in hosts:  # UCX passes over an interface that is not yet running
         while "state UP" not in call(f"ip -n node{host} link show nic"):
             pass
-    # The launcher stays out here and forks the ranks, so its own traffic is not counted. The loopback
-    # addresses only tell it which ranks share a host.
-    seats = ",".join(f"127.0.1.{host + 1}:{each}" for host in hosts)
-    groups = [
-        word for entry in entries for word in (":", "-n", str(each), *entry.split(), *arguments.command)
-    ]
-    launcher = ["mpiexec", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", seats]
-    status = subprocess.run([*launcher, *groups[1:]]).returncode
+    run = run_over_tcp if arguments.tcp else run_over_mpi
+    status = run(entries, arguments.ranks_per_host, arguments.command)
     if arguments.traffic:
         arguments.traffic.write_text(json.dumps([bytes_sent(host, len(hosts)) for host in hosts]) + "\n")
     return status

@@ -1,4 +1,4 @@
-"""The same programs on MPI, where the fast path runs too, and with real signals."""
+"""The same programs on processes, where the fast path runs too, and with real signals."""
 
 import json
 from pathlib import Path
@@ -29,8 +29,9 @@ def test_other_handlers_at_a_random_moment(handler):
 
 
 @pytest.mark.slow
-def test_ctrl_c_without_shared_memory():
-    assert_holds("Timer", handlers.Raises, 30, EVERY_PROGRAM, {"COLLECTIVES_SHARED_MEMORY": "0"})
+@pytest.mark.parametrize("env", [{}, jobs.TCP], ids=["over MPI", "over TCP"])
+def test_ctrl_c_without_shared_memory(env):
+    assert_holds("Timer", handlers.Raises, 30, EVERY_PROGRAM, env | {"COLLECTIVES_SHARED_MEMORY": "0"})
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ SMALL_PIECES = {"COLLECTIVES_SLOT_BYTES": "4096", "COLLECTIVES_SEGMENT_BYTES": "
     [
         pytest.param(2, {}, id="one host"),
         pytest.param(3, SMALL_PIECES, id="small pieces"),
+        pytest.param(2, jobs.TCP, id="tcp", marks=pytest.mark.slow),
         pytest.param(
             4,
             jobs.TWO_HOSTS,

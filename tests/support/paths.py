@@ -36,7 +36,7 @@ def on_processes(comm):
 
 
 def over_mpi(comm):
-    return on_processes(comm) and "TEST_WITHOUT_MPI" not in os.environ
+    return comm.backend in ("mpi", "nccl") and "mpi4py.MPI" in sys.modules
 
 
 def expected(comm, lib=None):

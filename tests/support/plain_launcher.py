@@ -2,8 +2,9 @@
 
     python plain_launcher.py N COMMAND...
 
-It passes signals on, and ends no rank by itself. Its status is that of the first rank which has one. It puts
-the ranks on pretended hosts as MPICH does with MPIR_CVAR_NUM_CLIQUES.
+It passes signals on, and ends no rank by itself. Its status is that of the first rank to fail, after which it
+wakes any that are stopped. It puts the ranks on pretended hosts as MPICH does with
+MPIR_CVAR_NUM_CLIQUES.
 """
 
 import os
@@ -11,6 +12,16 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
+
+import psutil
+
+
+def pass_on(number, frame=None):
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            child.send_signal(number)
+
 
 size, command, hosts = int(sys.argv[1]), sys.argv[2:], int(os.environ.get("MPIR_CVAR_NUM_CLIQUES", 1))
 with socket.socket() as reserved:  # rank 0 can listen on the port, and no other job is given it
@@ -27,7 +38,11 @@ with socket.socket() as reserved:  # rank 0 can listen on the port, and no other
         for rank in range(size)
     ]
     ranks = [subprocess.Popen(command, env=os.environ | common | each) for each in own]
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: [rank.send_signal(number) for rank in ranks])
-    status = next(filter(None, [rank.wait() for rank in ranks]), 0)
+    signal.signal(signal.SIGINT, pass_on)
+    signal.signal(signal.SIGTERM, pass_on)
+    status = 0
+    for _ in ranks:
+        if code := os.waitstatus_to_exitcode(os.wait()[1]):
+            status = status or code
+            pass_on(signal.SIGCONT)
 sys.exit(128 - status if status < 0 else status)

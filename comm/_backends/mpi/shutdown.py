@@ -60,7 +60,7 @@ class MPIShutdown(Shutdown):
             self._end_child()
         super().on_exit(really)
 
-    def _exit(self) -> None:
+    def _end_well(self) -> None:
         if self._abort_status:  # mpi4py aborts the job after Python's last destructor
             announce(self._rank, f"exits with status {self._abort_status}; ending the job")
             time.sleep(OUTPUT_DELAY)

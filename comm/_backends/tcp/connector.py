@@ -26,7 +26,8 @@ _SILENCE_SETTLES = 0.25
 _LEAST_HEARTBEAT_TIMEOUT = 0.5
 
 _KILLED = "was killed, or has lost its connection"
-_CONNECT, _LOST, _SILENT, _ABORT = range(4)  # what a caller may want
+_GONE = "has exited or was killed"
+_CONNECT, _REPORT_LOSS, _ABORT = range(3)  # what a caller may want
 
 
 class _State(IntEnum):
@@ -93,6 +94,9 @@ class Connector:
     def _state(self, peer: int) -> _State:
         return _State(self._network.state(peer)[0])
 
+    def _is_given_up(self, peer: int) -> bool:
+        return peer in self.lost or peer in self._silent
+
     @property
     def _patience(self) -> float:
         timeout = self.heartbeat_timeout
@@ -103,9 +107,8 @@ class Connector:
             yield Until(self._network.changes)
             os.read(self._network.changes, 8)
             for peer in self._peers:
-                if peer in self.lost or peer in self._silent or peer in self._dialling:
-                    continue
-                self._act_on_state(peer)
+                if not (self._is_given_up(peer) or peer in self._dialling):
+                    self._act_on_state(peer)
 
     def _act_on_state(self, peer: int) -> None:
         state = self._state(peer)
@@ -116,7 +119,7 @@ class Connector:
             self._lose({peer: "has exited"})
         elif state == _State.BROKEN:
             self._lose({peer: _KILLED})
-            self._tell_all(_LOST, (peer, _KILLED))
+            self._tell_all(_REPORT_LOSS, (peer, _KILLED, False))
 
     def _watch_silence(self) -> Task[None]:
         while True:
@@ -126,7 +129,7 @@ class Connector:
                 if state == _State.CONNECTED and silence >= self._patience:
                     reason = f"has been silent for {self._patience:g} s (init's heartbeat_timeout)"
                     self._note_silence(peer, reason)
-                    self._tell_all(_SILENT, (peer, reason))
+                    self._tell_all(_REPORT_LOSS, (peer, reason, True))
                 elif state == _State.CONNECTED:
                     longest = max(longest, silence)
             yield from sleep(min(max(self._patience - longest, _RETRY_SECONDS), _LEAST_HEARTBEAT_TIMEOUT))
@@ -147,18 +150,20 @@ class Connector:
         self._silent.setdefault(peer, reason)
         self._network.disconnect(peer)
 
+    def _lose_unless_connected(self, peer: int, reason: str, is_silent: bool = False) -> None:
+        if peer == self._rank or self._state(peer) >= _State.CONNECTED:
+            return
+        if is_silent:
+            self._note_silence(peer, reason)
+        else:
+            self._lose({peer: reason})
+
     # Calling
 
     def _call(self, peer: int, purpose: int, detail: Any = None) -> Task[tuple[socket.socket, Any] | None]:
         """The connection and the peer's reply, or None if the peer is lost. A host that takes the call is
         given all the time it needs, because the peer may be computing with the GIL held."""
-        address = self._addresses[peer]
-        while peer not in self.lost:
-            try:
-                sock = yield from addresses.connect(address, monotonic() + self._patience)
-            except OSError as error:
-                self._note_unreachable(peer, error)
-                break
+        while sock := (yield from self._reach(peer)):
             with ExitStack() as unless_answered:
                 unless_answered.enter_context(sock)
                 try:
@@ -166,7 +171,7 @@ class Connector:
                     yield from write_message(sock, (purpose, detail))
                     reply = yield from read_message(sock)
                 except handshake.HandshakeError:  # another program has its port now
-                    self._note_unreachable(peer, ConnectionRefusedError())
+                    self._lose_unless_connected(peer, _GONE)
                     break
                 except OSError:  # it has turned us out, or is just ending
                     yield from sleep(_RETRY_SECONDS)
@@ -175,15 +180,21 @@ class Connector:
                     return sock, reply
         return None
 
-    def _note_unreachable(self, peer: int, error: OSError) -> None:
-        if self._state(peer) >= _State.CONNECTED:
-            return
-        if isinstance(error, ConnectionRefusedError | ConnectionResetError):
-            self._lose({peer: "has exited or was killed"})
-        else:
-            cause = addresses.cause_of(error)
-            advice = f"if it is running, check {addresses.INTERFACE} and any firewall"
-            self._lose({peer: f"cannot be reached at {self._addresses[peer]} ({cause}; {advice})"})
+    def _reach(self, peer: int) -> Task[socket.socket | None]:
+        address, deadline = self._addresses[peer], monotonic() + self._patience
+        while not self._is_given_up(peer):
+            try:
+                return (yield from addresses.connect(address, deadline))
+            except (ConnectionRefusedError, ConnectionResetError):
+                self._lose_unless_connected(peer, _GONE)
+                break
+            except OSError as error:
+                cause = f"{addresses.cause_of(error)}; check {addresses.INTERFACE} and any firewall"
+            if monotonic() > deadline:
+                self._lose_unless_connected(peer, f"cannot be reached at {address} ({cause})", is_silent=True)
+                break
+            yield from sleep(5 * _RETRY_SECONDS)
+        return None
 
     def _dial(self, peer: int) -> Task[None]:
         while self._state(peer) == _State.WANTED and (answer := (yield from self._call(peer, _CONNECT))):
@@ -196,7 +207,7 @@ class Connector:
                 else:
                     yield from sleep(_RETRY_SECONDS)
         self._dialling.remove(peer)
-        if peer not in self.lost and peer not in self._silent:
+        if not self._is_given_up(peer):
             self._act_on_state(peer)
 
     def _tell_all(self, purpose: int, detail: Any) -> None:
@@ -205,7 +216,7 @@ class Connector:
             self._reactor.start(self._tell(peer, purpose, detail))
 
     def _tell(self, peer: int, purpose: int, detail: Any) -> Task[None]:
-        if peer not in self._silent and (answer := (yield from self._call(peer, purpose, detail))):
+        if answer := (yield from self._call(peer, purpose, detail)):
             answer[0].close()
         self.calls_open -= 1
 
@@ -213,7 +224,7 @@ class Connector:
 
     def _serve(self, sock: socket.socket, caller: int) -> Task[None]:
         purpose, detail = yield from read_message(sock)
-        if caller in self.lost or caller in self._silent:  # it has woken up too late
+        if self._is_given_up(caller):  # it has woken up too late
             yield from write_message(sock, None)
         elif purpose == _CONNECT:
             # If two ranks call each other, the call of the higher one stands.
@@ -224,19 +235,11 @@ class Connector:
             if is_accepted:
                 self._adopt(caller, sock)
         else:
-            self._hear(caller, purpose, detail)
-            yield from write_message(sock, True)
-
-    def _hear(self, caller: int, purpose: int, detail: Any) -> None:
-        if purpose == _ABORT:
-            self._reactor.start(self._on_abort(caller, detail))
-            return
-        peer, reason = detail
-        if peer != self._rank and self._state(peer) < _State.CONNECTED:
-            if purpose == _SILENT:
-                self._note_silence(peer, reason)
+            if purpose == _ABORT:
+                self._reactor.start(self._on_abort(caller, detail))
             else:
-                self._lose({peer: reason})
+                self._lose_unless_connected(*detail)
+            yield from write_message(sock, True)
 
     def _adopt(self, peer: int, sock: socket.socket) -> None:
         with suppress(OSError):  # the peer has been lost meanwhile

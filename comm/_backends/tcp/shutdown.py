@@ -73,7 +73,7 @@ class TCPShutdown(Shutdown):
                     return False
         return all(job.network.is_drained() for job in JOBS)
 
-    def _exit(self) -> None:
+    def _end_well(self) -> None:
         if not self._has_ended_the_job:
             self._leave()
         flush_output()

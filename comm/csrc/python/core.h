@@ -58,7 +58,8 @@ typedef struct {
     bool has_lost_a_send;    /* one was dropped before it had ended, so this rank is wary for good */
 } Queues;
 
-extern PyTypeObject MappingType, RegionType, SegmentType, QueuesType, TransferType, NetworkType, ChannelType, RecordType;
+extern PyTypeObject MappingType, RegionType, SegmentType, QueuesType, TransferType;
+extern PyTypeObject NetworkType, ChannelType, RecordType;
 extern bool in_forked_child;
 
 /* segment.c. `agree` and `move`, with the GIL released where that pays. ABORTED comes with an exception. */

@@ -225,6 +225,11 @@ static Connection *connection_of(NetworkObject *self, int id) {
     return (Connection *)PyErr_Format(PyExc_ValueError, "no such rank");
 }
 
+static Connection *parse_connection(NetworkObject *self, PyObject *args) {
+    int id;
+    return PyArg_ParseTuple(args, "i", &id) ? connection_of(self, id) : NULL;
+}
+
 static PyObject *network_connect(NetworkObject *self, PyObject *args) {
     int id, socket, error = EISCONN;
     Connection *connection = PyArg_ParseTuple(args, "ii", &id, &socket) ? connection_of(self, id) : NULL;
@@ -236,9 +241,17 @@ static PyObject *network_connect(NetworkObject *self, PyObject *args) {
     return (errno = error) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
+static PyObject *network_want(NetworkObject *self, PyObject *args) {
+    Connection *connection = parse_connection(self, args);
+    if (!connection)
+        return NULL;
+    LOCKED(network, self)
+        want(network, connection);
+    Py_RETURN_NONE;
+}
+
 static PyObject *network_disconnect(NetworkObject *self, PyObject *args) {
-    int id;
-    Connection *connection = PyArg_ParseTuple(args, "i", &id) ? connection_of(self, id) : NULL;
+    Connection *connection = parse_connection(self, args);
     if (!connection)
         return NULL;
     LOCKED(network, self)
@@ -247,8 +260,7 @@ static PyObject *network_disconnect(NetworkObject *self, PyObject *args) {
 }
 
 static PyObject *network_state(NetworkObject *self, PyObject *args) {
-    int id;
-    Connection *connection = PyArg_ParseTuple(args, "i", &id) ? connection_of(self, id) : NULL;
+    Connection *connection = parse_connection(self, args);
     if (!connection)
         return NULL;
     ConnectionState state = LEFT;
@@ -326,6 +338,7 @@ PyTypeObject NetworkType = {
     .tp_new = network_new,
     .tp_dealloc = (destructor)network_dealloc,
     .tp_methods = (PyMethodDef[]){
+        {"want", (PyCFunction)network_want, METH_VARARGS, NULL},
         {"connect", (PyCFunction)network_connect, METH_VARARGS, NULL},
         {"disconnect", (PyCFunction)network_disconnect, METH_VARARGS, NULL},
         {"state", (PyCFunction)network_state, METH_VARARGS, NULL},

@@ -29,6 +29,11 @@ static void change_state(Network *network, Connection *connection, ConnectionSta
         eventfd_write(network->changes, 1);
 }
 
+void want(Network *network, Connection *connection) {
+    if (connection->state == UNUSED)
+        change_state(network, connection, WANTED);
+}
+
 bool connect_peer(Network *network, Connection *connection, int socket) {
     struct epoll_event event = {EPOLLIN, {.ptr = connection}};
     if (!(connection->inbox = malloc(INBOX_BYTES)) || epoll_ctl(network->epoll, EPOLL_CTL_ADD, socket, &event)) {
@@ -85,8 +90,7 @@ static void prepare(Network *network, const Channel *channel, Record *record) {
     bool may_ask = head->tag != tags->packet && head->tag != tags->agreement;
     bool asks = may_ask && (head->tag >= tags->first_payload || head->nbytes >= ASK_FOR_BYTES);
     *head = (RecordHead){channel->context, head->nbytes, head->tag, asks ? ASKED_FOR : UNASKED, channel->is_wary};
-    if (record->connection->state == UNUSED)
-        change_state(network, record->connection, WANTED);
+    want(network, record->connection);
 }
 
 void send_record(Network *network, const Channel *channel, Record *record) {
@@ -225,8 +229,8 @@ static int start_heartbeat(Network *network) {
 }
 
 int open_network(Network *network, int size, Tags tags) {
-    *network = (Network){PTHREAD_MUTEX_INITIALIZER, size, tags, .connections = calloc((size_t)size, sizeof(Connection))};
-    if (!network->connections)
+    *network = (Network){.lock = PTHREAD_MUTEX_INITIALIZER, .size = size, .tags = tags};
+    if (!(network->connections = calloc((size_t)size, sizeof(Connection))))
         return ENOMEM;
     FOR_EACH_CONNECTION(connection, network) {
         RecordList *lists[] = {&connection->urgent, &connection->bulk, &connection->unready, &connection->posted,

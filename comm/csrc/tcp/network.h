@@ -112,6 +112,7 @@ void close_network(Network *network);
 /* The same in a forked child, which must leave the parent's connections undisturbed. */
 void close_descriptors(Network *network);
 
+void want(Network *network, Connection *connection);
 /* The network takes the socket. False, with errno set, if it could not. */
 bool connect_peer(Network *network, Connection *connection, int socket);
 /* Its transfers stay open, and never end. */

@@ -1,0 +1,257 @@
+"""Without MPI, the ranks that are left learn who has died or gone silent. A busy rank is not lost."""
+
+from scenes import ON_TCP, scene
+
+CATCH = """
+    def report(call):
+        try:
+            while True:
+                call()
+        except cc.PeerLostError as error:
+            say(RANK, error.lost_ranks, str(error).rpartition(": ")[2])
+"""
+KILLED = "was killed, or has lost its connection"
+
+
+def lost_by(ran, rank):
+    (line,) = (line for line in ran.stdout.splitlines() if line.startswith(f"{rank} ["))
+    return line.partition(" ")[2]
+
+
+@scene(
+    CATCH
+    + """
+    import threading
+    comm, x = cc.init(timeout=None), np.ones(1 << 19)
+    half = comm.split(RANK % 2)
+    def from_any(comm):
+        handles = [cc.recv(comm, None, async_op=True)]
+        handles[cc.wait_any(handles)].wait()
+    cc.barrier(comm)
+    if RANK == 3:
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    report(lambda: VARIANT)
+    report(lambda: cc.barrier(comm) if RANK == 1 else sys.exit(say(RANK, "half", cc.all_reduce(half, RANK))))
+    """,
+    4,
+    ON_TCP,
+    {
+        "collective": "cc.all_reduce(comm, x, 'max')",
+        "background": "cc.barrier(comm, async_op=True).wait()",
+        "ring": "cc.send_recv(comm, x, (RANK + 1) % 4, (RANK - 1) % 4)",
+        "from it": "time.sleep(9) if RANK == 3 else cc.recv(comm, 3)",
+        "from any": "time.sleep(9) if RANK == 3 else from_any(comm)",
+        "to it": "time.sleep(9) if RANK == 3 else cc.send(comm, x[:100], 3)",
+    },
+)
+def test_a_killed_rank_is_named_and_other_communicators_go_on(ran):
+    lines = [line.split(" ", 2) for line in ran.stdout.splitlines()]
+    assert sorted(rank for rank, lost, _ in lines if lost == "[3]") == ["0", "1", "1", "2"], ran
+    assert all(text.startswith("rank 3 ") for _, lost, text in lines if lost == "[3]"), ran
+    ran.said("0 half 2", "2 half 2")
+    assert ran.stderr == ""
+
+
+@scene(
+    CATCH
+    + """
+    import psutil
+    comm = cc.init(timeout=None)
+    cc.all_reduce(comm, np.ones(1 << 16))
+    say("connections", sum(each.status == "ESTABLISHED" for each in psutil.Process().net_connections()))
+    cc.barrier(comm)
+    if RANK == 0:
+        if not os.fork():  # as a DataLoader's worker, which outlives its parent for a while
+            while not os.path.exists("heard"):
+                time.sleep(0.05)
+            os._exit(0)
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while RANK != 7 and not os.path.exists("heard"):
+        time.sleep(0.05)
+    report(lambda: cc.barrier(comm))
+    open("heard", "w").close()
+    """,
+    8,
+    ("tcp",),
+)
+def test_a_rank_hears_of_a_death_without_a_connection_to_it_while_the_others_are_away(ran):
+    assert ran.stdout.count("connections 3\n") == 8, ran
+    assert lost_by(ran, 7) == f"[0] rank 0 {KILLED}"
+
+
+@scene(
+    CATCH
+    + """
+    comm = cc.init(timeout=None)
+    if RANK == 3:
+        time.sleep(1.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if RANK == 0:
+        report(lambda: cc.recv(comm, 3))
+    """,
+    4,
+    ("tcp",),
+)
+def test_a_death_is_noticed_after_the_ranks_in_between_have_exited(ran):
+    assert lost_by(ran, 0) in (f"[3] rank 3 {KILLED}", "[3] rank 3 has exited or was killed")
+
+
+@scene(
+    CATCH
+    + """
+    comm = cc.init(timeout=None, heartbeat_timeout=2)
+    pids = cc.all_gather_object(comm, os.getpid())
+    if RANK == 0:
+        os.kill(pids[1], signal.SIGSTOP), os.kill(pids[3], signal.SIGSTOP)
+    report(lambda: cc.barrier(comm))
+    if RANK == 0:
+        time.sleep(1)
+        os.kill(pids[1], signal.SIGCONT), os.kill(pids[3], signal.SIGCONT)
+    """,
+    4,
+    ON_TCP,
+)
+def test_silent_ranks_are_named_together_and_get_an_error_when_they_wake(ran):
+    ran.ended_well()
+    for rank in (0, 2):
+        assert lost_by(ran, rank) == "[1, 3] ranks 1, 3 have been silent for 2 s (init's heartbeat_timeout)"
+    assert lost_by(ran, 1) and lost_by(ran, 3)
+
+
+@scene(
+    """
+    import ctypes
+    comm, x = cc.init(heartbeat_timeout=1), np.arange(4_000_000.0)
+    cc.barrier(comm)
+    if RANK == 3:
+        sends = [cc.send(comm, x, 2, async_op=True)]
+        ctypes.PyDLL(None).sleep(4)  # it keeps the GIL
+        say("got", cc.recv(comm, 0)[-1], sum(cc.recv(comm, 2)[0] for _ in range(200)))
+    elif RANK == 2:
+        for number in range(200):
+            cc.send(comm, x[number : number + 12_000], 3)
+        say("got", cc.recv(comm, 3)[-1])
+    elif RANK == 0:
+        time.sleep(0.5)
+        cc.send(comm, x[:5], 3)
+    say(cc.all_reduce(comm, RANK))
+    """,
+    4,
+    ("tcp, two hosts",),
+)
+def test_a_rank_that_holds_the_gil_is_not_lost(ran):
+    ran.ended_well("6", "got 4.0 19900.0", "got 3999999.0")
+
+
+@scene(
+    """
+    comm = cc.init(heartbeat_timeout=1)
+    pids = cc.all_gather_object(comm, os.getpid())
+    if RANK == 0:
+        os.system("kill -STOP {0} {1}; sleep 3; kill -CONT {0} {1}".format(*pids))
+    time.sleep(0.5)
+    say(cc.all_reduce(comm, RANK + 1))
+    """,
+    2,
+    ("tcp",),
+)
+def test_a_job_that_is_stopped_as_a_whole_goes_on(ran):
+    ran.ended_well("3")
+
+
+@scene(
+    """
+    import atexit
+    comm = cc.init(timeout=None)
+    atexit.register(say, "atexit", RANK)
+    if RANK == 1:
+        raise ValueError("the cause")
+    if RANK == 2:
+        comm.close()
+        time.sleep(4)
+        say("it has left the job")
+    if RANK == 3:
+        time.sleep(FOR_EVER)
+    if RANK == 0:
+        try:
+            cc.recv(comm, 1)
+        except cc.PeerLostError as error:
+            say(error, error.lost_ranks)
+    """,
+    4,
+    ("tcp",),
+)
+def test_an_uncaught_error_reaches_the_ranks_that_wait_and_ends_those_that_do_not(ran):
+    ran.ended_badly("[rank 1] ValueError: the cause", "[rank 3] rank 1 has ended the job")
+    ran.said("recv from rank 1 (tag 0): rank 1 has exited after ValueError: the cause [1]")
+    ran.said("atexit 0", "atexit 1", "it has left the job")
+
+
+@scene(
+    """
+    comm = cc.init()
+    if RANK == 1:
+        cc.send(comm, np.arange(3), 0)
+        cc.send(comm, np.arange(2_000_000), 0, async_op=True)
+        sys.exit(open("pid", "w").write(str(os.getpid())) * 0)
+    time.sleep(0.5)
+    say(cc.recv(comm, 1, 0), cc.recv(comm, 1)[-1])
+    import psutil
+    while psutil.pid_exists(pid := int(open("pid").read())) and psutil.Process(pid).status() != "zombie":
+        time.sleep(0.05)
+    try:
+        cc.init()
+    except cc.PeerLostError as error:
+        say(error, error.lost_ranks)
+    """,
+    2,
+    ON_TCP,
+)
+def test_a_rank_exits_once_its_messages_have_gone_and_is_missed_by_the_next_init(ran):
+    ran.ended_well("[0 1 2] 1999999", "init: rank 1 has exited [1]")
+
+
+@scene(
+    """
+    import multiprocessing, socket
+    def work(rank):
+        comm = cc.init("tcp", address=f"127.0.0.1:{port}", rank=rank, size=2)
+        if rank == 0:
+            try:
+                cc.barrier(comm)
+            except cc.PeerLostError as error:
+                say(error)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    child = multiprocessing.get_context("fork").Process(target=work, args=(1,))
+    child.start()
+    work(0)
+    child.join()
+    """,
+    None,
+)
+def test_a_forked_rank_that_returns_is_not_taken_for_killed(ran):
+    ran.ended_well(
+        "barrier (collective #1): rank 1 has exited. Every rank must make the same collective calls"
+    )
+
+
+@scene(
+    """
+    import subprocess
+    comm = cc.init()
+    refused = "import collectives as cc\\ntry: cc.init()\\nexcept cc.UsageError as e: print(e, flush=True)"
+    if not (child := os.fork()):
+        exec(refused)
+        sys.exit()
+    os.waitpid(child, 0)
+    subprocess.run([sys.executable, "-c", refused])
+    say(cc.all_reduce(comm, RANK + 1))
+    """,
+    2,
+    ("tcp, two hosts",),
+)
+def test_a_ranks_child_cannot_take_its_place_and_does_it_no_harm(ran):
+    ran.ended_well("3")
+    assert ran.stdout.count("init: this process is a child of a rank") == 4
