@@ -7,7 +7,6 @@ The meeting point is an address that all ranks were given, or one that rank 0 ch
 store may still hold that of an earlier start. Nobody listens there, so a rank reads the store again.
 """
 
-import marshal
 import secrets
 import socket
 import warnings
@@ -130,8 +129,8 @@ class _Host(_Side):
         if not seat.store:
             return listen_at(Address(route.to_bind(self._ip), seat.address.port))
         meeting_point, (host, port) = seat.listen(route, self._ip)
-        token = secrets.token_bytes()
-        seat.store.set(_STORE_KEY, marshal.dumps((host or seat.address.host, port, token)))
+        token = secrets.token_hex().encode()
+        seat.store.set(_STORE_KEY, token + f" {Address(host or seat.address.host, port)}".encode())
         self._key += token
         return meeting_point
 
@@ -252,9 +251,9 @@ class _Guest(_Side):
             return self._seat.address
         if not (published := self._seat.store.get(_STORE_KEY)):
             return None
-        host, port, token = marshal.loads(published)
+        token, _, address = published.partition(b" ")
         self._key = secret() + token
-        return Address(host, port)
+        return Address.parse(address.decode(), "the meeting point in the store")
 
     def _call(self, address: Address) -> Task[tuple[Route, socket.socket]]:
         """An OSError means that it may be tried again."""

@@ -43,7 +43,7 @@ class Transport(Protocol):
     thread_safe: bool  # whether any thread may call it
     #: Set while another thread computes, so that idle polls sleep. A yield would hand over the core for
     #: a whole time slice, and leave the network idle; a sleeper gets it back when it wakes.
-    shares_core: bool
+    shares_core: bool = False
     spins: int  # how many polls are worth making before a `Wait` is set up
     sees_exits: bool = False  # whether `lost_peers` tells of every peer whose process has ended
     isend: Post  # (memory, peer, tag)

@@ -7,20 +7,14 @@ from contextlib import contextmanager
 from mpi4py import MPI
 
 from collectives.comm._base.errors import BackendUnavailableError
-from collectives.comm._base.extension import give_way
 
 from .interface import PACKET_TAG, SUBGROUP_TAG, Post, Transport
 from .routed import RoutedTransport
-
-_IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
-_IDLE_SLEEP = 5e-4
 
 
 class MPITransport(Transport):
     name = "mpi"
     spins = 64  # enough for a round trip on a local network
-    shares_core = False
-    _resumed = 0.0
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         comm.Set_errhandler(MPI.ERRORS_RETURN)
@@ -39,14 +33,7 @@ class MPITransport(Transport):
         return True
 
     def pause(self, seconds: float) -> None:
-        if seconds:
-            time.sleep(seconds)
-        elif self.shares_core:
-            if time.perf_counter() - self._resumed < _IDLE_POLL:
-                time.sleep(_IDLE_SLEEP)
-            self._resumed = time.perf_counter()
-        else:
-            give_way()
+        time.sleep(seconds)
 
     def split(self, members: Sequence[int]) -> "MPITransport | None":
         color, key = (members[0], members.index(self.rank)) if members else (MPI.UNDEFINED, 0)

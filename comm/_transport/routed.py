@@ -1,17 +1,25 @@
 """A transport that reaches each peer the best way: through shared memory on this host, and else a network."""
 
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import TYPE_CHECKING
+
+from collectives.comm._base.extension import give_way
 
 from .interface import Post, Transport
 
 if TYPE_CHECKING:
     from collectives.comm._core import Queues
 
+_IDLE_POLL = 3e-5  # seconds; a poll that takes longer has moved data
+_IDLE_SLEEP = 5e-4
+
 
 class RoutedTransport(Transport):
     """At first everything goes over `network`. The ranks of a host then `listen` to their queues, and once
     all are known to, they `route` through them."""
+
+    _resumed = 0.0
 
     def __init__(self, network: Transport) -> None:
         self.network = network
@@ -26,14 +34,6 @@ class RoutedTransport(Transport):
     @property
     def network_name(self) -> str:
         return self.network.name
-
-    @property
-    def shares_core(self) -> bool:
-        return self.network.shares_core
-
-    @shares_core.setter
-    def shares_core(self, shares: bool) -> None:
-        self.network.shares_core = shares
 
     def listen(self, queues: "Queues") -> None:
         self.queues = queues
@@ -51,7 +51,14 @@ class RoutedTransport(Transport):
     def pause(self, seconds: float) -> None:
         if queues := self.queues:  # the wait may be testing only a transfer of the network
             queues.advance()
-        self.network.pause(seconds)
+        if seconds:
+            self.network.pause(seconds)
+        elif self.shares_core:
+            if perf_counter() - self._resumed < _IDLE_POLL:
+                self.network.pause(_IDLE_SLEEP)
+            self._resumed = perf_counter()
+        else:
+            give_way()
 
     def set_wary(self, is_wary: bool) -> None:
         self.network.set_wary(is_wary)

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from collectives.comm._base.extension import core, give_way
+from collectives.comm._base.extension import core
 
 from .interface import Post, Transport
 
 _LONGEST_EAGER = 1 << 17  # up to here, copying a message takes less time than asking its receiver would
-_IDLE_SLEEP = 5e-4
 
 
 class Connections(Protocol):
@@ -33,7 +32,6 @@ class TCPTransport(Transport):
     thread_safe = True
     sees_exits = True
     spins = 64  # enough for a round trip on a local network
-    shares_core = False
 
     def __init__(self, connections: Connections, context: int, ids: Sequence[int], rank: int) -> None:
         self._connections, self._context, self._ids = connections, context, ids
@@ -46,10 +44,7 @@ class TCPTransport(Transport):
         connections.transports.add(self)
 
     def pause(self, seconds: float) -> None:
-        if seconds or self.shares_core:
-            self._connections.network.sleep(seconds or _IDLE_SLEEP)
-        else:
-            give_way()
+        self._connections.network.sleep(seconds)
 
     def set_wary(self, is_wary: bool) -> None:
         self._channel.set_wary(is_wary)

@@ -55,7 +55,6 @@ def _pop(queues: dict[Any, deque[Any]], key: Hashable) -> Any:
 class ThreadTransport(Transport):
     name = "threads"
     thread_safe = True
-    shares_core = False
     spins = 0  # nothing can arrive while we hold the GIL
 
     def __init__(self, hub: Hub, rank: int) -> None:

@@ -51,7 +51,6 @@ class ScriptedTransport(Transport):
 
     name = "scripted"
     thread_safe = False  # so no progress thread starts
-    shares_core = False
 
     def __init__(self, network, process, ends, rank, size):
         self._network, self._clock, self._process, self._ends = network, network.clock, process, ends
