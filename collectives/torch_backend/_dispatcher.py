@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
-from ._registry import DEVICES
+from ._names import DEVICES
 
 _METHODS = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "scatter"),

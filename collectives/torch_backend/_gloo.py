@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._registry import FOR_GLOO, NAME, check_torch
+from ._names import FOR_GLOO, NAME
+from ._registry import check_torch
 
 
 def replace_gloo() -> None:

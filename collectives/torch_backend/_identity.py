@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from collectives.comm._api.group import Backend, group_of
 
-from ._registry import DEVICES, NAME
+from ._names import DEVICES, NAME
 
 
 class Identity(dist.ProcessGroup):

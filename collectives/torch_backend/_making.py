@@ -14,7 +14,7 @@ from collectives.comm._api.group import Backend
 
 from ._gpu import chosen_gpu_kept, device_for_nccl
 from ._group import Group
-from ._registry import FOR_GLOO
+from ._names import FOR_GLOO
 from ._work import seconds_of
 
 

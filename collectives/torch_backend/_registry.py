@@ -10,10 +10,7 @@ import torch.distributed as dist
 
 from collectives.comm._api.base import BackendUnavailableError
 
-NAME = "collectives"
-DEVICES = ["cpu", "cuda"]
-#: The `pg_options` of a group that was asked for as Gloo's.
-FOR_GLOO = object()
+from ._names import DEVICES, NAME
 
 _OLDEST_TORCH = (2, 8)  # as in setup.cfg
 

@@ -10,7 +10,8 @@ from collectives._operations.runner import refuse
 from collectives.comm._api.base import UsageError
 from collectives.comm._api.group import PROGRESS, Backend
 
-from ._registry import NAME, check_torch
+from ._names import NAME
+from ._registry import check_torch
 
 _CALL = "torch_backend.init"
 
