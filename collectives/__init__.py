@@ -28,6 +28,7 @@ _HOMES = {
     "._operations.shards": ("all_gather", "reduce_scatter"),
     "._operations.shared": ("shared_zeros",),
     "._profile.recording": ("profile",),
+    "._spawn.caller": ("spawn",),
     "._training.balance": ("balance",),
     "._training.batch_norm": ("SyncBatchNorm",),
     "._training.gradient_sync": ("GradientSync",),
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from ._operations.shards import all_gather, reduce_scatter
     from ._operations.shared import shared_zeros
     from ._profile.recording import profile
+    from ._spawn.caller import spawn
     from ._training.balance import balance
     from ._training.batch_norm import SyncBatchNorm
     from ._training.gradient_sync import GradientSync
@@ -127,6 +129,7 @@ __all__ = [
     "send_recv",
     "shard",
     "shared_zeros",
+    "spawn",
     "wait_all",
     "wait_any",
 ]

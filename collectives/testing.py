@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from collectives._spawn.causes import GRACE, first_cause, note_rank
 from collectives.comm._api.backends import ThreadCommunicator, ThreadRank, current
 from collectives.comm._api.base import (
-    ECHOES,
     CollectiveTimeoutError,
     UsageError,
     checked_int,
@@ -19,8 +19,6 @@ from collectives.comm._api.group import Backend
 __all__ = ["run"]
 
 T = TypeVar("T")
-
-_GRACE = 1.0  # seconds that the remaining ranks get to report a better cause
 
 
 def run(n: int, fn: Callable[[Backend], T], timeout: float | None = 30) -> list[T]:
@@ -66,11 +64,11 @@ def _collect(
 ) -> list[T]:
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
-    limit = None if timeout is None else min(timeout + _GRACE, threading.TIMEOUT_MAX)
+    limit = None if timeout is None else min(timeout + GRACE, threading.TIMEOUT_MAX)
     while running := set(range(len(ranks))) - results.keys() - errors.keys():
         before = [rank.activity() for rank in ranks]
         try:
-            number, result, error = endings.get(timeout=_GRACE if errors else limit)
+            number, result, error = endings.get(timeout=GRACE if errors else limit)
         except queue.Empty:
             if errors:
                 break
@@ -86,11 +84,7 @@ def _collect(
         else:
             errors[number] = error
     if errors:
-        number = min(errors, key=lambda number: _remoteness(errors[number]))
-        errors[number].add_note(f"(raised on rank {number} of {len(ranks)})")
+        number = first_cause({number: type(error) for number, error in errors.items()})
+        note_rank(errors[number], number, len(ranks))
         raise errors[number]
     return [results[number] for number in range(len(ranks))]
-
-
-def _remoteness(error: BaseException) -> int:
-    return next((place for place, kind in enumerate(ECHOES, 1) if isinstance(error, kind)), 0)

@@ -12,7 +12,7 @@ import collectives as cc
 def test_numpy_users_load_nothing_heavy():
     code = """if True:
         import sys, threading, numpy, collectives as cc
-        heavy = {"mpi4py", "torch", "cupy", "rich", "ml_dtypes", "psutil", "matplotlib"}
+        heavy = {"mpi4py", "torch", "cupy", "rich", "ml_dtypes", "psutil", "matplotlib", "cloudpickle"}
         assert not heavy & set(sys.modules) and threading.active_count() == 1
         assert cc.all_reduce(cc.init(), numpy.ones(2)).tolist() == [1, 1]
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
