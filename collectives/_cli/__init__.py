@@ -33,7 +33,8 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="collectives",
-        description="Check, measure and plan collective operations. Run it alone or under mpirun.",
+        description="Check, measure and plan collective operations. Run it alone, or under the launcher of "
+        "your job: `torchrun ... -m collectives`, or `mpirun ... collectives`.",
         epilog="`collectives COMMAND --help` gives a command's options, with examples.",
     )
     parser.add_argument("--version", action="version", version=version("tensor-collectives"))
@@ -81,6 +82,10 @@ def _report(error: DistributedError) -> None:
     if terminal.speaks():
         message = str(error)
         terminal.complain(clip(message, _LONGEST_COMPLAINT) if isinstance(error, UsageError) else message)
+    elif launcher and not launcher.starts_mpi:
+        # Rank 0 hears nothing of a rank that cannot reach it, or that it has turned away.
+        if not isinstance(error, UsageError) or str(error).startswith("init:"):
+            terminal.complain(f"on rank {launcher.rank}: {error}", from_any_rank=True)
     elif launcher and (
         launcher.size is None or (launcher.local_rank == 0 and isinstance(error, BackendUnavailableError))
     ):

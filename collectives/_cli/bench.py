@@ -23,7 +23,7 @@ from .workloads import WORKLOADS, Case
 
 SUMMARY = "time an operation by message size, beside MPI's and Gloo's if you like"
 EXAMPLES = """
-  mpirun -n 2 collectives bench
+  torchrun --nproc-per-node 2 -m collectives bench --compare gloo
   mpirun -n 2 collectives bench --compare mpi,gloo --plot race.png
   mpirun -n 4 collectives bench reduce_scatter --dtype bfloat16 -b 1K -e 16M
   mpirun -n 4 collectives bench --algorithm ring --json ring.json"""
@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=LIBRARIES,
         help="whose arrays to use; shared is cc.shared_zeros (default: cupy on GPUs, or else numpy)",
     )
-    add("--backend", choices=("auto", "mpi", "nccl"), default="auto", help="default: auto")
+    add("--backend", choices=("auto", "mpi", "tcp", "nccl"), default="auto", help="default: auto")
     add("--topology", metavar="FILE", help=sources.FILE_HELP)
 
     add = parser.add_argument_group("the sweep").add_argument

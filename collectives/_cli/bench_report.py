@@ -67,7 +67,7 @@ def _show(report: Report) -> None:
     for name, reason in report["skipped"].items():
         terminal.say(f"{name} was left out: {reason}.", "yellow")
     if report["ranks"] == 1:
-        terminal.say("One rank moves no data. Try `mpirun -n 2 collectives bench`.", "yellow")
+        terminal.say(f"One rank moves no data. Try {terminal.on_two_ranks('bench')}.", "yellow")
 
 
 def _ratio(row: Report, rival: str) -> float:

@@ -13,6 +13,7 @@ from statistics import median
 import numpy as np
 
 import collectives as cc
+from collectives.comm._api.backends import facts
 from collectives.comm._api.group import Backend
 from collectives.topology import Topology
 
@@ -21,6 +22,7 @@ from . import link_tables, link_timing, outputs, terminal, units
 SUMMARY = "measure the links between ranks, and save them for the planners"
 EXAMPLES = """
   mpirun -n 8 -hosts a:4,b:4 collectives calibrate -o cluster.json
+  torchrun --nproc-per-node 4 -m collectives calibrate -o host.json
   collectives plan cluster.json"""
 
 Pair = tuple[int, int]
@@ -35,13 +37,16 @@ def run(arguments: Namespace) -> int:
     path = arguments.output
     with cc.init() as comm:
         outputs.on_first_rank(comm, lambda: outputs.require_writable(path))
-        topology = measure(comm)
+        topology, network = measure(comm), facts.network_of(comm)
         outputs.on_first_rank(comm, lambda: topology.save(path))
     link_tables.show(topology)
     if comm.size == 1:
-        terminal.say("One rank has no links to measure. Start this command under mpirun.", "yellow")
-    if any(place.device != "cpu" for place in topology.places):
-        terminal.say("Links between one host's GPUs keep their estimates; the network was timed over MPI.")
+        terminal.say("One rank has no links to measure. Start this command as you start your job.", "yellow")
+    if network and any(place.device != "cpu" for place in topology.places):
+        over = network.upper()
+        terminal.say(
+            f"Links between one host's GPUs keep their estimates; the network was timed over {over}."
+        )
     terminal.say(f"Saved {path}. Use it with cc.init(topology={path!r}).")
     return 0
 
@@ -55,12 +60,13 @@ def measure(comm: Backend) -> Topology:
     within = [[pair for pairs in each for pair in pairs] for each in zip_longest(*local, fillvalue=())]
     mine: Figures = {}
     with ExitStack() as stack:
-        over_mpi = stack.enter_context(cc.init("mpi")) if comm.backend == "nccl" else comm
+        network = facts.network_of(comm)
+        on_cpus = stack.enter_context(cc.init(network)) if network and comm.backend == "nccl" else comm
         step = stack.enter_context(terminal.progress(len(between) + len(within)))
         for rounds, remote in ((between, True), (within, False)):
             for pairs in rounds:
                 step(f"timing {units.count(len(pairs), 'link')} {'between' if remote else 'within'} hosts")
-                mine |= _time_round(over_mpi, pairs, remote)
+                mine |= _time_round(on_cpus, pairs, remote)
     figures = {pair: found for each in cc.all_gather_object(comm, mine) for pair, found in each.items()}
     return _assemble(detected, figures)
 

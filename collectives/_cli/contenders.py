@@ -106,8 +106,10 @@ def _to_host(result: Any) -> Array | None:
 
 @contextmanager
 def mpi(comm: Backend, case: Case) -> Iterator[Contender]:
-    from collectives.comm._api.backends import raw_call
+    from collectives.comm._api.backends import facts, raw_call
 
+    if reason := next(filter(None, cc.all_gather_object(comm, facts.why_not_mpi_world(comm))), None):
+        raise Unsupported(reason)
     if case.op == "mean":
         raise Unsupported("MPI has no mean")
     if case.op and case.dtype.narrow:

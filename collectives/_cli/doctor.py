@@ -1,15 +1,18 @@
 """Check the installation, and say how to mend what is wrong.
 
 Alone, it checks this host. Started as you start your job, it checks every rank,
-and that they can reach each other. The status is 1 if a problem is fatal.
+and that they can reach each other on the back end that cc.init() chooses. The
+status is 1 if a problem is fatal.
 """
 
 import warnings
 from argparse import ArgumentParser, Namespace
 
 import collectives as cc
-from collectives.comm._api.base import FLOAT32, name_ranks
+from collectives.comm._api.backends import facts
+from collectives.comm._api.base import FLOAT32, HAVE_CORE, name_ranks
 from collectives.comm._api.group import Backend
+from collectives.comm._api.system import launchers
 
 from . import contenders, findings, terminal, units
 from .findings import FATAL, OK, WARNING, Finding
@@ -18,6 +21,7 @@ from .workloads import WORKLOADS, Case
 SUMMARY = "check the installation and the launcher, with a remedy for each problem"
 EXAMPLES = """
   collectives doctor
+  torchrun --nproc-per-node 2 -m collectives doctor
   mpirun -n 4 -hosts a:2,b:2 collectives doctor"""
 
 _STYLES = {OK: "green", WARNING: "yellow", FATAL: "bold red"}
@@ -41,22 +45,31 @@ def run(arguments: Namespace) -> int:
     found = [findings.launcher()]
     try:
         with warnings.catch_warnings(action="ignore"):  # the findings say the same
-            comm = cc.init(("nccl", "mpi"), timeout=arguments.timeout)
+            comm = cc.init(_back_ends(), timeout=arguments.timeout)
     except cc.DistributedError as error:
         if not terminal.speaks():
             raise
-        found += [findings.failed_start(error), *findings.lightning(), *findings.of_this_rank(None)]
+        found += [findings.failed_start(error), *findings.of_this_rank(None)]
     else:
         found += _examine(comm)
+        if HAVE_CORE and not launchers.detect():
+            found.append(_check_new_processes(arguments.timeout))
     _show(found)
     return int(any(finding.status == FATAL for finding in found))
+
+
+def _back_ends() -> list[str]:
+    """A process that is alone would start none, so it tries those that a job on this host could use."""
+    if launchers.detect():
+        return ["auto"]
+    return ["nccl", "tcp" if HAVE_CORE and not facts.has_mpi_library() else "mpi"]
 
 
 def _examine(comm: Backend) -> list[Finding]:
     found = [findings.backend(comm)]
     try:
         with comm:
-            reports = cc.all_gather_object(comm, (findings.of_this_rank(comm), findings.versions()))
+            reports = cc.all_gather_object(comm, (findings.of_this_rank(comm), findings.versions(comm)))
             found += _merge([own for own, _ in reports])
             found += findings.differences([versions for _, versions in reports])
             found.append(_check_round_trip(comm))
@@ -89,11 +102,30 @@ def _check_round_trip(comm: Backend) -> Finding:
 
         faults, who = _round_trip(comm) + testing.run(2, _round_trip)[0], "this rank, then on 2 threads"
     if faults:
+        other = "another MPI" if facts.network_of(comm) == "mpi" else "COLLECTIVES_FAST_PATH=0"
         remedy = (
-            "Run this again with COLLECTIVES_SHARED_MEMORY=0, and with another MPI, to find the faulty layer."
+            f"Run this again with COLLECTIVES_SHARED_MEMORY=0, and with {other}, to find the faulty layer."
         )
         return Finding(FATAL, "round trip", f"wrong values from {'; '.join(faults)}", remedy)
     return Finding(OK, "round trip", f"right values from {', '.join(_ROUND_TRIP)}, on {who}")
+
+
+def _check_new_processes(timeout: float) -> Finding:
+    """The tcp back end, which torchrun and `spawn` use. Without MPI, there is no other way to run a job."""
+    try:
+        faults = cc.spawn(2, _round_trip, backend="tcp", timeout=timeout)[0]
+    except cc.DistributedError as error:
+        problem = str(error)
+    else:
+        if not faults:
+            return Finding(OK, "tcp", "2 new processes met without MPI, and got right values")
+        problem = f"wrong values from {'; '.join(faults)}"
+    return Finding(
+        WARNING if facts.has_mpi_library() else FATAL,
+        "tcp",
+        f"2 new processes failed, so jobs under torchrun or spawn may too: {problem}",
+        "Check that this user may start processes and listen at 127.0.0.1, and that /proc is mounted.",
+    )
 
 
 def _round_trip(comm: Backend) -> list[str]:

@@ -18,7 +18,7 @@ from collectives.comm._api.base import HAVE_CORE, core, name_ranks
 from collectives.comm._api.group import NO_CORE, SWITCHED_OFF, Backend, group_of
 from collectives.comm._api.system import inventory, is_oversubscribed, launchers
 
-from . import units
+from . import terminal, units
 
 OK, WARNING, FATAL = "ok", "warning", "fatal"
 
@@ -26,6 +26,7 @@ _OURS = "tensor-collectives"
 _PACKAGES = (_OURS, "numpy", "mpi4py", "ml_dtypes", "torch", "cupy-cuda12x", "cupy-cuda13x")
 _SHARED_SETTINGS = ("COLLECTIVES_SEGMENT_BYTES",)  # ranks that differ in these would cut messages differently
 _VECTOR_WIDTHS = {"avx512": "AVX-512, 512-bit", "avx2": "AVX2, 256-bit", "portable": "portable, 128-bit"}
+_ALL_MUST_COME = "Check that every rank runs this command, and that the hosts reach each other"
 _GPU_EXTRA = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver."
 
 
@@ -40,7 +41,7 @@ def launcher() -> Finding:
     if found := launchers.detect():
         size = units.count(found.size, "rank") if found.size else "a number of ranks that it does not give"
         return Finding(OK, "launcher", f"{found.name}, with {size}")
-    return Finding(OK, "launcher", "none. `mpirun -n 2 collectives doctor` checks a real job")
+    return Finding(OK, "launcher", f"none. {terminal.on_two_ranks('doctor')} checks a real job")
 
 
 def failed_start(error: cc.DistributedError) -> Finding:
@@ -48,13 +49,15 @@ def failed_start(error: cc.DistributedError) -> Finding:
     cause = error.__cause__ if isinstance(error.__cause__, cc.BackendUnavailableError) else error
     text, _, remedy = str(cause).rstrip(".").rpartition(". ")
     if not text:
-        text, remedy = remedy, "Check that every rank runs this command, and that the hosts reach each other"
-    if not launchers.detect():
-        text += ". One process works without MPI, but no job of several can start"
+        text, remedy = remedy, _ALL_MUST_COME
+    if isinstance(error, cc.CollectiveTimeoutError):  # its last sentence is no remedy
+        text, remedy = str(error).rstrip("."), _ALL_MUST_COME
+    if not launchers.detect() and not HAVE_CORE:
+        text += ". TCP needs the C core, so one process works, but no job of several can start"
     return Finding(FATAL, "start-up", text, f"{remedy}.")
 
 
-def lightning() -> list[Finding]:
+def _lightning() -> list[Finding]:
     """Installing this package brings mpi4py, which breaks Lightning as long as there is no MPI library."""
     if not find_spec("mpi4py") or facts.has_mpi_library():
         return []
@@ -66,7 +69,8 @@ def lightning() -> list[Finding]:
             "Lightning",
             "its Trainer imports mpi4py, and so dies with RuntimeError while there is no MPI library, "
             "even in programs that do not use this package",
-            "Load your site's MPI, or pip install 'tensor-collectives[mpich]'.",
+            "Load your site's MPI, or pip install 'tensor-collectives[mpich]'. A program that imports "
+            "collectives.torch_backend before it makes the Trainer needs neither.",
         )
     ]
 
@@ -78,16 +82,18 @@ def backend(comm: Backend) -> Finding:
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
         return Finding(WARNING, "back end", f"{text}; {about_gpus}", remedy)
     if comm.size == 1 and (sign := launchers.sign_of_a_job()):
-        remedy = "If you started several processes, use the mpirun of the MPI library below."
+        remedy = "If you started several processes, use torchrun, or the mpirun of the MPI that mpi4py loads."
         return Finding(WARNING, "back end", f"{text}, though {sign}", remedy)
     return Finding(OK, "back end", text)
 
 
 def of_this_rank(comm: Backend | None) -> list[Finding]:
-    """`comm` is None if MPI did not start."""
+    """`comm` is None if no back end started."""
+    network = facts.network_of(comm) if comm else None
     packages = ", ".join(f"{name} {version}" for name, version in _packages().items())
     return [
-        *(_mpi() if comm else ()),
+        *(_mpi() if network == "mpi" else [_no_mpi()] if comm else ()),
+        *_lightning(),
         _core(),
         *(_host(comm) if comm else ()),
         *_gpus(),
@@ -109,6 +115,17 @@ def _mpi() -> Iterator[Finding]:
         )
     if not launchers.detect():
         yield _mpirun(vendor)
+
+
+def _no_mpi() -> Finding:
+    if facts.has_mpi_library():
+        return Finding(OK, "MPI library", "not used by this job")
+    return Finding(
+        OK,
+        "MPI library",
+        "none loads. torchrun and spawn need none; for mpirun, load your site's MPI, or "
+        "pip install 'tensor-collectives[mpich]'",
+    )
 
 
 def _mpirun(vendor: str) -> Finding:
@@ -141,9 +158,9 @@ def _core() -> Finding:
     return Finding(
         WARNING,
         "C core",
-        f"{state}. Everything still works, but more slowly. Lost: shared memory between a host's ranks (MPI "
-        "carries their data), the fast path for small calls, the vector kernels (NumPy reduces), and "
-        "all_reduce of shared_zeros without a copy",
+        f"{state}. Jobs under torchrun or spawn cannot start. Under mpirun everything still works, but more "
+        "slowly. Lost: shared memory between a host's ranks (MPI carries their data), the fast path for "
+        "small calls, the vector kernels (NumPy reduces), and all_reduce of shared_zeros without a copy",
         "Install a C compiler and Python's headers, then reinstall this package with pip's "
         "--force-reinstall --no-cache-dir.",
     )
@@ -157,7 +174,8 @@ def _host(comm: Backend) -> Iterator[Finding]:
             remedy = "Unset COLLECTIVES_SHARED_MEMORY."
         elif error.problem == NO_CORE:
             remedy = "Build the C core for every rank."
-        yield Finding(WARNING, "shared memory", f"off, so MPI carries a host's data: {error}", remedy)
+        carrier = "TCP" if facts.network_of(comm) == "tcp" else "MPI"
+        yield Finding(WARNING, "shared memory", f"off, so {carrier} carries a host's data: {error}", remedy)
     elif comm.local_size > 1:
         yield Finding(OK, "shared memory", f"joins the {comm.local_size} ranks of a host")
     if os.environ.get("COLLECTIVES_FAST_PATH") == "0":
@@ -188,7 +206,8 @@ def _gpus() -> Iterator[Finding]:
     try:
         yield Finding(OK, "NCCL", facts.nccl_version())
     except cc.BackendUnavailableError as error:
-        yield Finding(WARNING, "NCCL", f"does not load ({error}), so GPU data goes through MPI", _GPU_EXTRA)
+        text = f"does not load ({error}), so GPU data goes through host memory"
+        yield Finding(WARNING, "NCCL", text, _GPU_EXTRA)
 
 
 def _packages() -> dict[str, str]:
@@ -200,9 +219,13 @@ def _packages() -> dict[str, str]:
     return found
 
 
-def versions() -> dict[str, str]:
+def versions(comm: Backend) -> dict[str, str]:
     """Everything that ranks should have alike."""
-    found = _packages() | {"MPI": " ".join(facts.mpi_facts()[:2])}
+    found = _packages()
+    if facts.network_of(comm) == "mpi":
+        found["MPI"] = " ".join(facts.mpi_facts()[:2])
+    else:
+        found.pop("mpi4py", None)
     if "cupy" in sys.modules:
         with suppress(cc.BackendUnavailableError):
             found["NCCL"] = facts.nccl_version()

@@ -8,6 +8,7 @@ import numpy as np
 
 import collectives as cc
 from collectives.comm._api.base import UINT8, Buffer
+from collectives.comm._api.group import Backend
 from collectives.topology._estimates import NETWORK_PIECE_BYTES, NETWORK_START_UP_SHARE
 
 _WINDOW = 0.025  # seconds: long beside a scheduler's time slice, and beside a rate limiter's burst
@@ -16,7 +17,7 @@ _PINGS, _PING_SECONDS = 20, 0.05  # in one batch, and for all batches
 _FIRST_PIECE, _LARGEST_PIECE = 64 << 10, 8 << 20
 
 
-def latency(pair: cc.Communicator) -> float:
+def latency(pair: Backend) -> float:
     """Half a round trip, less what a rank spends on a message to itself. The cost model adds that back."""
     me, peer = pair.rank, 1 - pair.rank
     ball, spare = _memory(8), _memory(8)
@@ -26,7 +27,10 @@ def latency(pair: cc.Communicator) -> float:
             pair.exchange([(peer, ball)] * (me == sender), [(peer, ball)] * (me != sender))
 
     def loop_back() -> None:
-        pair.exchange([(me, ball)], [(me, spare)])
+        if pair.backend == "tcp":  # a rank has no connection to itself, so only the step's own cost is timed
+            pair.exchange([], [])
+        else:
+            pair.exchange([(me, ball)], [(me, spare)])
 
     round_trip()  # connects
     trips: list[float] = []

@@ -1,7 +1,7 @@
 """Show each algorithm's predicted time by message size, and why the winner wins.
 
 It runs nothing, so it can plan for a cluster that you do not have. Without FILE
-or a made-up cluster, it plans for what cc.init() detects under mpirun.
+or a made-up cluster, it plans for what cc.init() detects under a launcher.
 """
 
 import resource

@@ -26,6 +26,10 @@ def speaks() -> bool:
     return launcher is None or launcher.rank == 0
 
 
+def on_two_ranks(command: str) -> str:
+    return f"`torchrun --nproc-per-node 2 -m collectives {command}` or `mpirun -n 2 collectives {command}`"
+
+
 def printable(text: str) -> str:
     """Spell out control characters, and the bytes of a file name that are not UTF-8."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 SUMMARY = "show the link matrix, devices and transfer routes"
 EXAMPLES = """
   collectives topo
+  torchrun --nproc-per-node 4 -m collectives topo
   mpirun -n 4 collectives topo
   collectives topo cluster.json --plot links.png
   nvidia-smi topo -m | collectives topo -

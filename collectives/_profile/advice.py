@@ -130,11 +130,12 @@ def _staging(report: Report) -> Iterator[str]:
 
 
 def _fast_path(report: Report) -> Iterator[str]:
-    for error in _grouped(report, lambda facts: facts.sharing_error):
+    for error, records in _grouped(report, lambda facts: facts.sharing_error).items():
+        carrier = {"mpi": "MPI", "tcp": "TCP"}.get(records[0].facts.backend, "MPI or TCP")
         remedy = "Unset that variable" if error.endswith(SWITCHED_OFF) else "Run `collectives doctor`"
         yield (
-            f"The shared-memory fast path is off, so ranks on one host exchange data through MPI: {error}. "
-            f"{remedy}."
+            f"The shared-memory fast path is off, so ranks on one host exchange data through {carrier}: "
+            f"{error}. {remedy}."
         )
     for records in _grouped(report, lambda facts: facts.fast_path_off).values():
         yield (

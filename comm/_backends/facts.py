@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectives.comm._backends.mpi.process import load_mpi, start_mpi
-from collectives.comm._base.errors import BackendUnavailableError
+from collectives.comm._base.errors import BackendUnavailableError, LaunchError
+from collectives.comm._group.communicator import Backend, group_of
+from collectives.comm._system import launchers
 
 
 class MPIFacts(NamedTuple):
@@ -18,12 +20,32 @@ class MPIFacts(NamedTuple):
     thread_level: str
 
 
+def network_of(comm: Backend) -> str | None:
+    """What carries its data between hosts, apart from NCCL: "mpi" or "tcp". It is None within a process."""
+    name = group_of(comm).endpoint.transport.network_name
+    return name if name in ("mpi", "tcp") else None
+
+
 def has_mpi_library() -> bool:
     try:
         load_mpi()
     except BackendUnavailableError:
         return False
     return True
+
+
+def why_not_mpi_world(comm: Backend) -> str | None:
+    """None if MPI's world has the ranks of `comm`, in its order. Collective, since it may start MPI."""
+    launcher = launchers.detect()
+    if launcher and not launcher.starts_mpi:
+        return f"{launcher.name} starts no MPI job. Use `mpirun -n {comm.size}` for that"
+    try:
+        world = start_mpi()
+    except (BackendUnavailableError, LaunchError) as error:
+        return str(error)
+    if (world.rank, world.size) != (comm.rank, comm.size):
+        return f"rank {comm.rank} of {comm.size} is rank {world.rank} of {world.size} to MPI"
+    return None
 
 
 def mpi_facts() -> MPIFacts:

@@ -26,6 +26,19 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def torchrun(tmp_path):
+    """Runs the command on two ranks of torchrun, which cannot load MPI."""
+    pytest.importorskip("torch")
+
+    def run(*words):
+        start = ("-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+        start += ("--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "collectives")
+        return jobs.run(None, *start, *words, env={"MPI4PY_LIBMPI": "no-such-library"}, cwd=tmp_path)
+
+    return run
+
+
+@pytest.fixture
 def job(cli, tmp_path):
     """Runs the command on real ranks, or alone for None. `prelude` is Python that each runs first."""
 

@@ -96,6 +96,27 @@ def test_figures_on_real_ranks(job, tmp_path):
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_on_tcp_mpi_is_left_out_with_the_reason(job):
+    words = ("--backend", "tcp", "--sizes", "8,64K", "-n", 2, "--compare", "mpi", "--json")
+    report = json.loads(job(2, "bench", *words, env=jobs.TCP | jobs.TWO_HOSTS).stdout)
+    assert (report["backend"], report["ranks"], report["hosts"]) == ("tcp", 2, 2)
+    assert [(row["wrong"], row["compare"]) for row in report["results"]] == [(0, {})] * 2
+    assert "starts no MPI job" in report["skipped"]["mpi"]
+
+
+def test_a_missing_mpi_is_left_out_with_the_reason(job):
+    done = job(
+        None, "bench", "--sizes", 8, "-n", 1, "--compare", "mpi", env={"MPI4PY_LIBMPI": "no-such-library"}
+    )
+    assert "mpi was left out: no MPI library could be loaded" in done.stdout
+
+
+@pytest.mark.slow
+def test_gloo_is_a_rival_under_torchrun(torchrun):
+    report = json.loads(torchrun("bench", "--sizes", "4K", "-n", 2, "--compare", "gloo", "--json").stdout)
+    assert (report["backend"], report["results"][0]["compare"]["gloo"]["wrong"]) == ("tcp", 0)
+
+
 def test_rivals_run_every_operation(tmp_path):
     pytest.importorskip("torch")
     lines = {name: [name, "--library", "torch"] + ["-r", "1"] * w.rooted for name, w in WORKLOADS.items()}

@@ -2,8 +2,10 @@
 
 import pytest
 import standin
+from support import jobs
 
 needs_gpus = pytest.mark.skipif(bool(standin.unavailable()), reason=str(standin.unavailable()))
+NO_MPI = {"MPI4PY_LIBMPI": "no-such-library"}
 ON_RANK_1 = "from collectives.comm._system.launchers import detect\nif detect().rank == 1: "
 
 
@@ -21,6 +23,7 @@ def test_a_healthy_process(job):
     assert "vectors" in finding(done, "ok", "C core")
     assert "MULTIPLE" in finding(done, "ok", "thread level")
     assert "2 threads" in finding(done, "ok", "round trip")
+    finding(done, "ok", "tcp")
     assert "No problems found" in done.stdout
 
 
@@ -66,16 +69,48 @@ def test_wrong_values_are_fatal(job):
     assert "all_gather of 64 B" in finding(job(2, "doctor", prelude=prelude, status=1), "fatal", "round trip")
 
 
-def test_a_missing_mpi_is_fatal_and_the_rest_is_still_checked(job, tmp_path):
-    done = job(None, "doctor", env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, status=1)
+def test_a_missing_mpi_is_no_problem_but_for_lightning(job, tmp_path):
+    (tmp_path / "lightning.py").touch()  # the job runs in this folder, so it counts as installed
+    done = job(None, "doctor", env=NO_MPI)
+    assert "tensor-collectives[mpich]" in finding(done, "ok", "MPI library")
+    assert "2 new processes" in finding(done, "ok", "tcp")
+    assert all(text in finding(done, "warning", "Lightning") for text in ("RuntimeError", "[mpich]"))
+    assert "0 fatal problems and 1 warning" in done.stdout
+
+
+def test_with_neither_mpi_nor_the_core_no_job_can_start(job):
+    prelude = "import sys; sys.modules['collectives.comm._core'] = None"
+    done = job(None, "doctor", env=NO_MPI, prelude=prelude, status=1)
+    assert "no job of several can start" in finding(done, "fatal", "start-up")
+    assert "torchrun or spawn cannot start" in finding(done, "warning", "C core")
+
+
+@pytest.mark.slow
+def test_without_mpi_it_is_fatal_if_new_processes_fail(job):
+    done = job(None, "doctor", env=NO_MPI, prelude="import sys; sys.executable = '/bin/false'", status=1)
+    assert "exited with status 1" in finding(done, "fatal", "tcp")
+
+
+def test_under_mpirun_a_missing_mpi_is_fatal_and_the_rest_is_still_checked(job):
+    done = job(None, "doctor", env=NO_MPI | {"PMI_RANK": "0", "PMI_SIZE": "2"}, status=1)
     assert "tensor-collectives[mpich]" in finding(done, "fatal", "start-up")
     finding(done, "ok", "C core")
 
 
-def test_a_missing_mpi_is_said_to_break_lightning(job, tmp_path):
-    (tmp_path / "lightning.py").touch()  # the job runs in this folder, so it counts as installed
-    done = job(None, "doctor", env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, status=1)
-    assert all(text in finding(done, "warning", "Lightning") for text in ("RuntimeError", "[mpich]"))
+def test_a_job_without_mpi(job):
+    done = job(2, "doctor", env=jobs.TCP | {"COLLECTIVES_SHARED_MEMORY": "0"})
+    assert "tcp, 2 ranks on 1 host" in finding(done, "ok", "back end")
+    assert "TCP carries" in finding(done, "warning", "shared memory")
+    assert "on 2 ranks" in finding(done, "ok", "round trip")
+    assert "thread level" not in done.stdout
+
+
+@pytest.mark.slow
+def test_under_torchrun(torchrun):
+    done = torchrun("doctor")
+    assert "torchrun, with 2 ranks" in finding(done, "ok", "launcher")
+    assert "tcp, 2 ranks" in finding(done, "ok", "back end")
+    finding(done, "ok", "round trip")
 
 
 def test_a_launcher_that_gives_no_size_and_leaves_one_rank_is_a_warning(job):
@@ -91,9 +126,10 @@ def test_a_rank_that_has_no_rank_0_to_speak_for_it_says_what_is_wrong(job):
     )
 
 
-def test_torchrun_is_fatal(job):
-    env = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
-    assert "mpirun -n 2" in finding(job(None, "doctor", env=env, status=1), "fatal", "start-up")
+def test_ranks_with_no_meeting_point_each_say_so(job):
+    first, second = (job(None, "doctor", env={"RANK": r, "WORLD_SIZE": "2"}, status=1) for r in "01")
+    assert "without MASTER_ADDR, MASTER_PORT" in finding(first, "fatal", "start-up")
+    assert "on rank 1: init:" in second.stderr
 
 
 def test_another_mpis_launcher_on_the_path(tmp_path, monkeypatch):
@@ -108,8 +144,9 @@ def test_another_mpis_launcher_on_the_path(tmp_path, monkeypatch):
 
 
 @needs_gpus
-def test_gpus_that_are_used(job):
-    done = job(2, "doctor", prelude="import standin; standin.install(2)")
+@pytest.mark.parametrize("env", [{}, pytest.param(jobs.TCP, marks=pytest.mark.slow)], ids=["mpirun", "tcp"])
+def test_gpus_that_are_used(job, env):
+    done = job(2, "doctor", env=env, prelude="import standin; standin.install(2)")
     assert "2 x Stand-in GPU" in finding(done, "ok", "GPUs")
     assert "2.99.99" in finding(done, "ok", "NCCL")
     assert "nccl" in finding(done, "ok", "back end")
