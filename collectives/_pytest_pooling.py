@@ -1,7 +1,9 @@
 """pytest on several ranks: they pool each outcome and rank 0 reports it, so all agree on when to stop."""
 
 import os
+import sys
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import pytest
@@ -9,14 +11,8 @@ import pytest
 import collectives as cc
 from collectives.comm._api.base import ECHOES, announce, name_ranks
 from collectives.comm._api.group import PROGRESS, Backend, Polled
-from collectives.comm._api.system import launchers
 
 T = TypeVar("T")
-
-
-def network() -> str:
-    launcher = launchers.detect()
-    return "tcp" if launcher and not launcher.starts_mpi else "mpi"
 
 
 class _Outcome(NamedTuple):
@@ -28,10 +24,11 @@ class _Outcome(NamedTuple):
 
 
 class Pooling:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, networks: list[str], timeout: float) -> None:
         self.comm: Backend | None = None  # the running test's
-        self._timeout = timeout
+        self._networks, self._timeout = networks, timeout
         self._world: Backend | None = None
+        self._parting: Backend | None = None  # for the last barrier, which must match no other
         self._collection_errors: list[str] = []
         self._older_endpoints: list[Polled] | None = None  # than the running test's own
 
@@ -42,15 +39,18 @@ class Pooling:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Pooling is for suites that use `comm`; others go on as if this plugin were not there."""
-        try:
-            world = cc.init(network(), timeout=None)
-        except cc.DistributedError as error:
-            pytest.exit(f"{type(error).__name__}: {error}", pytest.ExitCode.USAGE_ERROR)
         wanted = any("comm" in getattr(item, "fixturenames", ()) for item in session.items)
         mine = wanted, [item.nodeid for item in session.items], self._collection_errors
-        wishes, names, errors = zip(*cc.all_gather_object(world, mine), strict=True)
+        try:
+            world = cc.init(self._networks, timeout=None)
+            wishes, names, errors = zip(*cc.all_gather_object(world, mine), strict=True)
+            if world.backend == "tcp":
+                self._parting = world.split(0)
+        except cc.DistributedError as error:
+            pytest.exit(f"{type(error).__name__}: {error}", pytest.ExitCode.USAGE_ERROR)
         if not any(wishes):
             world.close()
+            self._close_parting()
             return
         self._world = world
         terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
@@ -103,6 +103,7 @@ class Pooling:
             if self._world.rank and report.failed:
                 announce(self._world.rank, f"{text}\n{mine.text}")
             self._world, item.session.shouldfail = None, text
+            self._close_parting()
             report.outcome, report.longrepr = "failed", f"{mine.text}\n{text}"
             vars(report).pop("wasxfail", None)
         else:
@@ -117,6 +118,16 @@ class Pooling:
     def pytest_unconfigure(self) -> None:
         if self._world:
             self._world.close()
+        if self._parting:  # torchrun ends the job at the first bad status, and rank 0 may still be printing
+            sys.stdout.flush()
+            with suppress(cc.PeerLostError, cc.CollectiveTimeoutError):
+                cc.barrier(self._parting, timeout=self._timeout)
+            self._close_parting()
+
+    def _close_parting(self) -> None:
+        if self._parting:
+            self._parting.close()
+            self._parting = None
 
 
 def _has_fixture_on_comm(item: Any) -> bool:

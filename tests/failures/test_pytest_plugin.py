@@ -1,15 +1,19 @@
 """The `comm` fixture, in a user's own test suite."""
 
 import re
+import socket
+from importlib.util import find_spec
 
+import pytest
 from scenes import scene
+from support import jobs
 
 SUITE = """
     import os
     import pytest
     import collectives as cc
 
-    RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
+    RANK = int(next(filter(None, map(os.getenv, ["PMI_RANK", "OMPI_COMM_WORLD_RANK", "RANK"])), 0))
 
     @pytest.fixture
     def early():
@@ -67,9 +71,10 @@ PYTEST = ("-m", "pytest", "-v", "-rs", "--color=no", "-p", "no:cacheprovider", "
 WITHOUT_PYTEST_MPI = ("-p", "no:pytest_mpi")
 
 
-def suite(ranks, *options, tests=SUITE, conftest=""):
+def suite(ranks, *options, tests=SUITE, conftest="", env=None, before=()):
     files = {"test_user.py": tests, "conftest.py": conftest, "pytest.ini": "[pytest]"}
-    return scene("", ranks, command=(*PYTEST, *options), files=files, env={"SIZE": str(ranks or 1)})
+    env = {"SIZE": str(ranks or 1), **(env or {})}
+    return scene("", ranks, command=(*before, *PYTEST, *options), files=files, env=env)
 
 
 def verdicts(ran):
@@ -122,6 +127,67 @@ def test_the_same_without_pytest_mpi(ran):
     check_pooled(ran)
 
 
+@suite(3, "--all-ranks", *NO_DEADLINE, env=jobs.TCP)
+def test_the_same_without_mpi(ran):
+    check_pooled(ran)
+
+
+NO_MPI = {"MPI4PY_LIBMPI": "no-such-library"}
+TORCHRUN = ("-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+RESERVED = socket.socket()  # rank 0 can listen on its port, and no other job is given it
+RESERVED.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+RESERVED.bind(("127.0.0.1", 0))
+SLOW_REPORT = """
+    import os, time
+    def pytest_terminal_summary():
+        time.sleep(2 * (os.environ["RANK"] == "0"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+@suite(
+    None,
+    "--with-mpi",
+    *NO_DEADLINE,
+    conftest=SLOW_REPORT,
+    env=NO_MPI | {"SIZE": "3"},
+    before=(*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=3"),
+)
+def test_under_torchrun_the_job_lasts_until_rank_0_has_reported(ran):
+    check_pooled(ran)
+
+
+MARKED = """
+    import pytest
+    @pytest.mark.mpi(min_size=2)
+    def test_fits(comm): assert (comm.backend, comm.size) == ("tcp", 2)
+    @pytest.mark.mpi(min_size=3)
+    def test_too_few(comm): pass
+    @pytest.mark.mpi_skip
+    def test_alone_only(comm): pass
+"""
+
+
+@suite(2, "--with-mpi", tests=MARKED, env=jobs.TCP)
+def test_pytest_mpis_markers_work_without_mpi(ran):
+    ran.ended_well()
+    assert verdicts(ran) == {"fits": "PASSED", "too_few": "SKIPPED", "alone_only": "SKIPPED"}
+
+
+@suite(
+    2,
+    "--with-mpi",
+    "-o",
+    "collectives_backend=tcp",
+    tests=MARKED,
+    env=NO_MPI | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(RESERVED.getsockname()[1])},
+)
+def test_the_ranks_pool_over_the_fixtures_back_end(ran):
+    ran.ended_well()
+    assert ran.stdout.count("1 passed, 2 skipped") == 1
+
+
 @suite(
     2,
     "--with-mpi",
@@ -171,6 +237,23 @@ def test_the_fixture_refuses_a_launcher_without_the_option(ran):
     ran.ended_badly()
     assert "Run `mpirun -n 2 pytest --with-mpi`" in ran.stdout + ran.stderr
     assert "passed" not in ran.stdout
+
+
+@suite(2, tests=ONE_TEST, env=jobs.TCP)
+def test_without_mpi_the_refusal_names_the_other_option(ran):
+    ran.ended_badly()
+    assert "without --all-ranks" in ran.stdout + ran.stderr
+
+
+@suite(None, "--all-ranks", tests=ONE_TEST, env=NO_MPI)
+def test_all_ranks_may_be_one_process_without_mpi(ran):
+    ran.ended_well()
+
+
+@suite(2, "--all-ranks", *NO_DEADLINE, tests=STUCK.format(1, "pytest.exit('enough')"), env=jobs.TCP)
+def test_a_rank_that_quits_ends_a_run_without_mpi(ran):
+    ran.ended_badly()
+    assert "INTERNALERROR" not in ran.stdout + ran.stderr
 
 
 @suite(2, "-o", "collectives_backend=noop", tests=ONE_TEST)
