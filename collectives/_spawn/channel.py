@@ -8,11 +8,13 @@ import socket
 from contextlib import ExitStack, suppress
 from typing import IO
 
+from collectives.comm._api.base import core
+
 RESULT, FAILURE, NOTHING = b"r", b"f", b""
 
 
 def memory_file() -> IO[bytes]:
-    return open(os.memfd_create("collectives-spawn"), "w+b")
+    return open(core.memfd_create(), "w+b")
 
 
 class CallersEnd:

@@ -16,7 +16,6 @@ import select
 import signal
 import sys
 import time
-from os import _exit
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LOOK_EVERY = 0.25  # seconds. A fork of the launcher may hold the socket open after the launcher has died
@@ -104,7 +103,7 @@ def _start(command: list[str]) -> int:
     except OSError as error:
         print(f"collectives: cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
     finally:
-        _exit(127)
+        os._exit(127)
 
 
 def _children() -> list[int]:
@@ -122,4 +121,4 @@ if __name__ == "__main__":
     keeper = Keeper(int(sys.argv[2]), sys.argv[3:])
     keeper.watch(int(sys.argv[1]))
     keeper.end_descendants()
-    _exit(0)
+    os._exit(0)

@@ -4,7 +4,6 @@ import os
 import pickle
 import sys
 from io import TextIOWrapper
-from os import _exit
 from typing import Any
 
 from collectives._init import init
@@ -31,7 +30,7 @@ def main(task_file: int, reply_file: int, sock: int) -> None:
             result = task.fn(comm, *task.args)
         finally:
             if os.getpid() != pid:  # a fork of the rank has no reply to give
-                _exit(sys.exception() is not None)
+                os._exit(sys.exception() is not None)
         for group in list(PROGRESS.communicators):
             group.finish_background_calls()
         _write_result(channel, result, definitions)
