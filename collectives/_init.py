@@ -118,7 +118,8 @@ def start(names: list[str], default_network: str, request: choice.Request) -> Ba
     group = group_of(comm)
     with group.starting():
         if reasons:
-            _explain(comm, reasons, outcome.gpus_passed_over, apart)
+            lacks_mpi = is_in_job and "mpi" in outcome.passed_over and bool(launcher and launcher.starts_mpi)
+            _explain(comm, reasons, outcome.gpus_passed_over, apart, lacks_mpi)
         unbound_cores = len(usable_cores())
         if request.bind:
             from ._binding import bind_near_device
@@ -138,7 +139,7 @@ def _preferences(backend: object) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool) -> None:
+def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool, lacks_mpi: bool) -> None:
     text = f"using the {comm.backend} back end on {comm.device}. Passed over {reasons}"
     if logging := sys.modules.get("logging"):  # if not, nobody is listening
         logging.getLogger("collectives").info(text)
@@ -148,3 +149,7 @@ def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool) -
         unused_gpus[comm] = f"there are GPUs, but the job is {text}"
         if comm.rank == 0:
             warnings.warn(f"collectives: {unused_gpus[comm]}", RuntimeWarning, stacklevel=4)
+    elif lacks_mpi and comm.rank == 0:
+        warnings.warn(
+            f'collectives: {text}. If that is meant, call init("tcp")', RuntimeWarning, stacklevel=4
+        )

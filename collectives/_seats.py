@@ -15,6 +15,7 @@ from collectives.comm._api.system import launchers
 MOST_RANKS = 1 << 16
 
 _TAKEN = "COLLECTIVES_SEAT"  # children inherit it along with the launcher's variables
+_MEETING_POINT = ("MASTER_ADDR", "MASTER_PORT")
 _AGENT_TIMEOUT = timedelta(seconds=30)
 
 
@@ -58,22 +59,24 @@ def seat_in_store(store: Any, rank: int, size: int) -> Seat:
 def find_seat(address: object, rank: object, size: object) -> Seat:
     """What is None comes from the environment."""
     launched_rank, launched_size = _launched_as()
-    is_launchers = address is None and rank in (None, launched_rank) and size in (None, launched_size)
+    from_launcher = address is None and rank in (None, launched_rank) and size in (None, launched_size)
     rank, size = launched_rank if rank is None else rank, launched_size if size is None else size
     in_torch = _torch_world()
-    if is_launchers and (rank is None or size is None):
+    if from_launcher and (rank is None or size is None):
         if in_torch:
-            return seat_in_store(*in_torch)._replace(is_launchers=True)
+            return seat_in_store(*in_torch)._replace(from_launcher=True)
         if (launcher := launchers.detect()) and launcher.started_several:
-            raise _incomplete(launcher)
+            raise _incomplete(launcher, ("RANK", "WORLD_SIZE", *_MEETING_POINT))
         launchers.warn_if_not_alone()
         rank, size = 0, 1
     try:
+        if rank is None or size is None:
+            raise UsageError("pass both `rank` and `size`, or set RANK and WORLD_SIZE")
         size = checked_int("size", size, 1, MOST_RANKS)
         rank = checked_int("rank", rank, 0, size - 1)
         if address is not None:
             return Seat(rank, size, Address.parse(address))
-        return _seat_at_launchers_address(rank, size, in_torch)._replace(is_launchers=is_launchers)
+        return _seat_at_launchers_address(rank, size, in_torch)._replace(from_launcher=from_launcher)
     except UsageError as error:
         raise named("init", error) from None
 
@@ -85,7 +88,7 @@ def _seat_at_launchers_address(rank: int, size: int, in_torch: tuple[Any, int, i
     if not launchers.has_meeting_point():
         if in_torch and shares_store:
             return seat_in_store(*in_torch)
-        raise _incomplete(launchers.detect())
+        raise _incomplete(launchers.detect(), _MEETING_POINT)
     where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     address = Address.parse(where, "MASTER_ADDR:MASTER_PORT")
     _claim_launchers_seat()
@@ -111,7 +114,7 @@ def _is_on_one_host(size: int) -> bool:
 
 
 def _claim_launchers_seat() -> None:
-    seat = " ".join(os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    seat = " ".join(os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", *_MEETING_POINT))
     holder, _, held = os.environ.get(_TAKEN, "").partition(" ")
     if held == seat and holder != str(os.getpid()):
         raise UsageError(IN_CHILD)
@@ -141,8 +144,7 @@ def _own_name() -> str:
     return name
 
 
-def _incomplete(launcher: launchers.Launcher | None) -> LaunchError:
-    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+def _incomplete(launcher: launchers.Launcher | None, names: tuple[str, ...]) -> LaunchError:
     unset = ", ".join(name for name in names if not os.environ.get(name)) or "RANK and WORLD_SIZE as numbers"
     started = f"{launcher.describe()}, but they" if launcher else "the ranks"
     size = launcher.size if launcher and launcher.size else "N"

@@ -87,6 +87,8 @@ def start(names: Sequence[str], networks: Sequence[str], request: Request) -> Ou
             if network != networks[-1]:
                 passed_over[network] = str(error)
             elif isinstance(error, LaunchError):
+                for name, reason in passed_over.items():
+                    error.add_note(f"Before that, {name} was passed over: {reason}")
                 raise
             else:
                 needs = f"it needs {network.upper()}: {error}"

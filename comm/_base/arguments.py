@@ -1,7 +1,6 @@
 """Checks of plain arguments. Each returns the value in a form that compares equal across ranks."""
 
 import operator
-import os
 from numbers import Real
 from typing import Any
 
@@ -9,7 +8,7 @@ from .errors import UsageError
 
 ALGORITHMS = ("ring", "tree", "all_to_all", "native")
 DEFAULT_TIMEOUT = 1800.0
-DEFAULT_HEARTBEAT_TIMEOUT = float(os.environ.get("COLLECTIVES_HEARTBEAT_TIMEOUT") or 10)
+DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 LAST_TAG = 32767  # of users; the package's own messages use higher ones
 
 

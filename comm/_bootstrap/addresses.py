@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from time import monotonic
 from typing import Any, NamedTuple
 
 from collectives.comm._base.errors import LaunchError, UsageError
@@ -25,7 +24,9 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: object, name: str = "address") -> "Address":
-        host, _, port = text.strip().rpartition(":") if isinstance(text, str) else ("", "", "")
+        host, _, port = (
+            text.strip().removeprefix("tcp://").rpartition(":") if isinstance(text, str) else ("", "", "")
+        )
         host = host.strip().removeprefix("[").removesuffix("]")
         if not (host and port.strip().isdecimal() and 0 < int(port) < 1 << 16):
             raise UsageError(f'{name} must be "host:port", with a port from 1 to 65535, not {text!r}')
@@ -104,14 +105,14 @@ def listen(ip: str, port: int = 0) -> socket.socket:
     return listener
 
 
-def connect(address: Address, deadline: float) -> Task[socket.socket]:
+def connect(address: Address, seconds: float) -> Task[socket.socket]:
     """`address.host` is an IP address."""
     family, socket_address = _family_and_address(*address)
     sock = socket.socket(family)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # its port may be a later meeting point
-        yield from reactor.connect(sock, socket_address, deadline)
+        yield from reactor.connect(sock, socket_address, seconds)
         if sock.getsockname() == sock.getpeername():  # TCP lets a socket call itself if nobody listens
             raise ConnectionRefusedError("Connection refused")
     except BaseException:
@@ -125,7 +126,7 @@ def connect_to_any(ips: Sequence[str], port: int, seconds_each: float) -> Task[s
     errors = []
     for ip in ips:
         try:
-            return (yield from connect(Address(ip, port), monotonic() + seconds_each))
+            return (yield from connect(Address(ip, port), seconds_each))
         except OSError as error:
             errors.append(error)
     raise errors[0]

@@ -200,13 +200,15 @@ class _Guest(_Side):
     """That of every other rank."""
 
     _cause = "rank 0 has not opened the meeting point"
+    _has_reached_rank_0 = False
 
     def _describe_wait(self) -> str:
-        return f"{self._cause}."
+        hint = " If the job has met without this process, it has a duplicate rank or a differing size."
+        return f"{self._cause}.{hint * (not self._has_reached_rank_0)}"
 
     def run(self) -> Task[None]:
         route, sock = yield from self._reach_rank_0()
-        self._cause = "not all ranks have come. Rank 0 says which are missing"
+        self._cause, self._has_reached_rank_0 = "not all ranks have come. Rank 0 says which are missing", True
         with sock:
             meeting_ip = addresses.ip_of(sock.getpeername())
             address = self._listen(route, addresses.ip_of(sock.getsockname()))
@@ -242,7 +244,7 @@ class _Guest(_Side):
             elif now > min(self._deadline, hopeful_at + _HOPELESS_AFTER):
                 raise LaunchError(f"init: {self._cause}. Check the address, and any firewall on the way")
             if now > self._deadline:
-                text = f"init: rank 0 did not call it within {self._timeout:g} s: {self._cause}"
+                text = f"init: rank 0 did not call it within {self._timeout:g} s: {self._describe_wait()}"
                 raise CollectiveTimeoutError(text, [0])
             yield from sleep(min(max((now - start) / 8, 0.002), _RETRY_SECONDS))
 

@@ -58,11 +58,12 @@ class Reactor:
         for file, events, _ in self._waits.values():
             if file is not None:
                 poll.register(file, events)
-        seconds = min(wait.deadline for wait in self._waits.values()) - monotonic()
+        now = monotonic()  # only a look after a deadline shows that it was missed: the GIL may come late
+        seconds = min(wait.deadline for wait in self._waits.values()) - now
         ready = {descriptor for descriptor, _ in poll.poll(1e3 * min(max(seconds, 0), _LONGEST_TURN))}
         for task, (file, _, deadline) in list(self._waits.items()):
             is_ready = (file.fileno() if isinstance(file, socket.socket) else file) in ready
-            if task in self._waits and (is_ready or monotonic() >= deadline):
+            if task in self._waits and (is_ready or now >= deadline):
                 try:
                     has_timed_out = not is_ready and file is not None
                     self._waits[task] = task.throw(TimeoutError("timed out")) if has_timed_out else next(task)
@@ -93,11 +94,11 @@ def sleep(seconds: float) -> Task[None]:
     yield Until(None, deadline=monotonic() + seconds)
 
 
-def connect(sock: socket.socket, address: Any, deadline: float) -> Task[None]:
+def connect(sock: socket.socket, address: Any, seconds: float) -> Task[None]:
     sock.setblocking(False)
     with suppress(BlockingIOError):
         sock.connect(address)
-    yield Until(sock, select.POLLOUT, deadline)
+    yield Until(sock, select.POLLOUT, monotonic() + seconds)
     if error := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         raise OSError(error, os.strerror(error))
 

@@ -29,7 +29,7 @@ class Seat(NamedTuple):
     address: Address  # the meeting point. With a store, only a host that all ranks can reach
     store: Store | None = None
     is_on_one_host: bool = False  # if that is known
-    is_launchers: bool = False  # it comes from the environment, and so is the same for every `init`
+    from_launcher: bool = False  # it comes from the environment, and so is the same for every `init`
 
     @property
     def is_protected(self) -> bool:
@@ -44,7 +44,7 @@ class Seat(NamedTuple):
         if all(map(addresses.is_loopback, ips)):
             return Route(
                 [LOOPBACK if ip == addresses.wildcard_like(ip) else ip for ip in ips],
-                has_other_names=self.is_protected and not addresses.names_only_loopback(host),
+                needs_all_interfaces=self.is_protected and not addresses.names_only_loopback(host),
             )
         if not self.is_protected:
             raise needs_secret(f"{host} is not a loopback address")
@@ -57,7 +57,7 @@ class Seat(NamedTuple):
             raise needs_secret(f"{INTERFACE} is not the loopback interface")
         listener = listen_at(Address(chosen or route.to_bind(own_ip), 0))
         return listener, Address(
-            chosen or ("" if route.has_other_names else own_ip), listener.getsockname()[1]
+            chosen or ("" if route.needs_all_interfaces else own_ip), listener.getsockname()[1]
         )
 
 
@@ -66,10 +66,10 @@ class Route(NamedTuple):
 
     ips: list[str]
     #: It is on this host, under a name that other hosts may resolve otherwise. So listen on all interfaces.
-    has_other_names: bool = False
+    needs_all_interfaces: bool = False
 
     def to_bind(self, ip: str) -> str:
-        return addresses.wildcard_like(ip) if self.has_other_names else ip
+        return addresses.wildcard_like(ip) if self.needs_all_interfaces else ip
 
 
 def secret() -> bytes:

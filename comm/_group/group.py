@@ -69,7 +69,7 @@ class RankGroup:
         self.host: RankGroup | None = None  # the group of this host's ranks; that one has none
         with self.starting():
             self.control, counters = ControlPlane(self.endpoint), Counters()
-            with self.control.meeting(timeout_to_meet(timeout)):
+            with self.control.introducing(timeout_to_meet(timeout)):
                 infos = bootstrap.introduce(transport.rank, device, self.control.all_gather)
             if parent:
                 counters.descend_from(parent.queue.counters)

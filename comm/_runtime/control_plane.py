@@ -45,7 +45,7 @@ class ControlPlane:
         self.call: str | None = None  # the name of the call that is running
         self.timeout: Timeout = ...  # and its deadline, if that is not the communicator's
         self.calls_made = 0
-        self._is_meeting = False
+        self._is_introducing = False
         self._pieces = [PIECE_BYTES] * self._transport.size  # of data, by peer
         self.regroup([[rank] for rank in range(self._transport.size)], None)
 
@@ -75,11 +75,11 @@ class ControlPlane:
         self.frame_ranks = [rank for group in around for rank in group]
 
     @contextmanager
-    def meeting(self, timeout: float | None) -> Iterator[None]:
+    def introducing(self, timeout: float | None) -> Iterator[None]:
         """Goes round the first step, in which the ranks wait for each other to call `init`."""
-        self._is_meeting, self.timeout = True, timeout
+        self._is_introducing, self.timeout = True, timeout
         yield
-        self._is_meeting, self.timeout = False, ...
+        self._is_introducing, self.timeout = False, ...
 
     def agree_on_pieces(self) -> None:
         """Collective, before any message. Every piece must get through within every rank's deadline."""
@@ -187,7 +187,7 @@ class ControlPlane:
             raise
 
     def describe(self, call: str | None = None) -> str:
-        if self._is_meeting:
+        if self._is_introducing:
             return "init"
         number = self.calls_made + self.endpoint.fast_path_calls + 1
         name = call or self.call

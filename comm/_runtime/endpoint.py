@@ -47,7 +47,8 @@ class CloseNotice(NamedTuple):
     steps: int
     reason: str  # completes "rank 1 ..."
     failed: bool = False
-    #: The sender will send nothing more. A failed endpoint and the control connection say so only at exit.
+    #: The sender will send nothing more. Over a transport that does not see exits, a failed endpoint and the
+    #: control connection say so only at exit.
     final: bool = True
     exiting: bool = False
     missing: Sequence[int] = ()  # the ranks that a collective timed out on
@@ -110,7 +111,8 @@ class Endpoint:
         self.steps_in_python = 0
         self.moved_at = -inf  # when a wait last saw a collective's data move
         self.still_open = set(self.peers)
-        self.dead_ranks: set[int] = set()  # those that the transport has lost before they sent any notice
+        self.lost_ranks: set[int] = set()  # nothing more will come from them
+        self.dead_ranks: set[int] = set()  # those of them that had sent no close notice
         #: The ids of the job's ranks that have said that they are exiting, if the transport cannot tell.
         self.exited = set() if transport.sees_exits else progress.exited
         self._forks = _forks
@@ -203,7 +205,8 @@ class Endpoint:
             if self.fast_path:
                 self.fast_path.close()
             self.point_to_point.stop(abandon_moving=not exiting)
-            if not self._said_final and (exiting or not (self.failure or self.closed)):
+            is_last_word = exiting or self.transport.sees_exits
+            if not self._said_final and (is_last_word or not (self.failure or self.closed)):
                 final = exiting or not self.is_control_connection
                 self._tell(CloseNotice(self.steps, reason, final=final, exiting=exiting, started=started))
                 self._said_final = final
@@ -219,11 +222,12 @@ class Endpoint:
     def poll(self) -> bool:
         lost = self.transport.lost_peers()  # first, so that their notices are then taken in
         busy = self.point_to_point.poll()
-        for rank in self.still_open.intersection(lost) if lost else ():
+        for rank in lost.keys() - self.lost_ranks if lost else ():
             if rank not in self.close_notices:
                 self.dead_ranks.add(rank)
                 self.close_notices[rank] = CloseNotice(0, lost[rank], failed=True, lost=[rank])
             self.still_open.discard(rank)
+            self.lost_ranks.add(rank)
         # MPI reuses the ids of freed communicators, so nothing may be left in the transport.
         if self.closed and self._said_final and not self.still_open:
             self.transport.discard()

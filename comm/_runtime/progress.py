@@ -1,5 +1,6 @@
 """All the communicators of one rank, so that a wait on any of them keeps the others moving."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -49,6 +50,13 @@ class ProgressEngine:
         self.buffered_bytes = 0
         self.packets = 0  # how many have been taken in
         self._has_thread = False
+        self._inherited: list[object] = []
+
+    def leave_to_parent(self) -> None:
+        """A forked child may join a job of its own. It must never poll or close what it has inherited."""
+        self._inherited += self.endpoints, self.deferred
+        self.endpoints, self.deferred, self.communicators = [], [], WeakSet()
+        self.lock, self._has_thread, self.buffered_bytes = threading.RLock(), False, 0
 
     def check_entry(self, call: str) -> None:
         if self.lock._is_owned():  # type: ignore[attr-defined]
@@ -94,3 +102,4 @@ class ProgressEngine:
 
 #: That of the rank that is this process. Each rank of `testing.run` has one of its own.
 PROGRESS = ProgressEngine()
+os.register_at_fork(after_in_child=PROGRESS.leave_to_parent)

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import TracebackType
 from typing import NoReturn
@@ -46,8 +46,8 @@ class Shutdown(ABC):
     def _end_all_ranks(self, status: int) -> NoReturn: ...
 
     @abstractmethod
-    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
-        """Once `endpoints` have sent their close notices. The ranks are given by their ids."""
+    def _may_exit(self, endpoints: Sequence[Endpoint]) -> bool:
+        """Once `endpoints` have sent their close notices."""
 
     @abstractmethod
     def _end_well(self) -> None:
@@ -114,7 +114,7 @@ class Shutdown(ABC):
             failed = [each for each in endpoints if each.failure and not each.outlived]
             timed_out_ranks = {each.ids[peer] for each in failed for peer in each.timed_out_ranks}
             limit = max([_HEALTHY_GRACE, *(each.timeout or 0 for each in failed)])
-            may_exit = partial(self._may_exit, endpoints, timed_out_ranks)
+            may_exit = partial(self._may_exit, endpoints)
             poll_until(progress, may_exit, watch if failed else None, _LEISURE)
         except BaseException as error:  # from a signal handler, say; the others must not wait for us
             self._end_job(error, _report(error))

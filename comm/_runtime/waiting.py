@@ -67,8 +67,8 @@ class Wait:
     """One thread's wait for other ranks, once it has outlasted its first spins. It holds no lock.
 
     `peers` is None in a collective; otherwise the wait can end as long as one of them is there. `sent` says
-    that the peer has sent its message, so that only its failure ends the wait, and not its closing. The wait
-    stays `awake` that many seconds after any progress.
+    that the peer has sent its message, so that only its failure or loss ends the wait, not its closing. The
+    wait stays `awake` that many seconds after any progress.
     """
 
     def __init__(
@@ -169,11 +169,13 @@ class Wait:
             return {rank: notice for rank, notice in close_notices.items() if notice.steps <= endpoint.steps}
         if endpoint.dead_ranks.intersection(self._peers):  # a wait for any rank may have been for that one
             return {rank: close_notices[rank] for rank in self._peers if rank in close_notices}
-        if all(
-            rank in close_notices and (close_notices[rank].failed or not self._sent) for rank in self._peers
-        ):
-            return {rank: close_notices[rank] for rank in self._peers}
-        return {}
+        over = {
+            rank: notice
+            for rank in self._peers
+            if (notice := close_notices.get(rank))
+            and (notice.failed or not self._sent or rank in endpoint.lost_ranks)
+        }
+        return over if len(over) == len(self._peers) else {}
 
     def _loss_error(self, lost: dict[int, CloseNotice]) -> DistributedError:
         endpoint = self._endpoint

@@ -22,7 +22,7 @@ PAYLOAD_TAGS = range(16, 32768)  # one for each long message in flight
 PIECE_BYTES = 2 << 20
 #: These are up to a third faster. They are for deadlines that any link meets even so.
 LONG_PIECE_BYTES, LONG_DEADLINE = 16 << 20, 60.0
-#: No packet is longer. Only the fast path makes such long ones, and only in shared memory.
+#: No packet is longer. Only the fast path comes near it, and only in shared memory.
 PACKET_BYTES = 2 << 20
 
 

@@ -10,7 +10,7 @@ CATCH = """
         except cc.PeerLostError as error:
             say(RANK, error.lost_ranks, str(error).rpartition(": ")[2])
 """
-KILLED = "was killed, or has lost its connection"
+KILLED = "was killed or cut off"
 
 
 def lost_by(ran, rank):
@@ -94,7 +94,7 @@ def test_a_rank_hears_of_a_death_without_a_connection_to_it_while_the_others_are
     ("tcp",),
 )
 def test_a_death_is_noticed_after_the_ranks_in_between_have_exited(ran):
-    assert lost_by(ran, 0) in (f"[3] rank 3 {KILLED}", "[3] rank 3 has exited or was killed")
+    assert lost_by(ran, 0) in (f"[3] rank 3 {KILLED}", "[3] rank 3 has exited or died")
 
 
 @scene(
@@ -255,3 +255,49 @@ def test_a_forked_rank_that_returns_is_not_taken_for_killed(ran):
 def test_a_ranks_child_cannot_take_its_place_and_does_it_no_harm(ran):
     ran.ended_well("3")
     assert ran.stdout.count("init: this process is a child of a rank") == 4
+
+
+@scene(
+    CATCH
+    + """
+    import threading
+    comm = cc.init(timeout=None)
+    if RANK == 1:
+        cc.send(comm, np.ones(4_000_000), 0, async_op=True)
+        killer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL))
+        killer.daemon = True
+        killer.start()
+    else:
+        time.sleep(1.5)
+        report(lambda: cc.recv(comm, 1))
+    """,
+    2,
+    ON_TCP,
+)
+def test_a_message_whose_sender_is_killed_while_it_exits_is_not_waited_for(ran):
+    assert lost_by(ran, 0) == "[1] rank 1 has exited"
+
+
+@scene(
+    """
+    import socket
+    from support.paths import takes
+    comm, x = cc.init(), np.ones(1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = cc.broadcast_object(comm, probe.getsockname()[1])
+    cc.barrier(comm)
+    if not (child := os.fork()):
+        own = cc.init("tcp", address=f"127.0.0.1:{port}", rank=1 - RANK, size=2)
+        cc.all_reduce(own, x)
+        with takes(fast=True):
+            cc.all_reduce(own, x)
+        sys.exit(say("child", x))
+    os.waitpid(child, 0)
+    time.sleep(0.5 * RANK)
+    say("parent", cc.all_reduce(comm, x))
+    """,
+    2,
+    ON_TCP,
+)
+def test_a_ranks_child_may_join_another_job_at_full_speed(ran):
+    ran.ended_well("child [4.]", "parent [2.]")

@@ -80,12 +80,19 @@ def test_torchrun_needs_no_mpi_and_may_restart_the_ranks(ran):
 @scene(
     """
     import socket
+    from mpi4py import MPI
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = cc.broadcast_object(cc.init(), probe.getsockname()[1])
+        port = MPI.COMM_WORLD.bcast(probe.getsockname()[1])
+    os.environ["COLLECTIVES_HOST_NAME"] = f"host{RANK}"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(RANK), WORLD_SIZE="2")
-    default, other = cc.init(), cc.init("tcp")
+    VARIANT
     say(default.backend, other.backend, cc.all_reduce(other, RANK + 1), cc.all_reduce(default, RANK + 2))
-    """
+    time.sleep(RANK)
+    """,
+    variants={
+        "MPI first": "default, other = cc.init(), cc.init('tcp')",
+        "TCP first": "other, default = cc.init('tcp'), cc.init()",
+    },
 )
 def test_under_mpirun_mpi_is_the_default_and_tcp_can_be_had(ran):
     ran.ended_well("mpi tcp 3 5")
@@ -100,8 +107,9 @@ def test_under_mpirun_mpi_is_the_default_and_tcp_can_be_had(ran):
     """,
     places=("tcp",),
 )
-def test_srun_without_mpi_meets_at_the_master_address(ran):
+def test_srun_without_mpi_meets_at_the_master_address_and_says_so(ran):
     ran.ended_well("tcp 3")
+    assert ran.stderr.count("RuntimeWarning") == 1 and "mpi: no MPI library could be loaded" in ran.stderr
 
 
 @scene(

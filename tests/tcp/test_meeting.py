@@ -200,11 +200,14 @@ def test_strangers_disturb_neither_the_meeting_nor_the_job(ranks, tmp_path):
 
 def test_jobs_come_and_go_at_one_address_and_leave_nothing_open(ranks):
     before = """
-import psutil
+import contextlib, psutil
 held = []
 for turn in range(12):
     with cc.init("tcp", address="127.0.0.1:PORT", rank=RANK, size=2) as comm:
         assert cc.all_reduce(comm, turn + comm.rank) == 2 * turn + 1
+        if turn % 2:  # a job that has failed goes too
+            with contextlib.suppress(cc.DistributedError):
+                cc.barrier(comm, timeout=0.01) if comm.rank else cc.recv(comm, 1)
         time.sleep(0.05)
         held.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
 assert min(held[-4:]) <= max(held[:3]), held
@@ -221,7 +224,7 @@ assert min(held[-4:]) <= max(held[:3]), held
         ({"address": ":80"}, "not ':80'"),
         ({"address": ("host", 80)}, "address must be"),
         ({"rank": 2}, "rank must be an integer from 0 to 1, not 2"),
-        ({"rank": None}, "rank must be an integer"),
+        ({"rank": None}, "pass both `rank` and `size`"),
         ({"size": 0}, "size must be an integer from 1 to 65536"),
         ({"size": 10**9}, "size must be"),
         ({"heartbeat_timeout": -1}, "heartbeat_timeout must be seconds"),
@@ -236,9 +239,14 @@ def test_bad_arguments_are_refused_before_anything_is_opened(arguments, words):
 
 @pytest.mark.parametrize("text", ["node-1:80", "[2001:db8::1]:29500", "10.0.0.1:1"])
 def test_an_address_reads_back_as_it_was_written(text):
-    assert str(Address.parse(f" {text}\r\n")) == text
+    assert str(Address.parse(f" {text}\r\n")) == str(Address.parse(f"tcp://{text}")) == text
+
+
+def test_a_bad_heartbeat_timeout_in_the_environment_is_named(monkeypatch):
+    monkeypatch.setenv("COLLECTIVES_HEARTBEAT_TIMEOUT", "10s")
+    with pytest.raises(cc.UsageError, match="COLLECTIVES_HEARTBEAT_TIMEOUT must be a number of seconds"):
+        cc.init("tcp")
 
 
 def test_one_rank_needs_no_address():
-    with cc.init("tcp") as comm:
-        assert (comm.backend, comm.size, cc.all_reduce(comm, 4)) == ("tcp", 1, 4)
+    assert said(jobs.start(None, "-c", RANK.format(before="", arguments="", inside=""))) == "tcp 0 1 1"

@@ -4,14 +4,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from mpi4py import MPI
 
 from collectives.comm._base.last_words import OUTPUT_DELAY, announce, flush_output
-from collectives.comm._runtime.endpoint import Endpoint
+from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
 from collectives.comm._runtime.shutdown import TIMED_OUT_GRACE, Shutdown, uncaught_error
 
@@ -43,9 +43,9 @@ class MPIShutdown(Shutdown):
         finally:
             os._exit(status)  # MPICH's abort can return, before the launcher has acted on it
 
-    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
+    def _may_exit(self, endpoints: Sequence[Endpoint]) -> bool:
         """MPI must not be finalised while a peer can still send something."""
-        return not self._progress.endpoints
+        return all(each.transport.sees_exits for each in endpoints_of(self._progress))
 
     def _leave_for_good(self) -> None:
         # A rank that missed a deadline and then closed the communicator may still never exit.

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from enum import IntEnum
 from math import inf
-from time import monotonic
 from typing import Any
 
 from collectives.comm._base.extension import core
@@ -20,14 +19,15 @@ from collectives.comm._bootstrap.handshake import read_message, write_message
 from collectives.comm._bootstrap.meeting import Directory
 from collectives.comm._bootstrap.reactor import Reactor, Task, Until, sleep
 
-_RETRY_SECONDS = 0.02
+_RETRY_SECONDS, _NO_ROUTE_SECONDS = 0.02, 0.1
 #: The ranks of a host fall silent within two heartbeats of each other. This is the time to hear of them all.
 _SILENCE_SETTLES = 0.25
 _LEAST_HEARTBEAT_TIMEOUT = 0.5
 
-_KILLED = "was killed, or has lost its connection"
-_GONE = "has exited or was killed"
+_KILLED = "was killed or cut off"
+_GONE = "has exited or died"
 _CONNECT, _REPORT_LOSS, _ABORT = range(3)  # what a caller may want
+_ACCEPTED, _DECLINED, _GIVEN_UP = range(3)  # the replies
 
 
 class _State(IntEnum):
@@ -181,28 +181,30 @@ class Connector:
         return None
 
     def _reach(self, peer: int) -> Task[socket.socket | None]:
-        address, deadline = self._addresses[peer], monotonic() + self._patience
+        """It adds up its tries and does not read the clock, since this thread may wait long for the GIL."""
+        address, patience = self._addresses[peer], self._patience
         while not self._is_given_up(peer):
             try:
-                return (yield from addresses.connect(address, deadline))
+                return (yield from addresses.connect(address, patience))
             except (ConnectionRefusedError, ConnectionResetError):
                 self._lose_unless_connected(peer, _GONE)
                 break
             except OSError as error:
+                patience = 0 if isinstance(error, TimeoutError) else patience - _NO_ROUTE_SECONDS
                 cause = f"{addresses.cause_of(error)}; check {addresses.INTERFACE} and any firewall"
-            if monotonic() > deadline:
+            if patience < _NO_ROUTE_SECONDS:
                 self._lose_unless_connected(peer, f"cannot be reached at {address} ({cause})", is_silent=True)
                 break
-            yield from sleep(5 * _RETRY_SECONDS)
+            yield from sleep(_NO_ROUTE_SECONDS)
         return None
 
     def _dial(self, peer: int) -> Task[None]:
         while self._state(peer) == _State.WANTED and (answer := (yield from self._call(peer, _CONNECT))):
-            sock, is_accepted = answer
+            sock, reply = answer
             with sock:
-                if is_accepted:
+                if reply == _ACCEPTED:
                     self._adopt(peer, sock)
-                elif is_accepted is None:
+                elif reply == _GIVEN_UP:
                     self._lose({peer: "has given this rank up for lost"})
                 else:
                     yield from sleep(_RETRY_SECONDS)
@@ -225,13 +227,13 @@ class Connector:
     def _serve(self, sock: socket.socket, caller: int) -> Task[None]:
         purpose, detail = yield from read_message(sock)
         if self._is_given_up(caller):  # it has woken up too late
-            yield from write_message(sock, None)
+            yield from write_message(sock, _GIVEN_UP)
         elif purpose == _CONNECT:
             # If two ranks call each other, the call of the higher one stands.
             is_accepted = self._state(caller) < _State.CONNECTED and (
                 caller > self._rank or caller not in self._dialling
             )
-            yield from write_message(sock, is_accepted)
+            yield from write_message(sock, _ACCEPTED if is_accepted else _DECLINED)
             if is_accepted:
                 self._adopt(caller, sock)
         else:
@@ -239,7 +241,7 @@ class Connector:
                 self._reactor.start(self._on_abort(caller, detail))
             else:
                 self._lose_unless_connected(*detail)
-            yield from write_message(sock, True)
+            yield from write_message(sock, _ACCEPTED)
 
     def _adopt(self, peer: int, sock: socket.socket) -> None:
         with suppress(OSError):  # the peer has been lost meanwhile

@@ -65,7 +65,7 @@ class Job:
 
     def is_from(self, seat: Seat) -> bool:
         mine = self._seat
-        return mine.is_launchers and (mine.rank, mine.size, mine.address) == (
+        return mine.from_launcher and (mine.rank, mine.size, mine.address) == (
             seat.rank,
             seat.size,
             seat.address,
@@ -85,7 +85,7 @@ class Job:
 
     def release(self, transport: TCPTransport) -> None:
         self.transports.discard(transport)
-        if not self.transports and not (self._seat.is_launchers and self.connector):
+        if not self.transports and not (self._seat.from_launcher and self.connector):
             self.close()
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ _inherited: list[Job] = []  # a forked child keeps them, since their destructors
 
 def _leave_to_parent() -> None:
     for job in JOBS:
-        job.network.close_in_child()
+        job.network.close()
         if job.connector:
             job.connector.close_in_child()
     _inherited.extend(JOBS)

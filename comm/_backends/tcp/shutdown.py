@@ -7,7 +7,7 @@ other ranks, and leaves this one to Python, which runs its `atexit` handlers.
 import os
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NoReturn
 
@@ -59,17 +59,17 @@ class TCPShutdown(Shutdown):
         endpoints, deadline = endpoints_of(PROGRESS), time.monotonic() + _LAST_WORDS_SECONDS
 
         def have_heard() -> bool:
-            return self._may_exit(endpoints, ()) and not any(each.calls_open for each in connectors)
+            return self._may_exit(endpoints) and not any(each.calls_open for each in connectors)
 
         poll_until(PROGRESS, lambda: have_heard() or time.monotonic() > deadline)
 
-    def _may_exit(self, endpoints: Sequence[Endpoint], timed_out_ranks: Collection[int]) -> bool:
+    def _may_exit(self, endpoints: Sequence[Endpoint]) -> bool:
         """It stays for ranks that have missed a deadline, in order to end them if they hang."""
         with PROGRESS.lock:
             for each in endpoints:
                 if each.point_to_point.owes(each.still_open):
                     return False
-                if any(each.ids[peer] in timed_out_ranks for peer in each.still_open):
+                if each.timed_out_ranks & each.still_open and not each.outlived:
                     return False
         return all(job.network.is_drained() for job in JOBS)
 

@@ -22,7 +22,7 @@ void report_error(PyObject *receiver, const char *method) {
 }
 
 bool may_enter(const FastPath *fast) {
-    PyObject *is_in_update = fast->holds || in_forked_child ? NULL : PyObject_CallNoArgs(fast->is_owned);
+    PyObject *is_in_update = fast->holds || fast->fork_count != fork_count ? NULL : PyObject_CallNoArgs(fast->is_owned);
     Py_XDECREF(is_in_update);
     return is_in_update == Py_False;
 }
@@ -77,12 +77,11 @@ static int convert_for_messages(PyObject *fields, void *fast_path) {
     FastPath *self = fast_path;
     return PyArg_ParseTuple(fields, "OOOOOOOw*O!O!O!O!O!OkkiiiidOO!", &self->acquire, &self->release, &self->is_owned,
                             &self->isend, &self->irecv, &self->poll, &self->longest_eager, &self->packet,
-                            &PyDict_Type, &self->unexpected,
-                            &PyDict_Type, &self->posted, &PyList_Type, &self->deferred_receives, &PyDict_Type,
-                            &self->moving, &PyDict_Type, &self->close_notices, &self->payload_numbers,
-                            &self->eager_bytes, &self->piece_bytes, &self->last_tag, &self->first_payload_tag,
-                            &self->payload_tags, &self->catch_up_polls, &self->away_seconds, &self->sent_handle_type,
-                            &PyType_Type, &self->receive_handle_type);
+                            &PyDict_Type, &self->unexpected, &PyDict_Type, &self->posted, &PyList_Type,
+                            &self->deferred_receives, &PyDict_Type, &self->moving, &PyDict_Type, &self->close_notices,
+                            &self->payload_numbers, &self->eager_bytes, &self->piece_bytes, &self->last_tag,
+                            &self->first_payload_tag, &self->payload_tags, &self->catch_up_polls, &self->away_seconds,
+                            &self->sent_handle_type, &PyType_Type, &self->receive_handle_type);
 }
 
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -91,6 +90,7 @@ static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *key
     if (!self)
         return NULL;
     PyObject *queues;
+    self->fork_count = fork_count;
     self->given = Py_XNewRef(keywords);
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiO$OiO&O&", fields, &self->rank, &self->size, &queues,
                                      &self->hooks, &self->spins, convert_for_collectives, self, convert_for_messages,

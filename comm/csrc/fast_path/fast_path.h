@@ -100,6 +100,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     int rank, size, spins;
+    unsigned fork_count;
     PyObject *given;   /* the constructor's keywords, which own the objects among the fields */
     PyObject *hooks;   /* the Python half */
     PyObject *recipes; /* by the digest of their kind; None for a kind that Python must run */

@@ -60,7 +60,9 @@ typedef struct {
 
 extern PyTypeObject MappingType, RegionType, SegmentType, QueuesType, TransferType;
 extern PyTypeObject NetworkType, ChannelType, RecordType;
-extern bool in_forked_child;
+
+/* It grows in each forked child. An object that was made at a lower count is the parent's. */
+extern unsigned fork_count;
 
 /* segment.c. `agree` and `move`, with the GIL released where that pays. ABORTED comes with an exception. */
 Outcome segment_agree(Segment *segment, PyObject *call, Exchange *exchange, bool patient);

@@ -8,9 +8,9 @@
 
 #include "shm/waiting.h"
 
-bool in_forked_child;
+unsigned fork_count;
 
-static void mark_forked_child(void) { in_forked_child = true; }
+static void count_fork(void) { fork_count++; }
 
 static PyObject *core_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer out;
@@ -104,7 +104,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (import_numpy() < 0 || intern_names() < 0)
         return NULL;
     select_kernels(NULL);
-    pthread_atfork(NULL, NULL, mark_forked_child);
+    pthread_atfork(NULL, NULL, count_fork);
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&MappingType, &RegionType, &SegmentType, &QueuesType,   &TransferType,     &NetworkType,
                              &ChannelType, &RecordType, &RecipeType,  &FastPathType, &FastFunctionType, &DeferredType};

@@ -13,7 +13,7 @@ typedef struct {
     PyObject_HEAD
     Network network;
     bool is_open;
-    bool is_inherited; /* by a forked child, where the lock may be held for good */
+    unsigned fork_count;
 } NetworkObject;
 
 typedef struct {
@@ -31,9 +31,9 @@ typedef struct {
     Py_buffer memory;
 } RecordObject;
 
-/* NULL in a forked child. */
+/* NULL in a forked child, where the lock may be held for good. */
 static Network *enter(NetworkObject *self) {
-    if (self->is_inherited)
+    if (self->fork_count != fork_count)
         return NULL;
     pthread_mutex_lock(&self->network.lock);
     return &self->network;
@@ -295,16 +295,8 @@ static PyObject *network_sleep(NetworkObject *self, PyObject *args) {
 
 static PyObject *network_close(NetworkObject *self, PyObject *Py_UNUSED(ignored)) {
     if (self->is_open)
-        close_network(&self->network);
+        (self->fork_count == fork_count ? close_network : close_descriptors)(&self->network);
     self->is_open = false;
-    Py_RETURN_NONE;
-}
-
-static PyObject *network_close_in_child(NetworkObject *self, PyObject *Py_UNUSED(ignored)) {
-    if (self->is_open)
-        close_descriptors(&self->network);
-    self->is_open = false;
-    self->is_inherited = true;
     Py_RETURN_NONE;
 }
 
@@ -318,6 +310,7 @@ static PyObject *network_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     NetworkObject *self = (NetworkObject *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
+    self->fork_count = fork_count;
     if ((self->is_open = !(errno = open_network(&self->network, size, tags))))
         return (PyObject *)self;
     PyErr_SetFromErrno(PyExc_OSError);
@@ -345,7 +338,6 @@ PyTypeObject NetworkType = {
         {"is_drained", (PyCFunction)network_is_drained, METH_NOARGS, NULL},
         {"sleep", (PyCFunction)network_sleep, METH_VARARGS, NULL},
         {"close", (PyCFunction)network_close, METH_NOARGS, NULL},
-        {"close_in_child", (PyCFunction)network_close_in_child, METH_NOARGS, NULL},
         {0},
     },
     .tp_members = (PyMemberDef[]){
