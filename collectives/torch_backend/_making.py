@@ -1,10 +1,12 @@
 """Makes the group that `init_process_group` or `new_group` has asked for."""
 
+import time
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from collectives import _seats
 from collectives._init import start
@@ -17,8 +19,24 @@ from ._group import Group
 from ._names import FOR_GLOO
 from ._work import seconds_of
 
+_HEAD_START = 0.1  # seconds
 
-class GlooStandIn(Group):
+
+class Met(Group):
+    """A group whose members met through torch's store."""
+
+    def shutdown(self) -> None:
+        store: Any = self._store
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        super().shutdown()
+        # Rank 0's store closes with its default group. A rank that starts again before that calls the old
+        # store, and loses it. torch leaves that race to the user; a head start makes it rare.
+        if self is dist.group.WORLD and self.rank() > 0 and isinstance(store, TCPStore):
+            time.sleep(_HEAD_START)
+
+
+class GlooStandIn(Met):
     """It has no `new_group`, so torch makes each subgroup with the back end that was named for it."""
 
     new_group = None  # type: ignore[assignment]
@@ -36,7 +54,7 @@ def make_group(options: Any, pg_options: object, device_id: torch.device | None)
         return GlooStandIn(_meet(store, options, ["tcp"], None), store, owns_comm=True)
     with chosen_gpu_kept():
         device = device_for_nccl(device_id, options.group_rank if world is None else dist.get_rank())
-        return Group(_meet(store, options, ["nccl", "tcp"], device), store, owns_comm=True)
+        return Met(_meet(store, options, ["nccl", "tcp"], device), store, owns_comm=True)
 
 
 def _meet(store: Any, options: Any, names: list[str], device: str | None) -> Backend:

@@ -116,6 +116,7 @@ def check_the_store_is_shared(comm):
     assert [int(store.get(f"from {rank}")) for rank in range(comm.size)] == list(range(comm.size))
     assert sorted(cc.all_gather_object(comm, store.add("tickets", 1))) == list(range(1, comm.size + 1))
     assert not other.check(["tickets"])
+    dist.barrier()  # the store may go with rank 0's group
 
 
 @needs(2)

@@ -1,8 +1,10 @@
 """The ways to ask torch for a group. Each check starts with none, and `referee` is a job of its own."""
 
 import socket
+import time
 from contextlib import contextmanager
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +53,16 @@ def check_the_environment_again_and_again(referee):
             carries()
         with pytest.raises(cc.UsageError, match="closed"):
             cc.barrier(comm)
+
+
+def check_starting_again_while_rank_0_is_a_little_late(referee):
+    init_process_group("collectives")
+    cc.barrier(referee)
+    time.sleep(0.2 if referee.rank == 0 else 0)
+    with mock.patch("collectives.torch_backend._making._HEAD_START", 1.5):  # enough on a busy machine
+        dist.destroy_process_group()
+    with started(referee, "collectives", timeout=timedelta(seconds=20)):
+        carries()
 
 
 def check_an_address_is_free_afterwards(referee):
