@@ -82,10 +82,15 @@ class Group(Identity):
         with profiled(call, _listed(arguments)):
             if options.async_op and self._overlaps(tensors):
                 self._rank_group.check(call)
+                shares_core = in_backward()  # which goes on computing, so this call must not spin
 
                 def later() -> None:
                     self._background_thread = threading.current_thread()
-                    queue.within(seconds or ..., body, comm, *arguments)
+                    self._rank_group.share_core(shares_core)
+                    try:
+                        queue.within(seconds or ..., body, comm, *arguments)
+                    finally:
+                        self._rank_group.share_core(False)
 
                 return Background(tensors, queue.submit, partial(queue.errors.watch, later))
             if not queue.idle:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
@@ -15,6 +16,8 @@ from .reactor import Task
 INTERFACE = "COLLECTIVES_INTERFACE"
 LOOPBACK = "127.0.0.1"
 
+_LEAST_ROUND_TRIP = struct.Struct("148xI")  # tcpi_min_rtt, in Linux's tcp_info
+_NEARBY_MICROSECONDS = 1000
 _TIME_WAIT = "06"  # in /proc/net/tcp. Such a socket has no owner
 
 
@@ -130,6 +133,19 @@ def connect_to_any(ips: Sequence[str], port: int, seconds_each: float) -> Task[s
         except OSError as error:
             errors.append(error)
     raise errors[0]
+
+
+def avoid_pacing(sock: socket.socket) -> None:
+    """BBR spaces packets out, which suits long paths. Within a cluster it holds every burst back."""
+    with suppress(OSError, struct.error):
+        (microseconds,) = _LEAST_ROUND_TRIP.unpack(
+            sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
+        )
+        control = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+        if control.startswith(b"bbr") and microseconds < _NEARBY_MICROSECONDS:
+            sock.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno"
+            )  # any user may choose this one
 
 
 def cause_of(error: OSError) -> str:

@@ -244,6 +244,7 @@ class Connector:
             yield from write_message(sock, _ACCEPTED)
 
     def _adopt(self, peer: int, sock: socket.socket) -> None:
+        addresses.avoid_pacing(sock)
         with suppress(OSError):  # the peer has been lost meanwhile
             self._network.connect(peer, sock.fileno())
             sock.detach()

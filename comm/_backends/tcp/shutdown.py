@@ -35,7 +35,9 @@ class TCPShutdown(Shutdown):
         return super()._is_in_job() and bool(JOBS)
 
     def _end_job(self, error: BaseException, report: str = "") -> None:
-        if report:
+        if report and sys.stderr is not sys.__stderr__:  # torch's hook collects it, and adds the rank itself
+            print(report.rstrip("\n"), file=sys.stderr)
+        elif report:
             announce(self._rank, report)
         if not hasattr(sys, "ps1"):  # an interactive interpreter outlives its exceptions
             for group in list(PROGRESS.communicators):
