@@ -1,4 +1,4 @@
-"""Declares the C core. It is optional: without a compiler the package installs and runs over MPI."""
+"""Declares the C core. It is optional: without a compiler the package installs and runs, over MPI only."""
 
 from glob import glob
 

@@ -5,8 +5,8 @@
 
 With torchrun's variables it uses no MPI. On two virtual hosts:
 
-    python tests/hosts/virtual_hosts.py --rate 10000 -- sh -c 'GLOO_SOCKET_IFNAME=nic exec torchrun \\
-        --nnodes 2 --node-rank $PMI_RANK --master-addr 192.0.2.1 benchmarks/ddp.py'
+    GLOO_SOCKET_IFNAME=nic python tests/hosts/virtual_hosts.py --tcp --rate 1000000 \\
+        -- python benchmarks/ddp.py
 
 Efficiency is the step time with no communication over the step time with it. Each rank has one thread.
 """

@@ -112,6 +112,9 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
+    add(
+        "--backend", choices=("mpi", "tcp"), default="mpi", help="ours; tcp needs MASTER_ADDR and MASTER_PORT"
+    )
     add("--sizes", type=units.parse_sizes, default="16,1K,64K,1M,16M,128M", help="default: %(default)s")
     add("--time", type=units.parse_time, default=0.15, help="for each figure (default: 0.15s)")
     add("--cases", nargs="+", default=[], metavar="WORD", help="only those with one of these in their name")
@@ -131,7 +134,7 @@ def main() -> None:
 
         cores = range(os.cpu_count() or 1)  # launchers differ in how they pin, so do it here
         os.sched_setaffinity(0, {cores[MPI.COMM_WORLD.rank % len(cores)]})
-        comm = cc.init("mpi")
+        comm = cc.init(arguments.backend)
         if arguments.extras:
             return show_extras(comm, arguments.sizes, arguments.time)
         results = measure(comm, arguments.sizes, arguments.time, arguments.cases)

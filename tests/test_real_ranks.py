@@ -24,6 +24,7 @@ CONFIGURATIONS = {
 }
 SLOW = {
     "1 rank",
+    "3 ranks, small pieces",
     "fast path off",
     "4 ranks",
     "no single copy",

@@ -32,6 +32,11 @@ class Seat(NamedTuple):
     from_launcher: bool = False  # it comes from the environment, and so is the same for every `init`
 
     @property
+    def launchers_place(self) -> tuple[int, int, Address] | None:
+        """What tells one launcher's job from another's."""
+        return (self.rank, self.size, self.address) if self.from_launcher else None
+
+    @property
     def is_protected(self) -> bool:
         """Whether the ranks have something to prove themselves with. If not, they stay on loopback."""
         return bool(secret() or self.store)

@@ -31,16 +31,13 @@ class Shutdown(ABC):
     sends close notices, and waits for as long as the back end needs. In a forked child the hooks do nothing.
     """
 
-    def __init__(self, progress: ProgressEngine, has_peers: bool) -> None:
+    def __init__(self, progress: ProgressEngine, rank: int, has_peers: bool) -> None:
         self._progress, self._has_peers, self._pid = progress, has_peers, os.getpid()
+        self.rank = rank  # for its last words
         self._previous_hook = sys.excepthook
         if has_peers:
             sys.excepthook = self._on_exception
         AfterAtexit(self.on_exit)
-
-    @property
-    @abstractmethod
-    def _rank(self) -> int: ...
 
     @abstractmethod
     def _end_all_ranks(self, status: int) -> NoReturn: ...
@@ -90,7 +87,7 @@ class Shutdown(ABC):
     def _abort(self, text: str, status: int = 1, delay: float = OUTPUT_DELAY) -> NoReturn:
         """Print `text` and end every rank."""
         try:
-            announce(self._rank, text)
+            announce(self.rank, text)
             time.sleep(delay)
         finally:
             self._end_all_ranks(status)

@@ -23,18 +23,13 @@ class MPIShutdown(Shutdown):
         self._finalize = finalize
         self._child_status: object = None
         self._abort_status = 0
-        self._world_rank = MPI.COMM_WORLD.rank
-        super().__init__(progress, has_peers=MPI.COMM_WORLD.size > 1)
+        super().__init__(progress, MPI.COMM_WORLD.rank, has_peers=MPI.COMM_WORLD.size > 1)
         if self._has_peers:
             self._watch_abort_status()
         if finalize is None:
             os.register_at_fork(after_in_child=self._watch_child_status)
         on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave_for_good())
         MPI.COMM_SELF.Set_attr(on_finalize, True)
-
-    @property
-    def _rank(self) -> int:
-        return self._world_rank
 
     def _end_all_ranks(self, status: int) -> NoReturn:
         try:
@@ -62,7 +57,7 @@ class MPIShutdown(Shutdown):
 
     def _end_well(self) -> None:
         if self._abort_status:  # mpi4py aborts the job after Python's last destructor
-            announce(self._rank, f"exits with status {self._abort_status}; ending the job")
+            announce(self.rank, f"exits with status {self._abort_status}; ending the job")
             time.sleep(OUTPUT_DELAY)
             return
         self._leave_for_good()

@@ -50,14 +50,16 @@ def join(seat: Seat, timeout: float | None, heartbeat_timeout: float | None) -> 
     PROGRESS.poll()  # closes the jobs that all ranks have left
     is_given = heartbeat_timeout is not DEFAULT_HEARTBEAT_TIMEOUT
     seconds = heartbeat_timeout if is_given else _usual_heartbeat_timeout()
-    job = next((job for job in JOBS if seat.from_launcher and job.is_from(seat)), None)
+    job = next(
+        (job for job in JOBS if seat.from_launcher and job.launchers_place == seat.launchers_place), None
+    )
     if job and not is_given:
         return job
     # Whoever starts ranks by hand knows how far apart they start, so that timeout is taken as it is.
     job = job or Job(seat, timeout_to_meet(timeout) if seat.from_launcher else initial_timeout(timeout))
     if job.connector:
         job.connector.heartbeat_timeout = seconds
-        watch_exit(os.getpid())
+        watch_exit(os.getpid()).rank = job.rank
     return job
 
 

@@ -41,7 +41,7 @@ class Job:
                 "the C core is not built, and carries TCP's data. It needs Linux and a C compiler: install "
                 "one, then reinstall the package"
             )
-        self.rank, self.size, self._seat = seat.rank, seat.size, seat
+        self.rank, self.size, self.launchers_place = seat.rank, seat.size, seat.launchers_place
         self.transports: set[TCPTransport] = set()
         self._contexts = count(1)
         self.connector: Connector | None = None
@@ -63,14 +63,6 @@ class Job:
     def lost(self) -> Mapping[int, str]:
         return self.connector.lost if self.connector else {}
 
-    def is_from(self, seat: Seat) -> bool:
-        mine = self._seat
-        return mine.from_launcher and (mine.rank, mine.size, mine.address) == (
-            seat.rank,
-            seat.size,
-            seat.address,
-        )
-
     def open_transport(self) -> TCPTransport:
         """All ranks call it, in the same order."""
         return TCPTransport(self, next(self._contexts), range(self.size), self.rank)
@@ -85,7 +77,7 @@ class Job:
 
     def release(self, transport: TCPTransport) -> None:
         self.transports.discard(transport)
-        if not self.transports and not (self._seat.from_launcher and self.connector):
+        if not self.transports and not (self.launchers_place and self.connector):
             self.close()
 
     def close(self) -> None:

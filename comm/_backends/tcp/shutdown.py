@@ -27,10 +27,6 @@ _LAST_WORDS_SECONDS = 1.0  # for the peers to hear that the job has ended
 class TCPShutdown(Shutdown):
     _has_ended_the_job = False
 
-    @property
-    def _rank(self) -> int:
-        return JOBS[-1].rank
-
     def _is_in_job(self) -> bool:
         return super()._is_in_job() and bool(JOBS)
 
@@ -38,7 +34,7 @@ class TCPShutdown(Shutdown):
         if report and sys.stderr is not sys.__stderr__:  # torch's hook collects it, and adds the rank itself
             print(report.rstrip("\n"), file=sys.stderr)
         elif report:
-            announce(self._rank, report)
+            announce(self.rank, report)
         if not hasattr(sys, "ps1"):  # an interactive interpreter outlives its exceptions
             for group in list(PROGRESS.communicators):
                 group.drop_background_calls(error)
@@ -86,8 +82,8 @@ class TCPShutdown(Shutdown):
 
 
 @cache
-def watch_exit(pid: int) -> None:
-    shutdown = TCPShutdown(PROGRESS, has_peers=True)
+def watch_exit(pid: int) -> Shutdown:
+    shutdown = TCPShutdown(PROGRESS, JOBS[-1].rank, has_peers=True)
     multiprocessing = sys.modules.get("multiprocessing")
     if (
         multiprocessing
@@ -97,3 +93,4 @@ def watch_exit(pid: int) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, shutdown.on_exit, (True,), exitpriority=-1)  # a forked child runs no atexit handlers
+    return shutdown
