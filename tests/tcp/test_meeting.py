@@ -10,7 +10,7 @@ import pytest
 from support import jobs
 
 import collectives as cc
-from collectives.comm._bootstrap.addresses import Address
+from collectives.comm._bootstrap.addresses import Address, avoid_pacing
 
 RANK = """
 import os, sys, time
@@ -246,6 +246,22 @@ def test_a_bad_heartbeat_timeout_in_the_environment_is_named(monkeypatch):
     monkeypatch.setenv("COLLECTIVES_HEARTBEAT_TIMEOUT", "10s")
     with pytest.raises(cc.UsageError, match="COLLECTIVES_HEARTBEAT_TIMEOUT must be a number of seconds"):
         cc.init("tcp")
+
+
+@pytest.mark.parametrize(("usual", "chosen"), [(b"bbr", b"reno"), (b"cubic", b"cubic")])
+def test_only_bbr_is_replaced_for_a_nearby_peer(usual, chosen):
+    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as sock:
+        try:
+            sock.setsockopt(*option, usual)
+        except OSError:
+            pytest.skip(f"{usual} cannot be had here")
+        sock.connect(server.getsockname())
+        with server.accept()[0] as peer:
+            for _ in range(5):  # the least round trip counts, so a busy machine does no harm
+                sock.sendall(b"?"), peer.sendall(peer.recv(1)), sock.recv(1)
+            avoid_pacing(sock)
+        assert sock.getsockopt(*option, 16).rstrip(b"\0") == chosen
 
 
 def test_one_rank_needs_no_address():
