@@ -6,7 +6,6 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from types import TracebackType
 from typing import NoReturn
 
@@ -78,6 +77,10 @@ class Shutdown(ABC):
         self._end_well()
 
     def _end_job(self, error: BaseException, report: str = "") -> None:
+        """After an uncaught exception. If it returns, Python goes on to exit with that error."""
+        self._abort_after(error, report)
+
+    def _abort_after(self, error: BaseException, report: str) -> NoReturn:
         self._abort(
             report or f"uncaught {type(error).__name__}; ending the job",
             status_after(error),
@@ -106,15 +109,18 @@ class Shutdown(ABC):
                 still = f", and {name_ranks(awaited)} did not exit" if awaited else ""
                 self._abort(f"ending the job, as a communicator failed{still}. {failed[0].failure}")
 
+        def may_exit() -> bool:
+            is_gpu_busy = not all(isinstance(each, Endpoint) for each in progress.endpoints[:])
+            return not is_gpu_busy and self._may_exit(endpoints)
+
         try:
             progress.leave("has exited")
             failed = [each for each in endpoints if each.failure and not each.outlived]
             timed_out_ranks = {each.ids[peer] for each in failed for peer in each.timed_out_ranks}
             limit = max([_HEALTHY_GRACE, *(each.timeout or 0 for each in failed)])
-            may_exit = partial(self._may_exit, endpoints)
             poll_until(progress, may_exit, watch if failed else None, _LEISURE)
         except BaseException as error:  # from a signal handler, say; the others must not wait for us
-            self._end_job(error, _report(error))
+            self._abort_after(error, _report(error))
         return timed_out_ranks
 
 

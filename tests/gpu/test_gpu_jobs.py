@@ -93,7 +93,8 @@ def test_a_message_outlives_a_sender_that_sees_only_its_own_gpu(own_machine, tmp
 
 
 @needs_standin
-def test_a_job_whose_last_call_was_aborted_does_not_end_well(own_machine, tmp_path):
+@pytest.mark.parametrize("env", [{}, jobs.TCP], ids=["MPI", "TCP"])
+def test_a_job_whose_last_call_was_aborted_does_not_end_well(own_machine, tmp_path, env):
     source = """
         import standin; standin.install()
         import cupy, collectives as cc
@@ -103,7 +104,7 @@ def test_a_job_whose_last_call_was_aborted_does_not_end_well(own_machine, tmp_pa
             standin.set_delay(3600 * 10**6)
         cc.all_reduce(comm, x)
     """
-    done = run_script(tmp_path, 2, source, check=False)
+    done = run_script(tmp_path, 2, source, check=False, **env)
     assert done.returncode != 0
     assert "CollectiveTimeoutError: all_reduce on cuda:" in done.stderr
 
