@@ -14,6 +14,9 @@ from typing import NamedTuple
 import collectives as cc
 from collectives._operations import objects
 
+#: The host back end of a job that `jobs` has started.
+NETWORK = "tcp" if "TEST_WITHOUT_MPI" in os.environ else "mpi"
+
 _ENTRY_POINTS = [
     *(cc.all_reduce, cc.reduce, cc.reduce_scatter, cc.broadcast, cc.all_gather, cc.gather, cc.scatter),
     *(cc.all_to_all, cc.barrier, cc.send, cc.recv, cc.send_recv),

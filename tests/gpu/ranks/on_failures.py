@@ -5,16 +5,21 @@ import threading
 import time
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import cupy
 import numpy as np
 import pytest
 import standin
+from support.paths import NETWORK
 from support.values import assert_same, counting
 
 import collectives as cc
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*aborted NCCL")
+
+# The constructor is for MPI's ranks.
+start_directly = cc.NCCLCommunicator if NETWORK == "mpi" else partial(cc.init, "nccl")
 
 
 def stalled_on_rank_0(comm, stream):
@@ -54,7 +59,7 @@ def test_a_deadline_frees_a_host_that_waits_for_the_gpu(comm):
 )
 def test_an_asynchronous_error_reaches_every_rank(comm, status, error, words):
     comm.close()  # the error is injected into all of a process's NCCL communicators
-    with cc.init("mpi") as side, cupy.cuda.Stream(non_blocking=True) as stream:
+    with cc.init(NETWORK) as side, cupy.cuda.Stream(non_blocking=True) as stream:
         doomed, x = cc.init("nccl"), cupy.asarray(counting(side.rank, 5))
         try:
             with stalled_on_rank_0(side, stream):
@@ -96,12 +101,12 @@ def test_closed_and_dropped_communicators_end_their_nccl(comm):
     deadline = time.monotonic() + 10
     while cc.all_reduce(comm, any(thread.is_alive() for thread in ours), "max"):
         assert time.monotonic() < deadline
-        cc.init("mpi").close()
+        cc.init(NETWORK).close()
 
 
 def test_auto_gives_each_rank_its_own_gpu(comm):
     cupy.cuda.Device(7).use()
-    with cc.init() as auto, cc.NCCLCommunicator() as direct:
+    with cc.init() as auto, start_directly() as direct:
         assert (auto.backend, auto.device, direct.device) == ("nccl", *[f"cuda:{comm.rank}"] * 2)
         assert cupy.cuda.Device().id == comm.rank
         assert auto.stats()["calls"] == 0
@@ -120,14 +125,14 @@ def test_links_come_from_nvml(comm):
 
 def test_ranks_on_one_gpu_are_refused_or_fall_back(comm, caplog):
     device = f"cuda:{min(comm.rank, 1)}"
-    for start in (lambda: cc.init("nccl", device=device), lambda: cc.NCCLCommunicator(device=device)):
+    for start in (lambda: cc.init("nccl", device=device), lambda: start_directly(device=device)):
         with pytest.raises(cc.BackendUnavailableError, match="ranks 1, 2 share one GPU"):
             start()
     warned = pytest.warns(RuntimeWarning, match="there are GPUs.*share one GPU")
     with caplog.at_level(logging.INFO), nullcontext() if comm.rank else warned:
         fallback = cc.init(device=device)
     with fallback:
-        assert (fallback.backend, fallback.device) == ("mpi", device)
+        assert (fallback.backend, fallback.device) == (NETWORK, device)
         assert "Passed over nccl: ranks 1, 2 share" in caplog.text
         assert_works(fallback)
 
@@ -138,14 +143,14 @@ def test_one_ranks_obstacle_decides_for_all(comm, monkeypatch):
         monkeypatch.setenv("NCCL_COMM_BLOCKING", "0")
     with pytest.raises(cc.BackendUnavailableError, match="nccl: on rank 1, NCCL_COMM_BLOCKING=0"):
         cc.init("nccl")
-    with cc.init(["nccl", "mpi"]) as fallback:
-        assert (fallback.backend, fallback.device) == ("mpi", "cpu")
+    with cc.init(["nccl", NETWORK]) as fallback:
+        assert (fallback.backend, fallback.device) == (NETWORK, "cpu")
 
 
 @pytest.mark.filterwarnings("error")
 def test_asking_for_the_cpu_or_for_mpi_first_is_not_warned_of(comm):
-    with cc.init(device="cpu") as first, cc.init(("mpi", "nccl")) as second:
-        assert (first.backend, second.backend) == ("mpi", "mpi")
+    with cc.init(device="cpu") as first, cc.init((NETWORK, "nccl")) as second:
+        assert (first.backend, second.backend) == (NETWORK, NETWORK)
         assert_same(cc.all_reduce(first, np.ones(2)), np.full(2, float(comm.size)))
     with pytest.raises(cc.BackendUnavailableError, match="the device is cpu"):
         cc.init("nccl", device="cpu")
@@ -157,4 +162,4 @@ def test_bad_arguments_on_one_rank_reach_all(comm):
     with pytest.raises(cc.BackendUnavailableError, match=r"rank 0.*metal runtime is not installed"):
         cc.init(device=None if comm.rank else "metal")
     with pytest.raises(cc.MismatchError, match="the back end"):
-        cc.init("nccl" if comm.rank else "mpi")
+        cc.init("nccl" if comm.rank else NETWORK)

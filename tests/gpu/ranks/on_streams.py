@@ -10,6 +10,7 @@ import cupy
 import numpy as np
 import pytest
 import standin
+from support.paths import NETWORK
 from support.values import ALGORITHMS, assert_same, counting, reduced
 
 import collectives as cc
@@ -193,7 +194,7 @@ def test_staging_reuses_pinned_memory(comm):
     def pool():
         return SimpleNamespace(**comm.stats()["pool"])
 
-    with cc.init("mpi") as staged:
+    with cc.init(NETWORK) as staged:
         x = ready(counting(comm.rank, 30_001))
         for repeat in range(3):
             eventually(lambda: pool().in_use_by_kind["pinned"] == 0)
