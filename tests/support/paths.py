@@ -8,11 +8,12 @@ can do, so that a fast path which has switched itself off fails the tests.
 import inspect
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import collectives as cc
 from collectives._operations import objects
+from collectives.comm._base import extension
 
 #: The host back end of a job that `jobs` has started.
 NETWORK = "tcp" if "TEST_WITHOUT_MPI" in os.environ else "mpi"
@@ -96,12 +97,23 @@ def takes(fast, case=""):
         assert general, f"no call took the general path {case}"
 
 
+@contextmanager
+def nobody_late():
+    """The C core waits for a peer as long as a busy machine may take to run it."""
+    extension.core.set_least_wait(1)
+    try:
+        yield
+    finally:
+        extension.core.set_least_wait(0)
+
+
 def is_ever_fast(comm, calls, watch=general_call):
-    """Collective: whether in one of many tries `calls()` is fast on all ranks. That is for calls which go
-    to Python whenever a peer is late."""
-    for _ in range(200 if expected(comm).fast else 1):
+    """Collective: whether in one of several tries `calls()` is fast on all ranks. That is for calls which go
+    to Python when a peer is late, or when a background thread happens to come first."""
+    can_be_fast = expected(comm).fast
+    for _ in range(50 if can_be_fast else 1):
         cc.barrier(comm)
-        with watch() as found:
+        with nobody_late() if can_be_fast else nullcontext(), watch() as found:
             calls()
         if not any(cc.all_gather_object(comm, found)):
             return True

@@ -78,6 +78,14 @@ static PyObject *core_yield_if_cheap(PyObject *Py_UNUSED(module), PyObject *Py_U
     Py_RETURN_NONE;
 }
 
+static PyObject *core_set_least_wait(PyObject *Py_UNUSED(module), PyObject *args) {
+    double seconds;
+    if (!PyArg_ParseTuple(args, "d", &seconds))
+        return NULL;
+    least_wait_seconds = seconds;
+    Py_RETURN_NONE;
+}
+
 /* A Python that was built against an old C library, as conda's is, has no os.memfd_create. */
 static PyObject *core_memfd_create(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     long descriptor = syscall(SYS_memfd_create, "collectives", MFD_CLOEXEC);
@@ -95,6 +103,7 @@ static PyModuleDef definition = {
         {"segment_bytes", core_segment_bytes, METH_VARARGS, NULL},
         {"queue_bytes", core_queue_bytes, METH_VARARGS, NULL},
         {"yield_if_cheap", core_yield_if_cheap, METH_NOARGS, NULL},
+        {"set_least_wait", core_set_least_wait, METH_VARARGS, NULL},
         {"register_tensor_types", register_tensor_types, METH_VARARGS, NULL},
         {0},
     },

@@ -10,6 +10,8 @@ static const double SLOW_YIELD_SECONDS = 1e-3, LONGEST_SLICE_SECONDS = 1e-2;
 static const double MOST_ABSTINENCE = 64;
 enum { RECENT_YIELDS = 16 };
 
+_Atomic double least_wait_seconds;
+
 /* After a slow yield, the thread does without for `abstinence` times as long. That grows while yields stay slow. */
 static _Thread_local double abstinence, yields_resume_at;
 static _Thread_local int yields_since_switch = RECENT_YIELDS;
@@ -39,11 +41,11 @@ static void timed_yield(void) {
 bool core_is_wanted(void) { return yields_since_switch < RECENT_YIELDS; }
 
 bool give_way(ShortWait *wait) {
-    if (!wait->until)
-        wait->until = now() + SHORT_WAIT_SECONDS;
-    else if (now() > wait->until)
-        return false;
-    if (now() < yields_resume_at)
+    double time = now();
+    if (!wait->since)
+        wait->since = time;
+    double waited = time - wait->since;
+    if (waited >= least_wait_seconds && (waited > SHORT_WAIT_SECONDS || time < yields_resume_at))
         return false;
     timed_yield();
     return true;

@@ -10,8 +10,11 @@
 
 typedef struct {
     int spins;    /* how many are left */
-    double until; /* 0 while it spins */
+    double since; /* when it began to give way; 0 while it spins */
 } ShortWait;
+
+/* No short wait ends sooner. It is 0, but for tests that need every peer to be in time on a busy machine. */
+extern _Atomic double least_wait_seconds;
 
 double now(void);
 
