@@ -36,7 +36,7 @@ class TCPTransport(Transport):
     def __init__(self, connections: Connections, context: int, ids: Sequence[int], rank: int) -> None:
         self._connections, self._context, self._ids = connections, context, ids
         self.rank, self.size = rank, len(ids)
-        self._channel = channel = core.Channel(connections.network, context, list(ids))
+        self._channel = channel = core.Channel(connections.network, context, list(ids), rank)
         self.isend: Post = channel.isend
         self.irecv: Post = channel.irecv
         self.poll = channel.poll

@@ -40,7 +40,7 @@ class Pair:
         return self
 
     def channels(self, context=7):
-        return [core.Channel(network, context, [0, 1]) for network in self.networks]
+        return [core.Channel(network, context, [0, 1], rank) for rank, network in enumerate(self.networks)]
 
     def carry(self):
         for rank in (0, 1):
@@ -150,15 +150,24 @@ def test_an_impossible_head_ends_the_connection(head):
         assert pair.networks[0].state(1)[0] == BROKEN
 
 
+@pytest.mark.parametrize("peer", [-1, 0, 2])
+def test_a_transfer_with_no_other_rank_is_refused(peer):
+    with Pair().connect() as pair:
+        channel = pair.channels()[0]
+        for post in (channel.isend, channel.irecv):
+            with pytest.raises(ValueError, match=f"8 bytes between ranks 0 and {peer}"):
+                post(bytearray(8), peer, DATA)
+
+
 def test_traffic_waits_for_its_connection_and_its_channel():
     with Pair() as pair:
-        sender = core.Channel(pair.networks[0], 7, [0, 1])
+        sender = core.Channel(pair.networks[0], 7, [0, 1], 0)
         sends = [sender.isend(data, 1, PACKET) for data in (b"first", b"other")]
         assert pair.networks[0].state(1)[0] == WANTED and not sends[0].Test()
         pair.connect()
         for _ in range(100):
             pair.carry()
-        receiver = core.Channel(pair.networks[1], 7, [0, 1])
+        receiver = core.Channel(pair.networks[1], 7, [0, 1], 1)
         assert [next_packet(pair, receiver, 5) for _ in sends] == [b"first", b"other"]
 
 

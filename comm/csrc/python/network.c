@@ -20,7 +20,7 @@ typedef struct {
     PyObject_HEAD
     NetworkObject *owner;
     Channel channel; /* open while it has `wary_peers` */
-    int size;
+    int rank, size;
     int *ids; /* its ranks' numbers in the job */
 } ChannelObject;
 
@@ -98,7 +98,7 @@ static PyObject *start_record(ChannelObject *self, PyObject *args, bool is_send)
     object->owner = (NetworkObject *)Py_NewRef(self->owner);
     if (!PyObject_GetBuffer(memory, &object->memory, is_send ? PyBUF_SIMPLE : PyBUF_WRITABLE)) {
         size_t nbytes = is_send ? (size_t)object->memory.len : least((size_t)object->memory.len, LONGEST_RECORD);
-        if (is_open(self) && rank >= 0 && rank < self->size && nbytes <= LONGEST_RECORD) {
+        if (is_open(self) && rank >= 0 && rank < self->size && rank != self->rank && nbytes <= LONGEST_RECORD) {
             LOCKED(network, self->owner) {
                 object->record = (Record){{.nbytes = (uint32_t)nbytes, .tag = tag}, object->memory.buf,
                                           .connection = &network->connections[self->ids[rank]]};
@@ -106,7 +106,8 @@ static PyObject *start_record(ChannelObject *self, PyObject *args, bool is_send)
             }
             return (PyObject *)object;
         }
-        PyErr_Format(PyExc_ValueError, "the channel cannot carry %zu bytes for rank %d", nbytes, rank);
+        PyErr_Format(PyExc_ValueError, "no connection carries %zu bytes between ranks %d and %d", nbytes, self->rank,
+                     rank);
     }
     Py_DECREF(object);
     return NULL;
@@ -177,12 +178,14 @@ static bool read_ids(ChannelObject *self, PyObject *ids) {
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *owner, *ids;
     unsigned long long context;
-    if (!PyArg_ParseTuple(args, "O!KO!", &NetworkType, &owner, &context, &PyList_Type, &ids))
+    int rank;
+    if (!PyArg_ParseTuple(args, "O!KO!i", &NetworkType, &owner, &context, &PyList_Type, &ids, &rank))
         return NULL;
     ChannelObject *self = (ChannelObject *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->owner = (NetworkObject *)Py_NewRef(owner);
+    self->rank = rank;
     if (read_ids(self, ids))
         LOCKED(network, self->owner)
             open_channel(network, &self->channel, context);
