@@ -90,7 +90,7 @@ def _automatic(launcher: launchers.Launcher | None) -> list[str]:
     """The back ends to try for a process that is alone, or that an MPI launcher has started."""
     if launcher is None:
         return ["noop"]
-    names = ["nccl", "mpi", *["tcp"] * launchers.has_meeting_point()]
+    names = ["nccl", *launcher.networks]
     if launcher.size is None and not launcher.started_several:
         names.append("noop")  # a job of one rank needs no MPI, and this may be one
     return names

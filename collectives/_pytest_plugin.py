@@ -44,7 +44,7 @@ def _networks(config: pytest.Config) -> list[str]:
     if backend in ("mpi", "tcp"):
         return [backend]
     if launcher:
-        return ["mpi", *["tcp"] * launchers.has_meeting_point()] if launcher.starts_mpi else ["tcp"]
+        return launcher.networks
     if launchers.has_meeting_point() and launchers.number("WORLD_SIZE") == 1:  # torchrun with one process
         return ["tcp"]
     return ["mpi", *["tcp"] * config.getoption("all_ranks")]

@@ -45,12 +45,16 @@ class TorchStore:
             ) from error
 
 
+def innermost(store: Any) -> Any:
+    """The store beneath torch's prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
 def seat_in_store(store: Any, rank: int, size: int) -> Seat:
     """For ranks that have one of torch's stores in common."""
-    inner = store
-    while hasattr(inner, "underlying_store"):
-        inner = inner.underlying_store
-    host = getattr(inner, "host", None) or os.environ.get("MASTER_ADDR") or _own_name()
+    host = getattr(innermost(store), "host", None) or os.environ.get("MASTER_ADDR") or _own_name()
     if size > 1 and _launched_as() == (rank, size):
         _claim_launchers_seat()
     return Seat(rank, size, Address(host, 0), TorchStore(lambda: store), _is_on_one_host(size))

@@ -18,7 +18,7 @@ from collectives.comm._api.base import (
     UsageError,
     checked_int,
     in_call,
-    name_ranks,
+    say_of_ranks,
 )
 
 from .causes import GRACE, first_cause, note_rank
@@ -160,8 +160,5 @@ class _Job:
             when = "before" if self._words[rank] == NOTHING else "after"
             how = describe_status(self._processes.statuses[rank])
             endings.setdefault(f"{how} {when} fn had returned", []).append(rank)
-        texts = (
-            f"{name_ranks(some)} {how.replace('was', 'were', 1) if some[1:] else how}"
-            for how, some in endings.items()
-        )
+        texts = (say_of_ranks(some, how) for how, some in endings.items())
         return PeerLostError(f"spawn: {'; '.join(texts)}", ranks)

@@ -26,9 +26,7 @@ class Met(Group):
     """A group whose members met through torch's store."""
 
     def shutdown(self) -> None:
-        store: Any = self._store
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
+        store = _seats.innermost(self._store)
         super().shutdown()
         # Rank 0's store closes with its default group. A rank that starts again before that calls the old
         # store, and loses it. torch leaves that race to the user; a head start makes it rare.

@@ -37,6 +37,7 @@ from collectives.comm._base.errors import (
     is_from_signal_handler,
     name_ranks,
     named,
+    say_of_ranks,
     tensor_has_moved,
 )
 from collectives.comm._base.extension import HAVE_CORE, core

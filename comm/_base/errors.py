@@ -1,6 +1,6 @@
 """The errors of communication, and the way their messages name a call and a set of ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TypeVar
 
@@ -119,3 +119,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
         run = [rank for _, rank in pairs]
         words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
     return f"rank{'s' * (len(ordered) != 1)} {', '.join(words)}"
+
+
+def say_of_ranks(ranks: Sequence[int], what: str) -> str:
+    """Format "rank 3 was killed" or "ranks 1, 2 were killed". `what` is in the singular."""
+    verb, _, rest = what.partition(" ")
+    if len(ranks) > 1:
+        verb = {"has": "have", "was": "were"}.get(verb, verb)
+    return f"{name_ranks(ranks)} {verb} {rest}"

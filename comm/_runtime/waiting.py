@@ -16,6 +16,7 @@ from collectives.comm._base.errors import (
     PeerLostError,
     in_call,
     name_ranks,
+    say_of_ranks,
 )
 from collectives.comm._transport.interface import Transfer, Transport
 
@@ -189,11 +190,10 @@ class Wait:
         if self._peers is None and first.missing and endpoint.transport.rank not in first.missing:
             return self._timeout_error(first.missing, f"before rank {min(causes)}'s deadline")
         alike = [rank for rank, notice in causes.items() if notice.reason == first.reason]
-        verb = _in_plural(first.reason) if len(alike) > 1 else first.reason
         explained = first.failed or not first.started
         advice = "" if explained or self._peers else ". Every rank must make the same collective calls"
         lost_ranks = {each for rank, notice in causes.items() for each in notice.lost or [rank]}
-        return in_call(self._what, PeerLostError(f"{name_ranks(alike)} {verb}{advice}", lost_ranks))
+        return in_call(self._what, PeerLostError(say_of_ranks(alike, first.reason) + advice, lost_ranks))
 
     def _watch_clock(self, now: float) -> None:
         idle = now - self._since
@@ -257,11 +257,6 @@ class Wait:
         text = f"{name_ranks(missing)} did not arrive {when}.{self._whereabouts(missing)}"
         advice = " If that is only slow, raise `timeout`; otherwise look for a call that was skipped."
         return in_call(self._what, CollectiveTimeoutError(text + advice, missing))
-
-
-def _in_plural(reason: str) -> str:
-    first, _, rest = reason.partition(" ")
-    return " ".join([{"has": "have", "was": "were"}.get(first, first), rest])
 
 
 def spin(transfers: Sequence[Transfer], transport: Transport) -> bool:

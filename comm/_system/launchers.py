@@ -24,6 +24,11 @@ class Launcher(NamedTuple):
     def starts_mpi(self) -> bool:
         return self.name not in (TORCHRUN, LIGHTNING, TORCH_STYLE)
 
+    @property
+    def networks(self) -> list[str]:
+        """The back ends over which its ranks can meet, in order of preference."""
+        return ["mpi", *["tcp"] * has_meeting_point()] if self.starts_mpi else ["tcp"]
+
     def describe(self) -> str:
         if self.size is None:
             return f"{self.name} started this process as rank {self.rank}"

@@ -72,9 +72,7 @@ class Connector:
     # For other threads
 
     def abort(self, status: int) -> None:
-        self.calls_open += len(self._peers)
-        for peer in self._peers:
-            self._reactor.submit(self._tell(peer, _ABORT, status))
+        self._tell_all(_ABORT, status)
 
     def stop(self) -> None:
         self._is_running = False
@@ -213,9 +211,10 @@ class Connector:
             self._act_on_state(peer)
 
     def _tell_all(self, purpose: int, detail: Any) -> None:
+        """Any thread may call it."""
         self.calls_open += len(self._peers)
         for peer in self._peers:
-            self._reactor.start(self._tell(peer, purpose, detail))
+            self._reactor.submit(self._tell(peer, purpose, detail))
 
     def _tell(self, peer: int, purpose: int, detail: Any) -> Task[None]:
         if answer := (yield from self._call(peer, purpose, detail)):
