@@ -26,7 +26,7 @@ from .channel import FAILURE, NOTHING, RESULT, CallersEnd, memory_file
 from .environment import local_job
 from .failure import Failure
 from .pickling import Definitions, load_reply
-from .processes import Processes, describe_status
+from .processes import Processes, describe_status, fill_standard_descriptors
 from .task import Task
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ _PROGRAM = (
     "collectives._spawn.rank.main(*map(int, sys.argv[1:4]))"
 )
 _MOST_OTHERS_SHOWN = 3
+_FELL_SILENT = "was silent for longer than heartbeat_timeout, and the other ranks have returned"
 
 
 def spawn(n: int, fn: Callable[..., T], /, *args: Any, **options: Any) -> list[T]:
@@ -72,9 +73,11 @@ class _Job:
         self._channels: list[CallersEnd] = []
         self._words: dict[int, bytes] = {}  # what each rank has said of its reply
         self._failed: list[int] = []  # in the order in which they did
+        self._given_up: set[int] = set()  # by ranks that have caught the error, and gone on
         python = [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
         path = [entry for entry in sys.path if isinstance(entry, str)]
         try:
+            fill_standard_descriptors(resources)
             with memory_file() as task_file:
                 self._definitions: Definitions = task.dump(task_file)
                 environments = running.enter_context(local_job(size))
@@ -91,7 +94,8 @@ class _Job:
             raise LaunchError(f"spawn: cannot start {size} processes: {error}") from error
 
     def wait(self) -> None:
-        """Until all ranks have exited, or have had a moment to do so after the latest failure."""
+        """Until all ranks have exited, or have had a moment to do so after the latest failure or once only
+        silent ones are left."""
         statuses, deadline = self._processes.statuses, None
         while len(statuses) < self._size and (deadline is None or monotonic() < deadline):
             unheard = {
@@ -102,7 +106,8 @@ class _Job:
             ready = self._processes.wait(deadline and max(deadline - monotonic(), 0), unheard)
             for descriptor, rank in unheard.items():
                 if descriptor in ready or rank in statuses:
-                    self._words[rank] = self._channels[rank].hear()
+                    self._words[rank], dead_ranks = self._channels[rank].hear()
+                    self._given_up |= dead_ranks
             failed = [
                 rank
                 for rank, word in self._words.items()
@@ -111,10 +116,14 @@ class _Job:
             if failed:  # a death is noticed later than a failure, so it counts as the earlier one
                 self._failed += sorted(failed, key=lambda rank: self._words[rank] == FAILURE)
                 deadline = monotonic() + GRACE
+            elif deadline is None and len(statuses.keys() | self._given_up) == self._size:
+                deadline = monotonic() + GRACE
 
     def results(self) -> list[Any]:
         if self._failed:
             raise self._error()
+        if silent := sorted(self._given_up - self._words.keys()):
+            raise PeerLostError(f"spawn: {say_of_ranks(silent, _FELL_SILENT)}", silent)
         return [self._result(rank) for rank in range(self._size)]
 
     def _result(self, rank: int) -> Any:

@@ -106,6 +106,15 @@ class Processes:
                 stream.flush()
 
 
+def fill_standard_descriptors(resources: ExitStack) -> None:
+    """If one of 0, 1 and 2 is closed, as in a daemon, the next file would get its number, and a new process
+    would take that file for its input or output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        resources.callback(os.close, descriptor)
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 @contextmanager
 def _deferring_ctrl_c() -> Iterator[None]:
     """An interrupt inside `Popen` loses the new process's id, and so leaves a zombie."""

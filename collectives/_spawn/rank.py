@@ -8,7 +8,7 @@ from typing import Any
 
 from collectives._init import init
 from collectives.comm._api.base import UsageError
-from collectives.comm._api.group import PROGRESS
+from collectives.comm._api.group import PROGRESS, group_of
 
 from . import pickling
 from .channel import FAILURE, RESULT, RanksEnd
@@ -43,7 +43,7 @@ def main(task_file: int, reply_file: int, sock: int) -> None:
             group.drop_background_calls(error)
         PROGRESS.leave(f"has exited after {failure}")
     else:
-        channel.tell(RESULT)
+        channel.tell(RESULT, sorted(group_of(comm).endpoint.dead_ranks))
 
 
 def _write_result(channel: RanksEnd, result: Any, definitions: pickling.Definitions) -> None:

@@ -59,6 +59,19 @@ def test_a_rank_that_dies_is_named(end, text):
     assert text in str(raised.value) and raised.value.lost_ranks == [1]
 
 
+def test_a_stopped_rank_is_named_and_ended_though_the_others_catch_its_loss(tmp_path, monkeypatch):
+    def work(comm):
+        if comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(cc.PeerLostError):
+            cc.barrier(comm)
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(cc.PeerLostError, match="spawn: rank 1 was silent") as raised:
+        cc.spawn(2, work, heartbeat_timeout=2)
+    assert raised.value.lost_ranks == [1] and not running_in(tmp_path)
+
+
 def test_a_rank_that_sleeps_is_named_by_the_timeout_and_ended(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(cc.CollectiveTimeoutError) as raised:

@@ -129,3 +129,16 @@ def test_torch_starts_in_the_ranks_and_tensors_come_back():
 @pytest.mark.slow
 def test_sixteen_ranks():
     assert cc.spawn(16, lambda comm: cc.all_reduce(comm, comm.rank)) == [120] * 16
+
+
+def test_the_caller_may_have_no_standard_descriptors(tmp_path):
+    source = """
+        import os
+        import collectives as cc
+
+        os.closerange(0, 3)
+        results = cc.spawn(2, lambda comm: [os.write(1, b"out"), os.write(2, b"error"), comm.rank])
+        assert results == [[3, 5, 0], [3, 5, 1]]
+        assert os.open(os.devnull, os.O_RDONLY) == 0
+    """
+    jobs.run(None, jobs.write_script(tmp_path, source))
