@@ -3,7 +3,8 @@
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -18,9 +19,12 @@ _TAKEN = "COLLECTIVES_SEAT"  # children inherit it along with the launcher's var
 _MEETING_POINT = ("MASTER_ADDR", "MASTER_PORT")
 _AGENT_TIMEOUT = timedelta(seconds=30)
 
+_claims = 0  # on the launcher's seat
+
 
 class TorchStore:
-    """One of torch's stores, which is opened on first use."""
+    """One of torch's stores, which is opened on first use. Its `get` waits for a key, and a store that is
+    written in Python may lack `check`, so a counter beside each key says whether that is set."""
 
     def __init__(self, open_store: Callable[[], Any]) -> None:
         self._open_store = open_store
@@ -31,9 +35,10 @@ class TorchStore:
 
     def set(self, key: str, value: bytes) -> None:
         self._ask(lambda: self._store.set(key, value))
+        self._ask(lambda: self._store.add(f"{key}/writes", 1))
 
     def get(self, key: str) -> bytes:
-        return bytes(self._ask(lambda: self._store.get(key) if self._store.check([key]) else b""))
+        return bytes(self._ask(lambda: self._store.get(key) if self._store.add(f"{key}/writes", 0) else b""))
 
     def _ask(self, request: Callable[[], Any]) -> Any:
         try:
@@ -54,9 +59,7 @@ def innermost(store: Any) -> Any:
 
 def seat_in_store(store: Any, rank: int, size: int) -> Seat:
     """For ranks that have one of torch's stores in common."""
-    host = getattr(innermost(store), "host", None) or os.environ.get("MASTER_ADDR") or _own_name()
-    if size > 1 and _launched_as() == (rank, size):
-        _claim_launchers_seat()
+    host = getattr(innermost(store), "host", None) or _host_of_rank_0()
     return Seat(rank, size, Address(host, 0), TorchStore(lambda: store), _is_on_one_host(size))
 
 
@@ -68,7 +71,7 @@ def find_seat(address: object, rank: object, size: object) -> Seat:
     in_torch = _torch_world()
     if from_launcher and (rank is None or size is None):
         if in_torch:
-            return seat_in_store(*in_torch)._replace(from_launcher=True)
+            return seat_in_store(*in_torch)
         if (launcher := launchers.detect()) and launcher.started_several:
             raise _incomplete(launcher, ("RANK", "WORLD_SIZE", *_MEETING_POINT))
         launchers.warn_if_not_alone()
@@ -80,27 +83,27 @@ def find_seat(address: object, rank: object, size: object) -> Seat:
         rank = checked_int("rank", rank, 0, size - 1)
         if address is not None:
             return Seat(rank, size, Address.parse(address))
-        return _seat_at_launchers_address(rank, size, in_torch)._replace(from_launcher=from_launcher)
+        store = in_torch[0] if in_torch and in_torch[1:] == (rank, size) else None
+        if store is not None and size > 1 and not launchers.has_meeting_point():
+            return seat_in_store(store, rank, size)
+        return _seat_at_launchers_address(rank, size, store)._replace(from_launcher=from_launcher)
     except UsageError as error:
         raise named("init", error) from None
 
 
-def _seat_at_launchers_address(rank: int, size: int, in_torch: tuple[Any, int, int] | None) -> Seat:
+def _seat_at_launchers_address(rank: int, size: int, torchs_store: Any) -> Seat:
     if size == 1:
         return Seat(rank, size, Address(LOOPBACK, 0))
-    shares_store = in_torch is not None and in_torch[1:] == (rank, size)
     if not launchers.has_meeting_point():
-        if in_torch and shares_store:
-            return seat_in_store(*in_torch)
         raise _incomplete(launchers.detect(), _MEETING_POINT)
     where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     address = Address.parse(where, "MASTER_ADDR:MASTER_PORT")
-    _claim_launchers_seat()
+    _claim_launchers_seat()  # for good, since the launcher's job lasts as long as the process
     store = None
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = TorchStore(lambda: _agents_store(address))
-    elif in_torch and shares_store:  # it has the port
-        store = TorchStore(lambda: in_torch[0])
+    elif torchs_store is not None:  # it has the port
+        store = TorchStore(lambda: torchs_store)
     return Seat(rank, size, address, store, _is_on_one_host(size))
 
 
@@ -117,12 +120,30 @@ def _is_on_one_host(size: int) -> bool:
     return launchers.number("LOCAL_WORLD_SIZE") == launchers.number("WORLD_SIZE") == size
 
 
+@contextmanager
+def kept_from_children(rank: int, size: int) -> Iterator[None]:
+    """If that place is the launcher's, no child that starts within the block may take it too."""
+    global _claims
+    if size == 1 or _launched_as() != (rank, size):
+        yield
+        return
+    _claim_launchers_seat()
+    try:
+        yield
+    finally:
+        _claims -= 1
+        if not _claims:
+            os.environ.pop(_TAKEN, None)
+
+
 def _claim_launchers_seat() -> None:
+    global _claims
     seat = " ".join(os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", *_MEETING_POINT))
     holder, _, held = os.environ.get(_TAKEN, "").partition(" ")
     if held == seat and holder != str(os.getpid()):
         raise UsageError(IN_CHILD)
     os.environ[_TAKEN] = f"{os.getpid()} {seat}"
+    _claims += 1
 
 
 def _torch_world() -> tuple[Any, int, int] | None:
@@ -139,13 +160,13 @@ def _agents_store(address: Address) -> Any:
     return TCPStore(*address, is_master=False, timeout=_AGENT_TIMEOUT)
 
 
-def _own_name() -> str:
+def _host_of_rank_0() -> str:
     """For a store without an address, such as a file. A host whose name is unknown can only be alone."""
-    try:
-        socket.getaddrinfo(name := socket.gethostname(), None)
-    except OSError:
-        return LOOPBACK
-    return name
+    for name in filter(None, (os.environ.get("MASTER_ADDR"), socket.gethostname())):
+        with suppress(OSError, UnicodeError):
+            socket.getaddrinfo(name, None)
+            return name
+    return LOOPBACK
 
 
 def _incomplete(launcher: launchers.Launcher | None, names: tuple[str, ...]) -> LaunchError:

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -25,9 +26,12 @@ _HEAD_START = 0.1  # seconds
 class Met(Group):
     """A group whose members met through torch's store."""
 
+    seat: ExitStack
+
     def shutdown(self) -> None:
         store = _seats.innermost(self._store)
-        super().shutdown()
+        with self.seat:
+            super().shutdown()
         # Rank 0's store closes with its default group. A rank that starts again before that calls the old
         # store, and loses it. torch leaves that race to the user; a head start makes it rare.
         if self is dist.group.WORLD and self.rank() > 0 and isinstance(store, TCPStore):
@@ -47,11 +51,22 @@ def make_group(options: Any, pg_options: object, device_id: torch.device | None)
     # A stand-in has no NCCL to pass on to a group that may want it.
     if isinstance(world, Group) and (is_for_gloo or not isinstance(world, GlooStandIn)):
         return world.subgroup(options.global_ranks_in_group, options.timeout, options.group_id)
+    with ExitStack() as seat:
+        seat.enter_context(_seats.kept_from_children(options.group_rank, options.group_size))
+        group = _stand_in_for_gloo(options) if is_for_gloo else _on_best_back_end(options, device_id)
+        group.seat = seat.pop_all()
+    return group
+
+
+def _stand_in_for_gloo(options: Any) -> Met:
     store = options.store
-    if is_for_gloo:
-        return GlooStandIn(_meet(store, options, ["tcp"], None), store, owns_comm=True)
+    return GlooStandIn(_meet(store, options, ["tcp"], None), store, owns_comm=True)
+
+
+def _on_best_back_end(options: Any, device_id: torch.device | None) -> Met:
+    store, rank = options.store, dist.get_rank() if dist.is_initialized() else options.group_rank
     with chosen_gpu_kept():
-        device = device_for_nccl(device_id, options.group_rank if world is None else dist.get_rank())
+        device = device_for_nccl(device_id, rank)
         return Met(_meet(store, options, ["nccl", "tcp"], device), store, owns_comm=True)
 
 

@@ -30,12 +30,13 @@ from . import addresses, handshake
 from .addresses import Address
 from .handshake import read_message, write_message
 from .reactor import Reactor, Task, Until, sleep
-from .seat import SECRET, Route, Seat, as_launch_error, listen_at, secret
+from .seat import SECRET, Route, Seat, Store, as_launch_error, listen_at, secret
 
 _STORE_KEY = "collectives/meeting-point"
 _RETRY_SECONDS = 0.05  # the longest pause between two calls to a meeting point that is not open yet
 _CALL_SECONDS = 3.0  # for one call to get through
 _HOPELESS_AFTER = 30.0  # a name or a route may appear a little after a container has started
+_RIVAL_SECONDS = 0.5  # between two of rank 0's looks at the store
 _MOST_REFUSALS_SHOWN = 3
 
 
@@ -75,6 +76,10 @@ def meet(seat: Seat, timeout: float | None) -> Directory:
         return side.directory
 
 
+def _duplicate(rank: int) -> str:
+    return f"two processes claim to be rank {rank}. Give each its own number"
+
+
 class _Side(ABC):
     def __init__(self, seat: Seat, timeout: float | None, reactor: Reactor, unless_met: ExitStack) -> None:
         self._seat, self._reactor, self._unless_met = seat, reactor, unless_met
@@ -112,7 +117,7 @@ class _Host(_Side):
     def run(self) -> Task[None]:
         self._guests: dict[int, socket.socket] = {}
         self._refusals: dict[str, None] = {}
-        self._is_over = False
+        self._is_over, self._holds_store = False, True
         with self._open_meeting_point() as self._meeting_point:
             self._acceptor = handshake.Acceptor(self._reactor, self._key, 0, self._seat.size, self._serve)
             self._accepting = self._acceptor.run(self._meeting_point)
@@ -130,9 +135,18 @@ class _Host(_Side):
             return listen_at(Address(route.to_bind(self._ip), seat.address.port))
         meeting_point, (host, port) = seat.listen(route, self._ip)
         token = secrets.token_hex().encode()
-        seat.store.set(_STORE_KEY, token + f" {Address(host or seat.address.host, port)}".encode())
+        published = token + f" {Address(host or seat.address.host, port)}".encode()
+        seat.store.set(_STORE_KEY, published)
+        self._reactor.start(self._watch_store(seat.store, published))
         self._key += token
         return meeting_point
+
+    def _watch_store(self, store: Store, published: bytes) -> Task[None]:
+        """Of two processes that claim to be rank 0, the later one takes the store, and keeps it."""
+        while self._is_over or store.get(_STORE_KEY) == published:
+            yield from sleep(_RIVAL_SECONDS)
+        self._holds_store = False
+        self._end(_Verdict(problem=_duplicate(0)))
 
     def _serve(self, sock: socket.socket, rank: int) -> Task[None]:
         if not (self._key or addresses.is_same_user(sock)):
@@ -165,7 +179,7 @@ class _Host(_Side):
                 f"rank {rank} was told that the job's size is {size}, and rank 0 that it is {self._seat.size}"
             )
         if rank in self._table:
-            return f"two processes claim to be rank {rank}. Give each its own number"
+            return _duplicate(rank)
         return ""
 
     def _missing(self) -> list[int]:
@@ -188,7 +202,7 @@ class _Host(_Side):
             self._reactor.start(self._announce(verdict))
 
     def _announce(self, verdict: _Verdict) -> Task[None]:
-        if self._seat.store:
+        if self._seat.store and self._holds_store:
             self._seat.store.set(_STORE_KEY, b"")
         for sock in list(self._guests.values()):
             with suppress(OSError):

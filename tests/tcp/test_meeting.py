@@ -3,7 +3,9 @@
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +13,8 @@ from support import jobs
 
 import collectives as cc
 from collectives.comm._bootstrap.addresses import Address, avoid_pacing
+from collectives.comm._bootstrap.meeting import meet
+from collectives.comm._bootstrap.seat import Seat
 
 RANK = """
 import os, sys, time
@@ -266,3 +270,21 @@ def test_only_bbr_is_replaced_for_a_nearby_peer(usual, chosen):
 
 def test_one_rank_needs_no_address():
     assert said(jobs.start(None, "-c", RANK.format(before="", arguments="", inside=""))) == "tcp 0 1 1"
+
+
+def test_of_two_rank_0s_in_a_store_the_first_is_told_and_the_second_meets_the_job():
+    values = {}
+    store = SimpleNamespace(set=values.__setitem__, get=lambda key: values.get(key, b""))
+
+    def join(rank):
+        directory = meet(Seat(rank, 2, Address("127.0.0.1", 0), store), 60)
+        directory.listener.close()
+        return directory.addresses
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(join, 0)
+        eventually(lambda: values)
+        second = pool.submit(join, 0)
+        with pytest.raises(cc.LaunchError, match="two processes claim to be rank 0"):
+            first.result()
+        assert join(1) == second.result()

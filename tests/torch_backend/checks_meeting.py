@@ -1,5 +1,6 @@
 """The ways to ask torch for a group. Each check starts with none, and `referee` is a job of its own."""
 
+import os
 import socket
 import time
 from contextlib import contextmanager
@@ -88,6 +89,31 @@ def check_one_store_serves_twice(referee):
         for _ in range(2):
             with started(referee, "collectives", store=store, **place(referee)):
                 carries()
+
+
+def check_a_store_in_python_needs_only_set_get_and_add(referee):
+    class Plain(dist.Store):
+        def set(self, key, value):
+            inner.set(key, value)
+
+        def get(self, key):
+            return inner.get(key)
+
+        def add(self, key, amount):
+            return inner.add(key, amount)
+
+    with shared_folder(referee) as folder:
+        inner, store = dist.FileStore(str(folder / "store")), Plain()
+        with started(referee, "collectives", store=store, **place(referee)):
+            carries()
+
+
+def check_a_file_needs_no_address(referee):
+    leftover = mock.patch.dict(os.environ, MASTER_ADDR="no..name")
+    with shared_folder(referee) as folder, leftover:
+        uri = (folder / "store").as_uri()
+        with started(referee, "collectives", uri, **place(referee)):
+            carries()
 
 
 def check_a_world_of_one(referee):

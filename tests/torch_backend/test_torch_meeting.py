@@ -27,6 +27,34 @@ def test_on_real_ranks(failures, name):
         pytest.fail(failures[name], pytrace=False)
 
 
+def test_each_group_passes_its_place_on(tmp_path):
+    """To `cc.init` while it lasts, and to the rank's children afterwards."""
+    source = """
+        import os, subprocess, sys
+        from unittest import mock
+        import torch.distributed as dist
+        import collectives as cc, collectives.torch_backend
+
+        def child():
+            code = "import collectives as cc; print(cc.all_reduce(cc.init(timeout=60), 1))"
+            return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+        folder, launched = f"file://{os.getcwd()}", int(os.environ["RANK"])
+        for name, rank in [("first", launched), ("second", [0, 2, 1][launched])]:
+            with mock.patch.dict(os.environ, clear=True):
+                dist.init_process_group("collectives", f"{folder}/{name}", rank=rank, world_size=3)
+                with cc.init("tcp", timeout=60) as comm:
+                    assert cc.all_gather_object(comm, rank) == [0, 1, 2]
+                dist.destroy_process_group()
+
+        dist.init_process_group("collectives", f"{folder}/third", rank=launched, world_size=3)
+        assert "child of a rank" in child().stderr
+        dist.destroy_process_group()
+        assert (done := child()).stdout == "3\\n", done.stderr
+    """
+    jobs.run(3, jobs.write_script(tmp_path, source), env=jobs.TCP, cwd=tmp_path)
+
+
 def test_a_missing_mpi_library_is_an_error_of_both_kinds(tmp_path):
     """Lightning catches only the first kind, and code that knows mpi4py may catch only the second."""
     source = """
