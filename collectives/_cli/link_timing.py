@@ -81,13 +81,16 @@ def bandwidth(pair: cc.Communicator, senders: tuple[int, ...]) -> float:
             window = stream(piece)
         else:
             pieces = max(pieces + 1, int(1.2 * pieces * _WINDOW / seconds))
-    return piece * pieces / median(window(pieces) for _ in range(_WINDOWS))
+    return piece * pieces / seconds
 
 
 def _settled(window: Callable[[int], float], pieces: int) -> float:
-    """A window may pay for new memory or for a stall, so a first or a long one is run again."""
+    """A window's seconds. It may pay for new memory or for a stall, so a first or a long one is run again,
+    and only the median of several shows that the stream is long enough."""
     seconds = window(pieces)
-    return seconds if seconds < _WINDOW and pieces > 1 else window(pieces)
+    if seconds >= _WINDOW or pieces == 1:
+        seconds = window(pieces)
+    return seconds if seconds < _WINDOW else median(window(pieces) for _ in range(_WINDOWS))
 
 
 def _memory(nbytes: int) -> Buffer:

@@ -1,6 +1,7 @@
 """topo, plan and calibrate."""
 
 from itertools import combinations
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -120,6 +121,25 @@ def test_measured_figures_land_on_their_links(monkeypatch):
     assert [found.bandwidth(*link) for link in [(0, 1), (1, 0), (4, 3), (3, 4)]] == [1e6, 2e6, 5e6, 1e6]
     assert [found.bandwidth(*link) for link in [(2, 0), (0, 3), (3, 2)]] == [4e9, 5e9, 5e9]
     assert [found.latency(*link) for link in [(1, 4), (0, 2)]] == [7e-6, 4e-6]
+
+
+@pytest.mark.parametrize("first_stall", range(3, 12))
+def test_two_stalls_do_not_lower_a_links_bandwidth(monkeypatch, first_stall):
+    """The link carries 50 MB/s, and each window of a stream loses a millisecond to a busy machine."""
+    now = windows = 0
+
+    def exchange(sends, recvs):
+        nonlocal now
+        now += recvs[0][1].nbytes / 50e6
+
+    def end_window(pair, seconds, timer):
+        nonlocal now, windows
+        now, windows = now + 1e-3 + 0.05 * (windows + 1 - first_stall in (0, 1)), windows + 1
+        return seconds
+
+    monkeypatch.setattr(link_timing, "perf_counter", lambda: now)
+    monkeypatch.setattr(cc, "broadcast", end_window)
+    assert 48e6 < link_timing.bandwidth(SimpleNamespace(rank=1, exchange=exchange), (0,)) < 50e6
 
 
 def test_calibrate_saves_a_file_that_the_job_can_use(job, tmp_path):
