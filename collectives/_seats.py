@@ -20,6 +20,7 @@ _MEETING_POINT = ("MASTER_ADDR", "MASTER_PORT")
 _AGENT_TIMEOUT = timedelta(seconds=30)
 
 _claims = 0  # on the launcher's seat
+_parents_world: object = None  # in a fork: the default group of torch that it has inherited
 
 
 class TorchStore:
@@ -146,12 +147,25 @@ def _claim_launchers_seat() -> None:
     _claims += 1
 
 
-def _torch_world() -> tuple[Any, int, int] | None:
-    """The store, the rank and the size of torch.distributed, if it has been started."""
+def _default_group() -> object:
     dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    return None
+    return dist.group.WORLD if dist and dist.is_available() else None
+
+
+def _note_parents_world() -> None:
+    global _parents_world
+    _parents_world = _default_group()
+
+
+os.register_at_fork(after_in_child=_note_parents_world)
+
+
+def _torch_world() -> tuple[Any, int, int] | None:
+    """The store, the rank and the size of torch.distributed, if this process has started it."""
+    if (world := _default_group()) is None or world is _parents_world:
+        return None
+    dist = sys.modules["torch.distributed"]
+    return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
 
 
 def _agents_store(address: Address) -> Any:

@@ -28,7 +28,7 @@ def test_on_real_ranks(failures, name):
 
 
 def test_each_group_passes_its_place_on(tmp_path):
-    """To `cc.init` while it lasts, and to the rank's children afterwards."""
+    """To the rank's own `cc.init` while it lasts, and to the rank's children only afterwards."""
     source = """
         import os, subprocess, sys
         from unittest import mock
@@ -45,6 +45,9 @@ def test_each_group_passes_its_place_on(tmp_path):
                 dist.init_process_group("collectives", f"{folder}/{name}", rank=rank, world_size=3)
                 with cc.init("tcp", timeout=60) as comm:
                     assert cc.all_gather_object(comm, rank) == [0, 1, 2]
+                if not os.fork():
+                    os._exit(cc.init("tcp", timeout=1).size + 10)
+                assert os.waitstatus_to_exitcode(os.wait()[1]) == 11
                 dist.destroy_process_group()
 
         dist.init_process_group("collectives", f"{folder}/third", rank=launched, world_size=3)
@@ -52,7 +55,8 @@ def test_each_group_passes_its_place_on(tmp_path):
         dist.destroy_process_group()
         assert (done := child()).stdout == "3\\n", done.stderr
     """
-    jobs.run(3, jobs.write_script(tmp_path, source), env=jobs.TCP, cwd=tmp_path)
+    done = jobs.run(3, jobs.write_script(tmp_path, source), env=jobs.TCP, cwd=tmp_path)
+    assert done.stderr.count("RuntimeWarning") == 6, done.stderr  # each fork hears that it is alone
 
 
 def test_a_missing_mpi_library_is_an_error_of_both_kinds(tmp_path):
