@@ -1,5 +1,6 @@
 """The `comm` fixture, in a user's own test suite."""
 
+import atexit
 import re
 import socket
 from importlib.util import find_spec
@@ -137,6 +138,7 @@ TORCHRUN = ("-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoi
 RESERVED = socket.socket()  # rank 0 can listen on its port, and no other job is given it
 RESERVED.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
 RESERVED.bind(("127.0.0.1", 0))
+atexit.register(RESERVED.close)
 SLOW_REPORT = """
     import os, time
     def pytest_terminal_summary():
