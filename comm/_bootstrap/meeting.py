@@ -118,19 +118,24 @@ class _Host(_Side):
         self._guests: dict[int, socket.socket] = {}
         self._refusals: dict[str, None] = {}
         self._is_over, self._holds_store = False, True
-        with self._open_meeting_point() as self._meeting_point:
+        route = self._find_route()
+        with self._open_meeting_point(route) as self._meeting_point:
+            self._table = {0: self._listen(route, self._ip)}  # any sooner, it could get that very port
             self._acceptor = handshake.Acceptor(self._reactor, self._key, 0, self._seat.size, self._serve)
             self._accepting = self._acceptor.run(self._meeting_point)
             self._reactor.start(self._accepting)
             yield from sleep(self._timeout)
             self._time_out(f"within {self._timeout:g} s")
 
-    def _open_meeting_point(self) -> socket.socket:
+    def _find_route(self) -> Route:
         seat = self._seat
         with as_launch_error(f"rank 0 cannot find {seat.address.host}"):
             route = seat.route_to(seat.address.host)
             self._ip = addresses.own_ip_towards(route.ips[0]) if seat.store else route.ips[0]
-        self._table = {0: self._listen(route, self._ip)}
+        return route
+
+    def _open_meeting_point(self, route: Route) -> socket.socket:
+        seat = self._seat
         if not seat.store:
             return listen_at(Address(route.to_bind(self._ip), seat.address.port))
         meeting_point, (host, port) = seat.listen(route, self._ip)

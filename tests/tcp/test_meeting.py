@@ -288,3 +288,17 @@ def test_of_two_rank_0s_in_a_store_the_first_is_told_and_the_second_meets_the_jo
         with pytest.raises(cc.LaunchError, match="two processes claim to be rank 0"):
             first.result()
         assert join(1) == second.result()
+
+
+def test_rank_0_does_not_take_the_meeting_port_for_its_own_listener(ranks):
+    """Asked for any free port, the system may give that one."""
+    before = f"""
+from collectives.comm._bootstrap import addresses
+def listen(ip, port, usual=addresses.listen):
+    try:
+        return usual(ip, {ranks.port})
+    except OSError:
+        return usual(ip, port)
+addresses.listen = listen"""
+    started = [ranks.start(0, before=before), ranks.start(1)]
+    assert [said(each) for each in started] == ["tcp 0 2 3", "tcp 1 2 3"]
