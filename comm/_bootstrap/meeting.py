@@ -1,7 +1,8 @@
 """How ranks find each other without MPI.
 
-Each rank opens a listener for its peers, and tells rank 0 its address at the meeting point. When all have
-come, rank 0 closes the meeting point, and gives them all the addresses and a fresh key.
+Each rank opens a listener for its peers' calls and one for their pings, and tells rank 0 where they are at
+the meeting point. When all have come, rank 0 closes the meeting point, and gives them all the addresses and a
+fresh key.
 
 The meeting point is an address that all ranks were given, or one that rank 0 chooses and puts in a store. A
 store may still hold that of an earlier start. Nobody listens there, so a rank reads the store again.
@@ -11,6 +12,7 @@ import secrets
 import socket
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from math import inf
 from time import monotonic
@@ -39,12 +41,15 @@ _HOPELESS_AFTER = 30.0  # a name or a route may appear a little after a containe
 _RIVAL_SECONDS = 0.5  # between two of rank 0's looks at the store
 _MOST_REFUSALS_SHOWN = 3
 
+_Entry = tuple[str, int, int]  # a rank's host, and its ports for calls and for pings
+
 
 class Directory(NamedTuple):
     """What a rank takes from the meeting."""
 
     key: bytes
     addresses: list[Address]  # of all the ranks' listeners
+    ping_addresses: list[Address]
     listener: socket.socket  # this rank's
 
 
@@ -52,7 +57,7 @@ class _Verdict(NamedTuple):
     """Rank 0's answer: the addresses, or else what went wrong."""
 
     token: bytes = b""
-    addresses: tuple[tuple[str, int], ...] = ()
+    entries: tuple[_Entry, ...] = ()
     problem: str = ""
     missing_ranks: tuple[int, ...] = ()
     lost_ranks: tuple[int, ...] = ()
@@ -64,10 +69,11 @@ class _Verdict(NamedTuple):
         return PeerLostError(text, self.lost_ranks) if self.lost_ranks else LaunchError(text)
 
 
-def meet(seat: Seat, timeout: float | None) -> Directory:
-    """Collective. A rank that does not fit the job gets the error, and the others keep waiting."""
+def meet(seat: Seat, timeout: float | None, answer_pings: Callable[[int], None]) -> Directory:
+    """Collective. A rank that does not fit the job gets the error, and the others keep waiting.
+    `answer_pings` takes the descriptor of the listener for pings, before any peer knows of that."""
     with closing(Reactor()) as reactor, ExitStack() as unless_met:
-        side = (_Guest if seat.rank else _Host)(seat, timeout, reactor, unless_met)
+        side = (_Guest if seat.rank else _Host)(seat, timeout, answer_pings, reactor, unless_met)
         reactor.start(side.run())
         reactor.start(side.warn_when_long())
         while not side.directory:
@@ -81,8 +87,16 @@ def _duplicate(rank: int) -> str:
 
 
 class _Side(ABC):
-    def __init__(self, seat: Seat, timeout: float | None, reactor: Reactor, unless_met: ExitStack) -> None:
-        self._seat, self._reactor, self._unless_met = seat, reactor, unless_met
+    def __init__(
+        self,
+        seat: Seat,
+        timeout: float | None,
+        answer_pings: Callable[[int], None],
+        reactor: Reactor,
+        unless_met: ExitStack,
+    ) -> None:
+        self._seat, self._answer_pings = seat, answer_pings
+        self._reactor, self._unless_met = reactor, unless_met
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
         self._key = secret()
@@ -99,16 +113,19 @@ class _Side(ABC):
         text = f"init: rank {self._seat.rank} has waited {WARN_AFTER:g} s, and {self._describe_wait()}"
         warnings.warn(text, RuntimeWarning, stacklevel=1)
 
-    def _listen(self, route: Route, own_ip: str) -> tuple[str, int]:
+    def _listen(self, route: Route, own_ip: str) -> _Entry:
         self._listener, address = self._seat.listen(route, own_ip)
         self._unless_met.enter_context(self._listener)
-        return address.host, address.port
+        pings, ping_address = self._seat.listen(route, own_ip)
+        self._answer_pings(pings.detach())
+        return address.host, address.port, ping_address.port
 
     def _accept(self, verdict: _Verdict, meeting_ip: str) -> None:
         if verdict.problem:
             raise verdict.error()
-        table = [Address(host or meeting_ip, port) for host, port in verdict.addresses]
-        self.directory = Directory(self._key + verdict.token, table, self._listener)
+        for_calls = [Address(host or meeting_ip, port) for host, port, _ in verdict.entries]
+        for_pings = [Address(host or meeting_ip, port) for host, _, port in verdict.entries]
+        self.directory = Directory(self._key + verdict.token, for_calls, for_pings, self._listener)
 
 
 class _Host(_Side):
@@ -156,13 +173,13 @@ class _Host(_Side):
     def _serve(self, sock: socket.socket, rank: int) -> Task[None]:
         if not (self._key or addresses.is_same_user(sock)):
             return
-        their_version, size, address = yield from read_message(sock)
+        their_version, size, entry = yield from read_message(sock)
         if problem := self._misfit(rank, size, their_version):
             if len(self._refusals) < _MOST_REFUSALS_SHOWN:
                 self._refusals[problem] = None
             yield from write_message(sock, tuple(_Verdict(problem=problem)))
             return
-        self._guests[rank], self._table[rank] = sock, address
+        self._guests[rank], self._table[rank] = sock, entry
         if len(self._table) == size:
             self._end(_Verdict(secrets.token_bytes(), tuple(self._table[each] for each in range(size))))
         try:
@@ -230,16 +247,16 @@ class _Guest(_Side):
         self._cause, self._has_reached_rank_0 = "not all ranks have come. Rank 0 says which are missing", True
         with sock:
             meeting_ip = addresses.ip_of(sock.getpeername())
-            address = self._listen(route, addresses.ip_of(sock.getsockname()))
+            entry = self._listen(route, addresses.ip_of(sock.getsockname()))
             try:
-                verdict = yield from self._ask(sock, address)
+                verdict = yield from self._ask(sock, entry)
             except OSError as error:
                 text = f"init: rank 0 has left before all ranks had met ({addresses.cause_of(error)})"
                 raise PeerLostError(text, [0]) from None
         self._accept(verdict, meeting_ip)
 
-    def _ask(self, sock: socket.socket, address: tuple[str, int]) -> Task[_Verdict]:
-        yield from write_message(sock, (VERSION, self._seat.size, address))
+    def _ask(self, sock: socket.socket, entry: _Entry) -> Task[_Verdict]:
+        yield from write_message(sock, (VERSION, self._seat.size, entry))
         try:
             yield Until(sock, deadline=self._deadline)
         except TimeoutError:

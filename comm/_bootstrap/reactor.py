@@ -8,8 +8,8 @@ import os
 import select
 import socket
 from collections import deque
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -51,6 +51,15 @@ class Reactor:
     def cancel(self, task: Task[Any]) -> None:
         self._waits.pop(task, None)
         task.close()
+
+    @contextmanager
+    def running(self, task: Task[Any]) -> Iterator[None]:
+        """The task runs beside the block, and no longer."""
+        self.start(task)
+        try:
+            yield
+        finally:
+            self.cancel(task)
 
     def turn(self) -> None:
         """Wait until a task can go on, and run those that can. A task's error comes out here."""

@@ -120,6 +120,58 @@ def test_silent_ranks_are_named_together_and_get_an_error_when_they_wake(ran):
 
 
 @scene(
+    CATCH
+    + """
+    comm = cc.init(timeout=None, heartbeat_timeout=2)
+    pids = cc.all_gather_object(comm, os.getpid())
+    if RANK == 1:
+        os.kill(pids[1], signal.SIGSTOP)
+    report(lambda: cc.recv(comm, 1 - RANK))
+    if RANK == 0:
+        os.kill(pids[1], signal.SIGCONT)
+    """,
+    2,
+    ("tcp, two hosts",),
+)
+def test_a_rank_that_wakes_too_late_does_not_take_its_peer_for_killed(ran):
+    assert lost_by(ran, 1) == "[0] rank 0 has given this rank up for lost"
+
+
+@scene(
+    CATCH
+    + """
+    import psutil
+    comm = cc.init(timeout=None, heartbeat_timeout=2)
+    pids = cc.all_gather_object(comm, os.getpid())
+    def has_exited(rank):
+        try:
+            return psutil.Process(pids[rank]).status() == "zombie"
+        except psutil.NoSuchProcess:
+            return True
+    while RANK == 1 and psutil.Process(pids[2]).status() != "stopped":
+        time.sleep(0.05)
+    if RANK == 1:  # it has had no need of a connection to rank 2
+        VARIANT
+    if RANK == 2:
+        while not (has_exited(0) and has_exited(3)):
+            time.sleep(0.05)
+        if not os.fork():
+            while not has_exited(1):
+                time.sleep(0.05)
+            os.kill(pids[2], signal.SIGCONT)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """,
+    4,
+    ("tcp, two hosts",),
+    {"exit": "say(RANK, [], 'exits')", "recv": "report(lambda: cc.recv(comm, 2))"},
+)
+def test_a_stopped_rank_holds_nobody_up_after_the_ranks_in_between_have_exited(ran):
+    ran.ended_well()
+    assert lost_by(ran, 1) in ("[] exits", "[2] rank 2 has been silent for 2 s (init's heartbeat_timeout)")
+
+
+@scene(
     """
     import ctypes
     comm, x = cc.init(heartbeat_timeout=1), np.arange(4_000_000.0)

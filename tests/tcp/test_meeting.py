@@ -78,8 +78,8 @@ def eventually(condition):
 
 
 def wait_until_seated(guest):
-    """It opens its listener just before it asks for its seat."""
-    eventually(lambda: sockets_of(guest, psutil.CONN_LISTEN))
+    """It opens its listeners just before it asks for its seat."""
+    eventually(lambda: len(sockets_of(guest, psutil.CONN_LISTEN)) == 2)
     time.sleep(0.2)
 
 
@@ -96,7 +96,7 @@ def test_ranks_meet_in_any_order_and_listen_only_on_loopback(ranks, host, secret
     zero = ranks.start(0, 3, host, secret)
     wait_until_seated(two)
     listening = [each.laddr.ip for process in (zero, two) for each in sockets_of(process, psutil.CONN_LISTEN)]
-    assert listening == ["::1" if ":" in host else "127.0.0.1"] * 3
+    assert listening == ["::1" if ":" in host else "127.0.0.1"] * 5
     one = ranks.start(1, 3, host, secret)
     assert [said(each) for each in (zero, one, two)] == [f"tcp {rank} 3 6" for rank in range(3)]
 
@@ -149,7 +149,7 @@ def test_without_a_secret_another_user_cannot_join(ranks):
 
 def test_one_ranks_deadline_names_the_missing_ones_to_all(ranks):
     zero = ranks.start(0, 4, timeout=None)
-    eventually(lambda: len(sockets_of(zero, psutil.CONN_LISTEN)) == 2)
+    eventually(lambda: len(sockets_of(zero, psutil.CONN_LISTEN)) == 3)
     two = ranks.start(2, 4, timeout=1)
     expected = "CollectiveTimeoutError: init: ranks 1, 3 did not call it before rank 2's deadline. [1, 3]"
     assert said(zero) == said(two) == expected
@@ -188,14 +188,15 @@ def test_strangers_disturb_neither_the_meeting_nor_the_job(ranks, tmp_path):
     options = {"secret": "s", "before": "import numpy; x = numpy.ones(3)", "inside": inside}
     started = [ranks.start(0, 4, **options, COLLECTIVES_SHARED_MEMORY="0")]
     zero = psutil.Process(started[0].pid)
-    eventually(lambda: len(sockets_of(zero, psutil.CONN_LISTEN)) == 2)
+    eventually(lambda: len(sockets_of(zero, psutil.CONN_LISTEN)) == 3)
     with ExitStack() as stack:
         disturb(stack, ranks.port)
         started += [ranks.start(rank, 4, **options) for rank in (1, 2, 3)]
         eventually((tmp_path / "in").exists)
         memory, descriptors = zero.memory_info().rss, zero.num_fds()
         for process in (started[0], started[3]):  # these two have yet to connect
-            disturb(stack, sockets_of(process, psutil.CONN_LISTEN)[0].laddr.port)
+            for listener in sockets_of(process, psutil.CONN_LISTEN):
+                disturb(stack, listener.laddr.port)
         time.sleep(0.3)
         assert zero.memory_info().rss - memory < 2 << 20 and zero.num_fds() - descriptors <= 40
         (tmp_path / "go").touch()
@@ -277,7 +278,7 @@ def test_of_two_rank_0s_in_a_store_the_first_is_told_and_the_second_meets_the_jo
     store = SimpleNamespace(set=values.__setitem__, get=lambda key: values.get(key, b""))
 
     def join(rank):
-        directory = meet(Seat(rank, 2, Address("127.0.0.1", 0), store), 60)
+        directory = meet(Seat(rank, 2, Address("127.0.0.1", 0), store), 60, os.close)
         directory.listener.close()
         return directory.addresses
 

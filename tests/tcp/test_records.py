@@ -1,5 +1,6 @@
 """The framing of the TCP transport: two networks in one process, with the test as the wire between them."""
 
+import os
 import random
 import socket
 import struct
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(not HAVE_CORE, reason="needs the C core")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 PACKET, AGREEMENT, DATA, PAYLOAD = 0, 1, 2, 16
-WANTED, CONNECTED, LEFT, BROKEN = 1, 2, 3, 4
+WANTED, CONNECTED, LEFT, BROKEN, DISMISSED = 1, 2, 3, 4, 5
 HEAD = struct.Struct("<QIHBB")  # the context, the length, the tag, the kind, and whether the sender is wary
 LONG = 3 << 20  # more than a socket takes at once
 
@@ -114,7 +115,7 @@ heads = st.builds(
     st.sampled_from([7, 9]),
     st.integers(0, 40) | st.integers(0, 2**32 - 1),
     st.sampled_from([PACKET, DATA, PAYLOAD, 65535]),
-    st.integers(0, 6),
+    st.integers(0, 7),
     st.integers(0, 2),
 )
 
@@ -227,13 +228,27 @@ def test_a_wary_rank_says_so_to_the_sender_of_a_long_packet():
         pair.until(lambda: not sender.is_wary(1))
 
 
-def test_a_peer_that_closes_has_left_and_its_last_packet_is_kept():
+@pytest.mark.parametrize("state", [LEFT, DISMISSED])
+def test_a_peer_that_hangs_up_says_why_and_its_last_packet_is_kept(state):
     with Pair().connect() as pair:
         sender, receiver = pair.channels()
         assert sender.isend(b"last", 1, PACKET).Test()
-        pair.networks[0].close()
+        pair.networks[0].close() if state == LEFT else pair.networks[0].dismiss(1)
         pair.wires[1].sendall(pair.wires[0].recv(1000))
         pair.networks[1].sleep(0)
-        assert pair.networks[1].state(0)[0] == LEFT
+        assert pair.networks[1].state(0)[0] == state
         assert receiver.poll(memoryview(last := bytearray(4))) and last == b"last"
         assert not receiver.irecv(bytearray(4), 0, DATA).Test()
+
+
+def test_pings_are_answered_until_the_network_closes():
+    with Pair() as pair:
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = listener.getsockname()
+        listener.setblocking(False)
+        pair.networks[0].answer_pings(descriptor := listener.detach())
+        for _ in range(3):
+            with socket.create_connection(address, timeout=60) as ping:
+                assert ping.recv(1) == b""
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)

@@ -19,13 +19,14 @@ from collectives.comm._bootstrap.handshake import read_message, write_message
 from collectives.comm._bootstrap.meeting import Directory
 from collectives.comm._bootstrap.reactor import Reactor, Task, Until, sleep
 
-_RETRY_SECONDS, _NO_ROUTE_SECONDS = 0.02, 0.1
+_RETRY_SECONDS, _NO_ROUTE_SECONDS, _PING_SECONDS = 0.02, 0.1, 0.1
 #: The ranks of a host fall silent within two heartbeats of each other. This is the time to hear of them all.
 _SILENCE_SETTLES = 0.25
 _LEAST_HEARTBEAT_TIMEOUT = 0.5
 
 _KILLED = "was killed or cut off"
 _GONE = "has exited or died"
+_HAS_DISMISSED_US = "has given this rank up for lost"
 _CONNECT, _REPORT_LOSS, _ABORT = range(3)  # what a caller may want
 _ACCEPTED, _DECLINED, _GIVEN_UP = range(3)  # the replies
 
@@ -38,6 +39,7 @@ class _State(IntEnum):
     CONNECTED = 2
     LEFT = 3
     BROKEN = 4
+    DISMISSED = 5
 
 
 class Connector:
@@ -54,7 +56,7 @@ class Connector:
         on_abort: Callable[[int, int], Task[None]],
     ) -> None:
         self._network, self._rank, self._on_abort = network, rank, on_abort
-        self._key, self._addresses, self._listener = directory
+        self._key, self._addresses, self._ping_addresses, self._listener = directory
         self._peers = [peer for peer in range(len(self._addresses)) if peer != rank]
         self.heartbeat_timeout: float | None = None
         #: Why each lost peer is lost. It is replaced and never changed, so any thread may read it.
@@ -100,6 +102,10 @@ class Connector:
         timeout = self.heartbeat_timeout
         return inf if timeout is None else max(timeout, _LEAST_HEARTBEAT_TIMEOUT)
 
+    @property
+    def _silent_too_long(self) -> str:
+        return f"has been silent for {self._patience:g} s (init's heartbeat_timeout)"
+
     def _watch_states(self) -> Task[None]:
         while True:
             yield Until(self._network.changes)
@@ -115,6 +121,8 @@ class Connector:
             self._reactor.start(self._dial(peer))
         elif state == _State.LEFT:
             self._lose({peer: "has exited"})
+        elif state == _State.DISMISSED:
+            self._lose({peer: _HAS_DISMISSED_US})
         elif state == _State.BROKEN:
             self._lose({peer: _KILLED})
             self._tell_all(_REPORT_LOSS, (peer, _KILLED, False))
@@ -125,16 +133,15 @@ class Connector:
             for peer in self._peers:
                 state, silence = self._network.state(peer)
                 if state == _State.CONNECTED and silence >= self._patience:
-                    reason = f"has been silent for {self._patience:g} s (init's heartbeat_timeout)"
-                    self._note_silence(peer, reason)
-                    self._tell_all(_REPORT_LOSS, (peer, reason, True))
+                    self._note_silence(peer, self._silent_too_long)
+                    self._tell_all(_REPORT_LOSS, (peer, self._silent_too_long, True))
                 elif state == _State.CONNECTED:
                     longest = max(longest, silence)
             yield from sleep(min(max(self._patience - longest, _RETRY_SECONDS), _LEAST_HEARTBEAT_TIMEOUT))
 
     def _lose(self, reasons: Mapping[int, str]) -> None:
         for peer in reasons:
-            self._network.disconnect(peer)
+            self._network.dismiss(peer)
         self.lost = {**reasons, **self.lost}
 
     def _note_silence(self, peer: int, reason: str) -> None:
@@ -146,7 +153,7 @@ class Connector:
         if not self._silent:
             self._reactor.start(lose_together())
         self._silent.setdefault(peer, reason)
-        self._network.disconnect(peer)
+        self._network.dismiss(peer)
 
     def _lose_unless_connected(self, peer: int, reason: str, is_silent: bool = False) -> None:
         if peer == self._rank or self._state(peer) >= _State.CONNECTED:
@@ -159,10 +166,9 @@ class Connector:
     # Calling
 
     def _call(self, peer: int, purpose: int, detail: Any = None) -> Task[tuple[socket.socket, Any] | None]:
-        """The connection and the peer's reply, or None if the peer is lost. A host that takes the call is
-        given all the time it needs, because the peer may be computing with the GIL held."""
+        """The connection and the peer's reply, or None if the peer is lost."""
         while sock := (yield from self._reach(peer)):
-            with ExitStack() as unless_answered:
+            with ExitStack() as unless_answered, self._reactor.running(self._watch_call(peer, sock)):
                 unless_answered.enter_context(sock)
                 try:
                     yield from handshake.call(sock, self._key, self._rank, peer)
@@ -177,6 +183,30 @@ class Connector:
                     unless_answered.pop_all()
                     return sock, reply
         return None
+
+    def _watch_call(self, peer: int, sock: socket.socket) -> Task[None]:
+        """A peer that computes with the GIL held cannot answer the call, but still answers pings. If it does
+        neither, the call is broken off. As in `_reach`, the time is added up and not read from the clock."""
+        silence = 0.0
+
+        def ping() -> Task[None]:
+            nonlocal silence
+            while True:
+                yield from sleep(_PING_SECONDS)
+                with (
+                    suppress(OSError),
+                    (yield from addresses.connect(self._ping_addresses[peer], self._patience)) as call,
+                ):
+                    yield Until(call)
+                    silence = 0
+
+        with self._reactor.running(ping()):
+            while silence < self._patience and not self._is_given_up(peer):
+                yield from sleep(_PING_SECONDS)
+                silence += _PING_SECONDS
+        self._lose_unless_connected(peer, self._silent_too_long, is_silent=True)
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
 
     def _reach(self, peer: int) -> Task[socket.socket | None]:
         """It adds up its tries and does not read the clock, since this thread may wait long for the GIL."""
@@ -203,7 +233,7 @@ class Connector:
                 if reply == _ACCEPTED:
                     self._adopt(peer, sock)
                 elif reply == _GIVEN_UP:
-                    self._lose({peer: "has given this rank up for lost"})
+                    self._lose({peer: _HAS_DISMISSED_US})
                 else:
                     yield from sleep(_RETRY_SECONDS)
         self._dialling.remove(peer)

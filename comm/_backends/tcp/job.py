@@ -55,7 +55,8 @@ class Job:
             )
             unless_started.enter_context(closing(self.network))
             if seat.size > 1:
-                self.connector = Connector(self.network, seat.rank, meet(seat, timeout), self._obey_abort)
+                directory = meet(seat, timeout, self.network.answer_pings)
+                self.connector = Connector(self.network, seat.rank, directory, self._obey_abort)
                 JOBS.append(self)
             unless_started.pop_all()
 

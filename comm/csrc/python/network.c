@@ -253,12 +253,21 @@ static PyObject *network_want(NetworkObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *network_disconnect(NetworkObject *self, PyObject *args) {
+static PyObject *network_dismiss(NetworkObject *self, PyObject *args) {
     Connection *connection = parse_connection(self, args);
     if (!connection)
         return NULL;
     LOCKED(network, self)
-        disconnect(network, connection, BROKEN);
+        hang_up(network, connection, DISMISSAL, BROKEN);
+    Py_RETURN_NONE;
+}
+
+static PyObject *network_answer_pings(NetworkObject *self, PyObject *args) {
+    int listener;
+    if (!PyArg_ParseTuple(args, "i", &listener))
+        return NULL;
+    LOCKED(network, self)
+        network->pings = listener;
     Py_RETURN_NONE;
 }
 
@@ -336,7 +345,8 @@ PyTypeObject NetworkType = {
     .tp_methods = (PyMethodDef[]){
         {"want", (PyCFunction)network_want, METH_VARARGS, NULL},
         {"connect", (PyCFunction)network_connect, METH_VARARGS, NULL},
-        {"disconnect", (PyCFunction)network_disconnect, METH_VARARGS, NULL},
+        {"dismiss", (PyCFunction)network_dismiss, METH_VARARGS, NULL},
+        {"answer_pings", (PyCFunction)network_answer_pings, METH_VARARGS, NULL},
         {"state", (PyCFunction)network_state, METH_VARARGS, NULL},
         {"is_drained", (PyCFunction)network_is_drained, METH_NOARGS, NULL},
         {"sleep", (PyCFunction)network_sleep, METH_VARARGS, NULL},

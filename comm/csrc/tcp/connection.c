@@ -97,7 +97,8 @@ void send_signal(Network *network, Connection *connection, const Channel *channe
 static bool is_valid(const Network *network, const RecordHead *head) {
     size_t longest = head->tag == network->tags.packet ? LONGEST_PACKET : LONGEST_RECORD;
     bool has_data = head->kind == UNASKED || head->kind == ASKED_FOR;
-    return head->kind >= UNASKED && head->kind <= GOODBYE && head->is_wary <= 1 && head->nbytes <= has_data * longest;
+    bool is_known = head->kind >= UNASKED && head->kind <= DISMISSAL;
+    return is_known && head->is_wary <= 1 && head->nbytes <= has_data * longest;
 }
 
 /* False if there is no memory for it. */
@@ -130,7 +131,8 @@ static bool begin_record(Network *network, Connection *connection, const RecordH
         send_signal(network, connection, channel, HEARTBEAT, 0);
     switch (head->kind) {
     case GOODBYE:
-        disconnect(network, connection, LEFT);
+    case DISMISSAL:
+        disconnect(network, connection, head->kind == GOODBYE ? LEFT : DISMISSED);
         return true;
     case READY_FOR:
         return !channel || hear_ready(network, connection, head);

@@ -1,13 +1,15 @@
 /* The thread that tells the peers that this process runs, and measures how long each of them has been silent. */
 #define _GNU_SOURCE
+#include <sys/socket.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "tcp/network.h"
 
 /* Counting ticks leaves out the time for which this process was stopped. A tick bounds how long the end of a
  * connection goes unnoticed. */
 static const double TICK_SECONDS = 0.025;
-enum { TICKS_PER_BEAT = 4 };
+enum { TICKS_PER_BEAT = 4, MOST_PINGS_PER_TICK = 256 };
 
 /* While no other thread takes what it reads, it leaves the rest in the socket, which holds the sender back. */
 enum { MOST_UNATTENDED_BYTES = 1 << 22 };
@@ -31,6 +33,15 @@ static void beat(Network *network, Connection *connection) {
     connection->has_heard = connection->has_written = false;
 }
 
+/* It reads nothing, and so need not know who calls. */
+static void answer_pings(Network *network) {
+    for (int i = 0, ping; i < MOST_PINGS_PER_TICK && (ping = accept4(network->pings, NULL, NULL, SOCK_CLOEXEC)) >= 0;
+         i++) {
+        shutdown(ping, SHUT_RDWR); /* a child that is forked just now would keep it open */
+        close(ping);
+    }
+}
+
 static void sleep_for_a_tick(Network *network) {
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
@@ -52,6 +63,7 @@ void *run_heartbeat(void *argument) {
                 beat(network, connection);
         }
         network->was_advanced = false;
+        answer_pings(network);
         sleep_for_a_tick(network);
     }
     pthread_mutex_unlock(&network->lock);

@@ -58,6 +58,13 @@ void disconnect(Network *network, Connection *connection, ConnectionState state)
     write_records(network, connection); /* it is no longer backed up */
 }
 
+void hang_up(Network *network, Connection *connection, RecordKind last, ConnectionState state) {
+    read_records(network, connection); /* to close a socket with unread data resets the connection */
+    if (connection->state == CONNECTED && !connection->is_backed_up)
+        send_signal(network, connection, NULL, last, 0);
+    disconnect(network, connection, state);
+}
+
 void advance_network(Network *network) {
     for (Connection *connection = LIST_FIRST(&network->backed_up), *next; connection; connection = next) {
         next = LIST_NEXT(connection, links);
@@ -229,7 +236,7 @@ static int start_heartbeat(Network *network) {
 }
 
 int open_network(Network *network, int size, Tags tags) {
-    *network = (Network){.lock = PTHREAD_MUTEX_INITIALIZER, .size = size, .tags = tags};
+    *network = (Network){.lock = PTHREAD_MUTEX_INITIALIZER, .size = size, .tags = tags, .pings = -1};
     if (!(network->connections = calloc((size_t)size, sizeof(Connection))))
         return ENOMEM;
     FOR_EACH_CONNECTION(connection, network) {
@@ -255,17 +262,15 @@ void close_descriptors(Network *network) {
             close(connection->socket);
     close(network->epoll);
     close(network->changes);
-    network->epoll = network->changes = -1;
+    close(network->pings);
+    network->epoll = network->changes = network->pings = -1;
 }
 
 void close_network(Network *network) {
     pthread_mutex_lock(&network->lock);
     network->is_closing = true;
     FOR_EACH_CONNECTION(connection, network) {
-        read_records(network, connection); /* to close a socket with unread data resets the connection */
-        if (connection->state == CONNECTED && !connection->is_backed_up)
-            send_signal(network, connection, NULL, GOODBYE, 0);
-        disconnect(network, connection, LEFT);
+        hang_up(network, connection, GOODBYE, LEFT);
         free(connection->inbox);
         connection->inbox = NULL;
     }

@@ -12,7 +12,8 @@
  * turns wary before it takes back memory that it has offered, and that copies the rest of a record which has
  * begun. Every head says whether its sender is wary.
  *
- * A thread writes heartbeats, and moves the records while no other thread does. It needs no GIL.
+ * A thread writes heartbeats, and moves the records while no other thread does. It needs no GIL. A peer that has
+ * no connection yet can ping it: the peer calls a port of the thread's own, and the thread hangs up.
  *
  * Nothing here waits. Call everything but `open_network` and `close_network` with the lock held. */
 #ifndef TCP_NETWORK_H
@@ -23,7 +24,7 @@
 
 #include "exchange/copy.h"
 
-typedef enum { UNASKED = 1, READY_FOR, ASKED_FOR, HEARTBEAT, GOODBYE } RecordKind;
+typedef enum { UNASKED = 1, READY_FOR, ASKED_FOR, HEARTBEAT, GOODBYE, DISMISSAL } RecordKind;
 
 typedef struct {
     uint64_t context;
@@ -49,8 +50,9 @@ typedef struct Record {
     TAILQ_ENTRY(Record) links;
 } Record;
 
-/* A state only ever moves to the right. A peer has LEFT if it said goodbye. */
-typedef enum { UNUSED, WANTED, CONNECTED, LEFT, BROKEN } ConnectionState;
+/* A state only ever moves to the right. A peer has LEFT if it said goodbye. DISMISSED means that it has given this
+ * rank up for lost. */
+typedef enum { UNUSED, WANTED, CONNECTED, LEFT, BROKEN, DISMISSED } ConnectionState;
 
 typedef struct Connection {
     ConnectionState state;
@@ -97,6 +99,7 @@ typedef struct {
     Connection *only;  /* set if there is just one */
     int epoll;         /* of the sockets; it is readable when one of them is */
     int changes;       /* an eventfd, readable when a connection has been wanted or has ended */
+    int pings;         /* the listener for them, or -1 */
     bool was_advanced; /* since the heartbeat thread last looked */
     bool is_closing;
     pthread_cond_t closing;
@@ -117,6 +120,8 @@ void want(Network *network, Connection *connection);
 bool connect_peer(Network *network, Connection *connection, int socket);
 /* Its transfers stay open, and never end. */
 void disconnect(Network *network, Connection *connection, ConnectionState state);
+/* The same after a last record, if there is room for that. */
+void hang_up(Network *network, Connection *connection, RecordKind last, ConnectionState state);
 
 bool open_channel(Network *network, Channel *channel, uint64_t context);
 void close_channel(Network *network, Channel *channel);
