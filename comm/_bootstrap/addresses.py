@@ -84,6 +84,11 @@ def own_ip_towards(ip: str) -> str:
         return ip_of(sock.getsockname())
 
 
+def is_from_another_host(sock: socket.socket) -> bool:
+    ip = ip_of(sock.getpeername())
+    return not is_loopback(ip) and own_ip_towards(ip) != ip
+
+
 def chosen_ip(like: str) -> str | None:
     """That of the interface which the user has chosen. The IP version of `like` is preferred."""
     if not (choice := os.environ.get(INTERFACE, "").strip()):

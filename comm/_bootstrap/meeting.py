@@ -29,7 +29,7 @@ from collectives.comm._base.errors import (
 from collectives.comm._base.version import VERSION
 
 from . import addresses, handshake
-from .addresses import Address
+from .addresses import INTERFACE, Address
 from .handshake import read_message, write_message
 from .reactor import Reactor, Task, Until, sleep
 from .seat import SECRET, Route, Seat, Store, as_launch_error, listen_at, secret
@@ -134,7 +134,7 @@ class _Host(_Side):
     def run(self) -> Task[None]:
         self._guests: dict[int, socket.socket] = {}
         self._refusals: dict[str, None] = {}
-        self._is_over, self._holds_store = False, True
+        self._is_over, self._holds_store, self._spans_hosts = False, True, False
         route = self._find_route()
         with self._open_meeting_point(route) as self._meeting_point:
             self._table = {0: self._listen(route, self._ip)}  # any sooner, it could get that very port
@@ -179,9 +179,10 @@ class _Host(_Side):
                 self._refusals[problem] = None
             yield from write_message(sock, tuple(_Verdict(problem=problem)))
             return
+        self._spans_hosts |= addresses.is_from_another_host(sock)
         self._guests[rank], self._table[rank] = sock, entry
         if len(self._table) == size:
-            self._end(_Verdict(secrets.token_bytes(), tuple(self._table[each] for each in range(size))))
+            self._end(self._judge_table())
         try:
             yield from read_message(sock)  # it asks who is missing
         except OSError:
@@ -204,13 +205,27 @@ class _Host(_Side):
             return _duplicate(rank)
         return ""
 
+    def _judge_table(self) -> _Verdict:
+        entries = tuple(self._table[rank] for rank in range(self._seat.size))
+        on_loopback = [
+            rank for rank, (host, *_) in enumerate(entries) if host and addresses.is_loopback(host)
+        ]
+        if self._spans_hosts and on_loopback:
+            return _Verdict(
+                problem=f"{name_ranks(on_loopback)} would listen only on loopback, but the job has several "
+                f"hosts. Check {INTERFACE} and the meeting point's address there"
+            )
+        return _Verdict(secrets.token_bytes(), entries)
+
     def _missing(self) -> list[int]:
         return [rank for rank in range(self._seat.size) if rank not in self._table]
 
     def _describe_wait(self, when: str = "yet") -> str:
         refusals = [*self._refusals, *[f"its {SECRET} differs"] * bool(self._acceptor.wrong_keys)]
         notes = "".join(f" A process was turned away: {refusal}." for refusal in refusals)
-        return f"{name_ranks(self._missing())} did not call it {when}.{notes}"
+        return (
+            f"{name_ranks(self._missing())} did not call it {when}.{notes}{self._seat.describe_confinement()}"
+        )
 
     def _time_out(self, when: str) -> None:
         self._end(_Verdict(problem=self._describe_wait(when), missing_ranks=tuple(self._missing())))
@@ -239,8 +254,10 @@ class _Guest(_Side):
     _has_reached_rank_0 = False
 
     def _describe_wait(self) -> str:
-        hint = " If the job has met without this process, it has a duplicate rank or a differing size."
-        return f"{self._cause}.{hint * (not self._has_reached_rank_0)}"
+        if self._has_reached_rank_0:
+            return f"{self._cause}."
+        hint = "If the job has met without this process, it has a duplicate rank or a differing size."
+        return f"{self._cause}.{self._seat.describe_confinement()} {hint}"
 
     def run(self) -> Task[None]:
         route, sock = yield from self._reach_rank_0()
@@ -251,7 +268,8 @@ class _Guest(_Side):
             try:
                 verdict = yield from self._ask(sock, entry)
             except OSError as error:
-                text = f"init: rank 0 has left before all ranks had met ({addresses.cause_of(error)})"
+                what = "gone silent" if isinstance(error, TimeoutError) else "left"
+                text = f"init: rank 0 has {what} before all ranks had met ({addresses.cause_of(error)})"
                 raise PeerLostError(text, [0]) from None
         self._accept(verdict, meeting_ip)
 
@@ -307,6 +325,8 @@ class _Guest(_Side):
                     f"init: rank 0 at {address} has another secret than rank {seat.rank}. Set {SECRET} to "
                     "the same string for all ranks, or check that no other job uses that address"
                 ) from None
+            except TimeoutError:
+                raise OSError("a program is listening there, but does not answer") from None
             if not (self._key or addresses.is_same_user(sock)):
                 raise LaunchError(
                     f"init: another user is listening at {address}. To join, both must set {SECRET}"

@@ -41,6 +41,18 @@ class Seat(NamedTuple):
         """Whether the ranks have something to prove themselves with. If not, they stay on loopback."""
         return bool(secret() or self.store)
 
+    def describe_confinement(self) -> str:
+        """A sentence to add to an error, if a setting keeps this rank off the network."""
+        if addresses.names_only_loopback(self.address.host):
+            return ""
+        if self.is_on_one_host:
+            cause = "LOCAL_WORLD_SIZE equals WORLD_SIZE"
+        elif (chosen := addresses.chosen_ip(like=LOOPBACK)) and addresses.is_loopback(chosen):
+            cause = f"{INTERFACE} is the loopback interface"
+        else:
+            return ""
+        return f" Rank {self.rank} can meet no rank of another host, since {cause}."
+
     def route_to(self, host: str) -> "Route":
         """It raises an OSError if the name does not resolve."""
         if self.is_on_one_host and not addresses.names_only_loopback(host):

@@ -102,7 +102,7 @@ def _read(name: str, *variables: str) -> Launcher | None:
 
 
 def number(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
+    text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else None
 
 
@@ -130,6 +130,10 @@ def sign_of_a_job() -> str | None:
         return "multiprocessing (or torch's mp.spawn) started it, and that tells it of no job"
     if (size := number("HOROVOD_SIZE") or 0) > 1:
         return f"horovodrun started {size} processes"
+    unreadable = [name for name in ("RANK", "WORLD_SIZE") if name in os.environ and number(name) is None]
+    if unreadable and has_meeting_point() and number("WORLD_SIZE") != 1:
+        name = unreadable[0]
+        return f"MASTER_ADDR is set. {name} is {os.environ[name]!r}, not a whole number from 0 up"
     # RANK and WORLD_SIZE are common words, which mean little without torch's meeting point.
     for variable, alone in (("LOCAL_RANK", 0), ("RANK", 0), ("WORLD_SIZE", 1)):
         if (number(variable) or 0) > alone and (variable == "LOCAL_RANK" or "MASTER_ADDR" in os.environ):

@@ -79,6 +79,23 @@ def test_a_launcher_gives_the_place_in_the_job(monkeypatch, variables, place):
     assert launchers.detect()[1:] == place
 
 
+def test_a_line_ending_is_no_part_of_a_number(monkeypatch):
+    monkeypatch.setenv("RANK", "1\r")
+    monkeypatch.setenv("WORLD_SIZE", " 2\r")
+    assert launchers.detect()[1:] == (1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("RANK", "-1"), ("RANK", "1.0"), ("RANK", ""), ("WORLD_SIZE", "two")]
+)
+def test_the_warning_names_a_variable_that_cannot_be_read(monkeypatch, name, text):
+    usual = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for variable, value in (usual | {name: text}).items():
+        monkeypatch.setenv(variable, value)
+    with pytest.warns(RuntimeWarning, match=f"{name} is '{text}', not a whole number"):
+        cc.init().close()
+
+
 @scene(TRY_ALL + "    try_environments()", None)
 def test_every_way_to_start_is_refused_or_warns_unless_the_process_is_alone(ran):
     expected = {"refused": SEVERAL, "warned": UNSURE, "silent": ALONE}

@@ -96,6 +96,7 @@ def test_addresses_of_every_kind(run):
         attempt("six", "[2001:db8::1]")
         attempt("name", "node0")
         attempt("open", "192.0.2.1", COLLECTIVES_SECRET="")
+        attempt("loopback", "192.0.2.1", COLLECTIVES_INTERFACE="lo" * RANK)
         attempt("no route", "203.0.113.1", timeout=0.5)
         attempt("no name", "no..name", timeout=0.5)
     """
@@ -110,7 +111,23 @@ def test_addresses_of_every_kind(run):
         assert said("six", rank).startswith("3 ") and f"2001:db8::{rank + 1}" in said("six", rank)
         assert said("open", rank).startswith("LaunchError init: 192.0.2.1 is not a loopback address")
         assert "Set COLLECTIVES_SECRET" in said("open", rank)
+        assert said("loopback", rank).startswith("LaunchError init: rank 1 would listen only on loopback")
         assert said("no name", rank).startswith("LaunchError") and "no host name" in said("no name", rank)
     assert "0.0.0.0" in said("name", 0) and said("name", 1).startswith("3")
     assert "The address must be one of rank 0's host" in said("no route", 0)
     assert "cannot be reached at 203.0.113.1:29501: Network is unreachable" in said("no route", 1)
+
+
+@pytest.mark.slow
+def test_a_setting_that_keeps_the_hosts_apart_is_named(run):
+    source = """
+        os.environ["LOCAL_WORLD_SIZE"] = "2"
+        try:
+            cc.init(timeout=1)
+        except cc.CollectiveTimeoutError as error:
+            say(error)
+    """
+    lines = run(("--tcp", "--hosts", 2), source)
+    for rank in (0, 1):
+        cause = f"Rank {rank} can meet no rank of another host, since LOCAL_WORLD_SIZE equals WORLD_SIZE."
+        assert sum(cause in line for line in lines) == 1, lines

@@ -1,6 +1,7 @@
 """Ranks that are started one by one, with the right settings and with wrong ones."""
 
 import os
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -173,6 +174,25 @@ def test_a_meeting_point_that_is_closed_or_someone_elses_is_named(ranks):
             sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
             assert "another kind of program is listening there" in said(guest)
         assert f"cannot listen at 127.0.0.1:{ranks.port}: Address already in use" in said(host)
+
+
+def test_a_silent_program_at_the_meeting_point_is_named(ranks):
+    with socket.create_server(("127.0.0.1", ranks.port)):
+        assert "a program is listening there, but does not answer" in said(ranks.start(1, timeout=0))
+
+
+def test_a_stopped_rank_0_is_not_said_to_have_left(ranks):
+    zero = ranks.start(0, 3)
+    eventually(lambda: len(sockets_of(zero, psutil.CONN_LISTEN)) == 3)
+    stop_rank_0 = f"""
+from collectives.comm._bootstrap import meeting
+def ask(*args, usual=meeting._Guest._ask):
+    os.kill({zero.pid}, {signal.SIGSTOP})
+    return usual(*args)
+meeting._Guest._ask = ask"""
+    assert "rank 0 has gone silent before all ranks had met" in said(
+        ranks.start(1, 3, timeout=1, before=stop_rank_0)
+    )
 
 
 def disturb(stack, port):
