@@ -8,8 +8,11 @@ can do, so that a fast path which has switched itself off fails the tests.
 import inspect
 import os
 import sys
-from contextlib import contextmanager, nullcontext
+import time
+from contextlib import contextmanager
 from typing import NamedTuple
+
+import pytest
 
 import collectives as cc
 from collectives._operations import objects
@@ -98,23 +101,36 @@ def takes(fast, case=""):
 
 
 @contextmanager
-def nobody_late():
-    """The C core waits for a peer as long as a busy machine may take to run it."""
+def undisturbed():
+    """Rules out the two ways in which a busy machine sends a call to Python. The C core waits as long as the
+    machine may take to run a peer. No other thread takes the GIL while this one merely lacks a core."""
+    usual = sys.getswitchinterval()
     extension.core.set_least_wait(1)
+    sys.setswitchinterval(1)
     try:
         yield
     finally:
+        sys.setswitchinterval(usual)
         extension.core.set_least_wait(0)
 
 
-def is_ever_fast(comm, calls, watch=general_call):
-    """Collective: whether in one of several tries `calls()` is fast on all ranks. That is for calls which go
-    to Python when a peer is late, or when a background thread happens to come first."""
-    can_be_fast = expected(comm).fast
-    for _ in range(50 if can_be_fast else 1):
-        cc.barrier(comm)
-        with nobody_late() if can_be_fast else nullcontext(), watch() as found:
+def assert_expected_path(comm, calls, lib=None, watch=general_call):
+    """Collective: `calls()` takes the expected path. That is for calls which go to Python when a peer is
+    late, or when a background thread happens to come first. So one try that is fast on all ranks will do."""
+    __tracebackhide__ = True
+    if not expected(comm, lib).fast:
+        with watch() as found:
             calls()
-        if not any(cc.all_gather_object(comm, found)):
-            return True
-    return False
+        assert any(cc.all_gather_object(comm, found)), "no rank took the general path"
+        return
+    failures = []
+    for _ in range(50):
+        cc.barrier(comm)
+        start = time.monotonic()
+        with undisturbed(), watch() as found:
+            calls()
+        seconds, findings = time.monotonic() - start, cc.all_gather_object(comm, found)
+        if not any(findings):
+            return
+        failures.append(f"after {seconds:.4f} s, by rank: {findings}")
+    pytest.fail("\n".join(["no try was fast on all ranks", *failures]))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support.paths import expected, is_ever_fast
+from support.paths import assert_expected_path
 from support.values import assert_same, counting
 
 import collectives as cc
@@ -37,13 +37,13 @@ def test_a_call_that_is_waited_for_at_once_needs_no_thread(comm):
     def queued_for_the_thread():
         found = []
         yield found
-        found += [True] * was_queued(handles[-1])
+        found += [type(handles[-1]).__name__] * was_queued(handles[-1])
 
     def calls():
         handles.append(cc.all_reduce(comm, counting(comm.rank, 5), async_op=True))
         assert_same(handles[-1].wait(), total(comm, 5))
 
-    assert is_ever_fast(comm, calls, queued_for_the_thread) == expected(comm).fast
+    assert_expected_path(comm, calls, watch=queued_for_the_thread)
     assert handles[-1].done() and cc.wait_any(handles[-1:]) == 0 and isinstance(handles[-1], cc.Handle)
     assert_same(handles[-1].wait(), total(comm, 5))
 
@@ -114,7 +114,7 @@ def test_a_wait_for_a_late_rank_can_be_interrupted_and_repeated(comm, length):
 
 def test_the_fast_path_comes_back_after_the_thread_has_run_a_call(comm):
     cc.all_reduce(comm, np.ones(3), algorithm="ring", async_op=True).wait()
-    assert is_ever_fast(comm, lambda: cc.all_reduce(comm, np.ones(3))) == expected(comm).fast
+    assert_expected_path(comm, lambda: cc.all_reduce(comm, np.ones(3)))
 
 
 def test_an_error_that_a_wait_has_raised_is_not_raised_again(comm):

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from support.paths import expected, first_call, is_ever_fast
+from support.paths import assert_expected_path, first_call
 from support.values import assert_same, counting
 
 import collectives as cc
@@ -36,7 +36,7 @@ def test_send_recv(comm, lib, shape):
         for got in (new, into):
             assert_same(lib.numpy(got), counting(source, shape))
 
-    assert is_ever_fast(comm, calls) == expected(comm, lib).fast
+    assert_expected_path(comm, calls, lib)
 
 
 def test_all_send_a_column_and_then_receive_one(comm, lib):
@@ -50,7 +50,7 @@ def test_all_send_a_column_and_then_receive_one(comm, lib):
         cc.recv(comm, source, None, out=x[:, 0])
         assert_same(lib.numpy(x), want)
 
-    assert is_ever_fast(comm, calls) == expected(comm, lib).fast
+    assert_expected_path(comm, calls, lib)
 
 
 def test_every_length_in_every_order_of_calls(comm, lib):
@@ -102,7 +102,7 @@ def test_background_receives_get_their_messages_in_any_order_without_python(comm
     def python_receives():
         return first_call(lambda frame: frame.f_code.co_name in ("_start_recv", "as_request"))
 
-    assert is_ever_fast(comm, calls, python_receives) == expected(comm, lib).fast
+    assert_expected_path(comm, calls, lib, python_receives)
 
 
 def test_a_background_receive_is_counted_once_and_keeps_its_result(comm, lib):
