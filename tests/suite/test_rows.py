@@ -49,6 +49,16 @@ def test_all_to_all_with_counts(comm, lib, scale):
     assert received == [len(piece) for piece in pieces]
 
 
+@pytest.mark.parametrize("nbytes", [1 << 17, 1 << 18, 1 << 19])
+def test_cuts_on_either_side_of_a_change_of_method(comm, nbytes):
+    """Rank 0's parts are one element short of that size, and the other ranks' are not."""
+    inputs = [counting(rank, comm.size * (nbytes // 8 - (rank == 0))) for rank in range(comm.size)]
+    mine = [np.split(x, comm.size)[comm.rank] for x in inputs]
+    assert_same(cc.all_to_all(comm, inputs[comm.rank]), np.concatenate(mine))
+    for root in range(comm.size):
+        assert_same(cc.scatter(comm, inputs[root] if comm.rank == root else None, root), mine[root])
+
+
 @pytest.mark.parametrize("rows", [2, 20001])
 def test_rooted_operations(comm, lib, rows):
     for root in range(comm.size):

@@ -4,6 +4,9 @@
 #include "shm/copy_for_reader.h"
 #include "shm/pull.h"
 
+/* A cut has only one reader, so from this size on a copy into a slot does not pay, however wide the slot is. */
+enum { LONG_CUT_BYTES = 1 << 18 };
+
 /* Whether the ranks do better to reduce a shard each than to leave all the adding to the receivers. */
 static inline bool shares_the_adding(const Exchange *exchange) {
     return reduces(exchange) && !exchange->is_cut && (exchange->pattern.receiver == EVERY_RANK || exchange->size > 2);
@@ -16,8 +19,26 @@ static uint64_t mapped_place(const Exchange *exchange, int rank) {
     return rank == exchange->rank ? exchange->mapped : posted_place(exchange, rank)->mapped;
 }
 
+/* The shortest part that is worth a pull. Streaming takes two copies, and a pull only one, but a slower one. */
+static size_t shortest_pull(const LocalGroup *group, const Exchange *exchange) {
+    if (reduces(exchange) || !group->process)
+        return SIZE_MAX;
+    if (exchange->is_cut)
+        return least(group->pull_bytes, LONG_CUT_BYTES);
+    if (has_root(exchange)) /* its senders have nothing else to do than make the first copy */
+        return SIZE_MAX;
+    return group->pull_bytes;
+}
+
+static size_t longest_inline(const LocalGroup *group, const Exchange *exchange) {
+    if (shares_the_adding(exchange))
+        return group->one_round_bytes;
+    /* Between two ranks, a post has only one part. */
+    return group->size == 2 ? least(group->slot_bytes, shortest_pull(group, exchange) - 1) : group->slot_bytes;
+}
+
 Outcome agree(LocalGroup *group, Exchange *exchange, bool patient) {
-    size_t inline_bytes = shares_the_adding(exchange) ? group->one_round_bytes : group->slot_bytes;
+    size_t inline_bytes = longest_inline(group, exchange);
     if (!group->is_late) {
         if (shares_the_adding(exchange) && exchange->nbytes > inline_bytes && !mapped_place(exchange, group->rank))
             fill_first_chunk(group, exchange); /* it waits beside the post, which saves a round */
@@ -111,15 +132,9 @@ static Outcome pull_parts(LocalGroup *group, const Exchange *exchange, char *out
     return pulled ? DONE : MISMATCH;
 }
 
-/* Streaming takes two copies, and a pull only one, but a slower one. */
 static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, size_t longest) {
-    if (reduces(exchange) || !group->process || longest < group->pull_bytes)
-        return false;
-    if (exchange->is_cut)
-        return true;
-    if (has_root(exchange)) /* its senders have nothing else to do than make the first copy */
-        return false;
-    return longest < group->uncached_bytes || exchange->result_is_new; /* else it pays more to write past the cache */
+    bool gains_by_uncached_writes = !exchange->is_cut && longest >= group->uncached_bytes && !exchange->result_is_new;
+    return longest >= shortest_pull(group, exchange) && !gains_by_uncached_writes;
 }
 
 static Outcome reduce_in_shards(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {
