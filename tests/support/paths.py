@@ -9,10 +9,8 @@ import inspect
 import os
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
-
-import pytest
 
 import collectives as cc
 from collectives._operations import objects
@@ -118,19 +116,16 @@ def assert_expected_path(comm, calls, lib=None, watch=general_call):
     """Collective: `calls()` takes the expected path. That is for calls which go to Python when a peer is
     late, or when a background thread happens to come first. So one try that is fast on all ranks will do."""
     __tracebackhide__ = True
-    if not expected(comm, lib).fast:
-        with watch() as found:
-            calls()
-        assert any(cc.all_gather_object(comm, found)), "no rank took the general path"
-        return
-    failures = []
-    for _ in range(50):
+    can_be_fast, should_be_fast = expected(comm).fast, expected(comm, lib).fast
+    general_tries = []
+    for _ in range(50 if can_be_fast else 1):
         cc.barrier(comm)
         start = time.monotonic()
-        with undisturbed(), watch() as found:
+        with undisturbed() if can_be_fast else nullcontext(), watch() as found:
             calls()
         seconds, findings = time.monotonic() - start, cc.all_gather_object(comm, found)
         if not any(findings):
+            assert should_be_fast, "no rank took the general path"
             return
-        failures.append(f"after {seconds:.4f} s, by rank: {findings}")
-    pytest.fail("\n".join(["no try was fast on all ranks", *failures]))
+        general_tries.append(f"after {seconds:.4f} s, by rank: {findings}")
+    assert not should_be_fast, "\n".join(["no try was fast on all ranks", *general_tries])
