@@ -150,7 +150,7 @@ class SharedMemoryEngineSet(EngineSet):
         if not self.segment or not nbytes:
             return None
         try:
-            mappings = map_blocks(self._control.all_gather, nbytes, range(self.ranks.size))
+            mappings = map_blocks(self._control.all_gather, [nbytes], range(self.ranks.size))
         except SharingError as error:
             if self.ranks.rank == 0:
                 warn_of_fallback(error, self.transport)

@@ -40,21 +40,21 @@ class SharingError(Exception):
         self.problem = problem
 
 
-def map_blocks(all_gather: AllGather, my_bytes: int, owners: Sequence[int]) -> "list[Mapping]":
-    """Collective: make a zeroed block of `my_bytes` (if not 0), and map the blocks of `owners`."""
+def map_blocks(all_gather: AllGather, my_sizes: Sequence[int], owners: Sequence[int]) -> "list[Mapping]":
+    """Collective: make a zeroed block of each of `my_sizes`, and map all the blocks of `owners`, in order."""
     with ExitStack() as stack:
-        offer, problem = None, ""
+        offer, problem = [], ""
         try:
-            if my_bytes:
+            for nbytes in my_sizes:
                 descriptor = core.memfd_create()
                 stack.callback(os.close, descriptor)
-                os.ftruncate(descriptor, my_bytes)
-                offer = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, my_bytes
+                os.ftruncate(descriptor, nbytes)
+                offer.append((f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, nbytes))
         except OSError as error:
             problem = str(error)
         offers = all_gather_or_raise(all_gather, offer, problem, SharingError)
         try:
-            mappings = [_open(*offers[owner]) for owner in owners]
+            mappings = [_open(*block) for owner in owners for block in offers[owner]]
         except OSError as error:
             problem = str(error)
         all_gather_or_raise(all_gather, None, problem, SharingError)
@@ -94,13 +94,14 @@ def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
     slot_bytes, oversubscribed = max(min(slot_sizes), _CELL_BYTES * size), any(crowding)
     capacities = _queue_capacities(size, slot_bytes)
 
-    owners, owns = group[:1] if size > 1 else [], size > 1 and rank == group[0]
-    slots = map_blocks(control.all_gather, core.segment_bytes(size, slot_bytes) if owns else 0, owners)
-    rings = map_blocks(control.all_gather, core.queue_bytes(size, capacities) if owns else 0, owners)
+    owners = group[:1] if size > 1 else []
+    sizes = [core.segment_bytes(size, slot_bytes), core.queue_bytes(size, capacities)]
+    blocks = map_blocks(control.all_gather, sizes if rank in owners else [], owners)
     segment = None
     if size > 1:
+        slots, rings = blocks
         segment = core.Segment(
-            *(slots[0], local_rank, size, control),
+            *(slots, local_rank, size, control),
             slot_bytes=slot_bytes,
             # Adding all slots saves a round, but has every rank read everything. When ranks outnumber
             # cores, a round costs a context switch for each.
@@ -115,7 +116,7 @@ def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
         network = transport.network
         transport.listen(
             core.Queues(
-                rings[0], capacities, group, local_rank, ranks.size, process, network.isend, network.irecv
+                rings, capacities, group, local_rank, ranks.size, process, network.isend, network.irecv
             )
         )
     control.all_gather(b"")  # until all ranks listen, the notice of a failure must go over the network
