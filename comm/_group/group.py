@@ -62,15 +62,18 @@ class RankGroup:
         device: str,
         topology: TopologySource,
         timeout: float | None,
+        made_by: str = "init",
         parent: "RankGroup | None" = None,
         is_host: bool = False,
     ) -> None:
         self.endpoint = Endpoint(transport, progress, bootstrap.ids, initial_timeout(timeout))
         self.host: RankGroup | None = None  # the group of this host's ranks; that one has none
+        self._made_by = made_by
         with self.starting():
             self.control, counters = ControlPlane(self.endpoint), Counters()
-            with self.control.introducing(timeout_to_meet(timeout)):
-                infos = bootstrap.introduce(transport.rank, device, self.control.all_gather)
+            self.control.timeout = timeout_to_meet(timeout)  # the ranks wait for each other to call `init`
+            infos = bootstrap.introduce(transport.rank, device, self.control.all_gather)
+            self.control.timeout = ...
             if parent:
                 counters.descend_from(parent.queue.counters)
             ranks = RankTable(transport.rank, infos, parent.ranks.core_share if parent else None)
@@ -82,19 +85,21 @@ class RankGroup:
                 self.engines.start()
                 # A split cannot be interrupted. This round also shows that no rank has failed.
                 self.control.agree_on_pieces()
-                self.host = self._split_off(ranks.neighbours, is_host=True)
+                self.host = self._split_off(ranks.neighbours, made_by, is_host=True)
         progress.communicators.add(self)
         weakref.finalize(self, progress.deferred.append, partial(_close_orphan, self.endpoint)).atexit = False
 
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Guards a part of the set-up. If it fails here, the other ranks are told why and stop waiting."""
+        self.endpoint.starting_in = self._made_by
         try:
             yield
         except BaseException as error:
             for group in self._family():
                 group.endpoint.close(could_not_start(error), started=False)
             raise
+        self.endpoint.starting_in = None
 
     def _given_topology(self, source: TopologySource, timeout: object, agreed: bool) -> "Topology | None":
         topology = source if isinstance(source, planning.Topology) else None
@@ -173,7 +178,7 @@ class RankGroup:
             def run(piggybacks: list[bytes]) -> RankGroup | None:
                 choices = [(*marshal.loads(piggyback), rank) for rank, piggyback in enumerate(piggybacks)]
                 chosen = sorted(choice for choice in choices if mine is not None and choice[0] == mine)
-                return self._split_off([rank for _, _, rank in chosen])
+                return self._split_off([rank for _, _, rank in chosen], "split")
 
             return WorkItem({}, run, marshal.dumps((mine, checked_int("key", key))))
 
@@ -186,17 +191,22 @@ class RankGroup:
         def make(attempt: Attempt) -> RankGroup:
             self.queue.drain()
             meet(self.engines.messages, list(members))
-            return self._child(self.endpoint.transport.subgroup(members), members, timeout)
+            return self._child(self.endpoint.transport.subgroup(members), members, timeout, "new_group")
 
         return self.queue.guard.run("new_group", True, make)
 
-    def _split_off(self, members: Sequence[int], is_host: bool = False) -> "RankGroup | None":
+    def _split_off(self, members: Sequence[int], made_by: str, is_host: bool = False) -> "RankGroup | None":
         """Collective: the group of `members`, or None for no members."""
         transport = self.control.step(self.endpoint.transport.split, members)
-        return self._child(transport, members, self.timeout, is_host) if transport else None
+        return self._child(transport, members, self.timeout, made_by, is_host) if transport else None
 
     def _child(
-        self, transport: Transport, members: Sequence[int], timeout: float | None, is_host: bool = False
+        self,
+        transport: Transport,
+        members: Sequence[int],
+        timeout: float | None,
+        made_by: str,
+        is_host: bool = False,
     ) -> "RankGroup":
         topology = None
         if self.engines.given_topology:
@@ -210,6 +220,7 @@ class RankGroup:
             device=self.ranks.me.device,
             topology=topology,
             timeout=timeout,
+            made_by=made_by,
             parent=self,
             is_host=is_host,
         )

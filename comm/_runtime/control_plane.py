@@ -1,7 +1,6 @@
 """The steps that all ranks take together: an all-gather of bytes, and transfers of buffers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
@@ -45,7 +44,6 @@ class ControlPlane:
         self.call: str | None = None  # the name of the call that is running
         self.timeout: Timeout = ...  # and its deadline, if that is not the communicator's
         self.calls_made = 0
-        self._is_introducing = False
         self._pieces = [PIECE_BYTES] * self._transport.size  # of data, by peer
         self.regroup([[rank] for rank in range(self._transport.size)], None)
 
@@ -73,13 +71,6 @@ class ControlPlane:
             if self._leads
         ]
         self.frame_ranks = [rank for group in around for rank in group]
-
-    @contextmanager
-    def introducing(self, timeout: float | None) -> Iterator[None]:
-        """Goes round the first step, in which the ranks wait for each other to call `init`."""
-        self._is_introducing, self.timeout = True, timeout
-        yield
-        self._is_introducing, self.timeout = False, ...
 
     def agree_on_pieces(self) -> None:
         """Collective, before any message. Every piece must get through within every rank's deadline."""
@@ -187,8 +178,8 @@ class ControlPlane:
             raise
 
     def describe(self, call: str | None = None) -> str:
-        if self._is_introducing:
-            return "init"
+        if self.endpoint.starting_in:
+            return self.endpoint.starting_in
         number = self.calls_made + self.endpoint.fast_path_calls + 1
         name = call or self.call
         return f"{name} (collective #{number})" if name else "a collective"

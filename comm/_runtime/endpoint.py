@@ -108,6 +108,7 @@ class Endpoint:
         #: Set by a thread that has found a fault but may not call the transport. `check` calls it.
         self.report_fault: Callable[[], None] | None = None
         self.in_collective = False
+        self.starting_in: str | None = None  # the call that is making the communicator, until that ends
         self.steps_in_python = 0
         self.moved_at = -inf  # when a wait last saw a collective's data move
         self.still_open = set(self.peers)

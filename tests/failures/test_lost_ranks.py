@@ -353,3 +353,23 @@ def test_a_message_whose_sender_is_killed_while_it_exits_is_not_waited_for(ran):
 )
 def test_a_ranks_child_may_join_another_job_at_full_speed(ran):
     ran.ended_well("child [4.]", "parent [2.]")
+
+
+@scene(
+    """
+    from collectives.comm._group.communicator import RankGroup, group_of
+    comm = cc.init()
+    if RANK == 1:
+        RankGroup._start_fast_path = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        VARIANT
+    except cc.PeerLostError as error:
+        say(RANK, error.lost_ranks, error)
+    """,
+    2,
+    ("tcp",),
+    {"init": "cc.init()", "split": "comm.split(0)", "new_group": "group_of(comm).subgroup([0, 1], None)"},
+)
+def test_a_death_while_a_communicator_is_made_names_the_call_that_makes_it(ran, request):
+    call = request.node.callspec.id.removesuffix("-tcp")
+    assert lost_by(ran, 0) == f"[1] {call}: rank 1 {KILLED}"
