@@ -13,7 +13,10 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("import torch" in BLOCKS[name])) for name in BLOCKS],
+)
 def test_code(name, tmp_path):
     script = jobs.write_script(tmp_path, BLOCKS[name], "example.py")
     jobs.run(None, script, cwd=tmp_path)

@@ -22,22 +22,11 @@ CONFIGURATIONS = {
     "tcp, 2 ranks": (2, jobs.TCP, []),
     "tcp, 3 ranks on 2 hosts": (3, jobs.TCP | jobs.TWO_HOSTS | SMALL_PIECES, NUMPY_ONLY),
 }
-SLOW = {
-    "1 rank",
-    "3 ranks, small pieces",
-    "fast path off",
-    "4 ranks",
-    "no single copy",
-    "fast path on one rank",
-    "no C core",
-    "2 hosts, fast path on one rank",
-    "4 ranks on 2 hosts",
-    "tcp, 2 ranks",
-}
+QUICK = {"2 ranks", "tcp, 3 ranks on 2 hosts"}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in CONFIGURATIONS]
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in CONFIGURATIONS]
 )
 def test_the_suite(name):
     ranks, env, options = CONFIGURATIONS[name]

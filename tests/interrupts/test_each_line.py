@@ -20,7 +20,6 @@ QUICK = {
     (programs.recv, SHORT, handlers.Raises),
     (programs.collective, SHORT, handlers.Raises),
     (programs.collective, SHORT, handlers.CallsBackIn),
-    (programs.background_collective, SHORT, handlers.Raises),
 }
 CASES = [
     *product(programs.PROGRAMS, [LONG], [handlers.Raises, handlers.Closes, handlers.CallsBackIn]),

@@ -8,12 +8,9 @@ from support import jobs
 pytest.importorskip("torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("order", "env"),
-    [
-        pytest.param("early", {}, id="one host"),
-        pytest.param("late", jobs.TWO_HOSTS, id="two hosts", marks=pytest.mark.slow),
-    ],
+    ("order", "env"), [("early", {}), ("late", jobs.TWO_HOSTS)], ids=["one host", "two hosts"]
 )
 def test_compiled_functions_match_eager_ones(order, env):
     done = jobs.run(2, Path(__file__).with_name("compiled_job.py"), order, env=env, timeout=300)
