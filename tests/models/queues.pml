@@ -210,7 +210,7 @@ inline answer(payload) {
         :: can_pull = false
         fi;
         step = (can_pull && (!wary || FAULT == NO_WARY_CHECK_AFTER_THE_PULL) -> PULLED : READY)
-    :: else -> step = READY
+    :: step = READY /* also by choice, since streaming may be quicker */
     fi;
     d_step { is_spoilt[payload] = is_spoilt[payload] && step == PULLED; replies ! step + payload; step = 0 }
 }

@@ -33,7 +33,7 @@ typedef struct {
 static Mode mode;
 static char noise[2 * LONGEST];
 static const char zeros[SLACK];
-static atomic_int packets_written, packets_queued, short_reads, early_receives, late_receives;
+static atomic_int packets_written, packets_queued, short_reads, early_receives, late_receives, streamed_by_choice;
 
 static char *open_transports(Transport *transports, int size) {
     Capacities capacities = {LEAST_CAPACITY, LEAST_CAPACITY};
@@ -119,9 +119,10 @@ static void take_packet(Link *link, unsigned *own) {
     }
 }
 
-static void send_payload(Link *link) {
+static void send_payload(Link *link, unsigned *own) {
     Transfer *send = &link->sends[link->sends_started];
     *send = outgoing(link->out.payloads[link->sends_started++]);
+    send->is_attended = below(own, 4);
     start_send(link->peer, send);
 }
 
@@ -130,6 +131,7 @@ static void post_receive(Link *link, unsigned *own) {
     Message message = link->in.payloads[link->receives_started++];
     size_t room = message.nbytes + (below(own, 2) ? below(own, SLACK) : 0);
     *receive = (Transfer){.data = calloc(1, message.nbytes + SLACK), .nbytes = room, .tag = message.tag};
+    receive->is_attended = below(own, 4);
     start_receive(link->peer, receive);
     count(receive->list == &link->peer->posted ? &early_receives : &late_receives, true);
 }
@@ -141,6 +143,8 @@ static bool finish(Transfer *transfer, const Message *expected) {
     if (expected) {
         EXPECT(transfer->nbytes == expected->nbytes && !memcmp(transfer->data, expected->data, expected->nbytes));
         EXPECT(!memcmp(transfer->data + expected->nbytes, zeros, SLACK));
+        EXPECT(transfer->is_attended || !transfer->timed_from);
+        count(&streamed_by_choice, transfer->timed_from);
     }
     free(transfer->data);
     transfer->data = NULL;
@@ -154,7 +158,7 @@ static bool step(Link *link, unsigned *own) {
     if (link->packets_taken < BATCH && below(own, 4))
         take_packet(link, own);
     if (link->sends_started < BATCH && below(own, 2))
-        send_payload(link);
+        send_payload(link, own);
     if (link->receives_started < BATCH && below(own, 2))
         post_receive(link, own);
     advance(link->peer);
@@ -250,6 +254,7 @@ int main(int argc, char **argv) {
            packets_written, packets_queued, short_reads, early_receives, late_receives, pulls, refusals);
     fflush(stdout);
     EXPECT(packets_written && packets_queued && early_receives && late_receives && pulls && refusals);
+    EXPECT(streamed_by_choice);
 
     for (mode = PULLING; mode <= STREAMING; mode++)
         for (int cancel_at = -1; cancel_at < 20; cancel_at++) {

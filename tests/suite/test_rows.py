@@ -59,6 +59,18 @@ def test_cuts_on_either_side_of_a_change_of_method(comm, nbytes):
         assert_same(cc.scatter(comm, inputs[root] if comm.rank == root else None, root), mine[root])
 
 
+def test_long_parts_are_right_whichever_way_they_go(comm):
+    """Shared memory begins by timing two pulls and two streamed runs. The fifth call goes the quicker way."""
+    for call in range(5):
+        inputs = [counting(rank, comm.size * 140_001) + call / 8 for rank in range(comm.size)]
+        x, mine = inputs[comm.rank], [np.split(each, comm.size)[comm.rank] for each in inputs]
+        root, dest, source = call % comm.size, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        assert_same(cc.all_gather(comm, x), np.concatenate(inputs))
+        assert_same(cc.all_to_all(comm, x), np.concatenate(mine))
+        assert_same(cc.scatter(comm, x if comm.rank == root else None, root), mine[root])
+        assert_same(cc.send_recv(comm, x, dest, source), inputs[source])
+
+
 @pytest.mark.parametrize("rows", [2, 20001])
 def test_rooted_operations(comm, lib, rows):
     for root in range(comm.size):

@@ -22,8 +22,8 @@ bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, Memory m
                                              is_send ? PyBUF_READ : PyBUF_WRITE);
     PyObject *transfer =
         peer_of(fast, rank)
-            ? PyObject_CallMethod((PyObject *)fast->queues, is_send ? "isend" : "irecv", "Nii", view, rank,
-                                  transport_tag)
+            ? PyObject_CallMethod((PyObject *)fast->queues, is_send ? "isend" : "irecv", "NiiO", view, rank,
+                                  transport_tag, Py_True)
             : PyObject_CallFunction(is_send ? fast->isend : fast->irecv, "Nii", view, rank, transport_tag);
     if (transfer) {
         transfers->started[transfers->count] = transfer;

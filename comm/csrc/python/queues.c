@@ -45,8 +45,8 @@ PyTypeObject TransferType = {
 
 static PyObject *start_transfer(Queues *self, PyObject *args, bool is_send) {
     PyObject *memory;
-    int rank, tag;
-    if (!PyArg_ParseTuple(args, "Oii", &memory, &rank, &tag))
+    int rank, tag, is_attended = false;
+    if (!PyArg_ParseTuple(args, "Oii|p", &memory, &rank, &tag, &is_attended))
         return NULL;
     Peer *peer = rank >= 0 && rank < self->size ? self->peers[rank] : NULL;
     if (!peer)
@@ -58,7 +58,8 @@ static PyObject *start_transfer(Queues *self, PyObject *args, bool is_send) {
     object->is_send = is_send;
     Transfer *transfer = &object->transfer;
     if (!PyObject_GetBuffer(memory, &object->memory, is_send ? PyBUF_SIMPLE : PyBUF_WRITABLE)) {
-        *transfer = (Transfer){.data = object->memory.buf, .nbytes = (size_t)object->memory.len, .tag = tag};
+        *transfer = (Transfer){.data = object->memory.buf, .nbytes = (size_t)object->memory.len, .tag = tag,
+                               .is_attended = is_attended};
         if (tag != PACKET_TAG || (is_send && transfer->nbytes && transfer->nbytes <= longest_packet(peer))) {
             (!is_send ? start_receive : tag == PACKET_TAG ? start_packet : start_send)(peer, transfer);
             return (PyObject *)object;

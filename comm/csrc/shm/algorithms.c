@@ -3,8 +3,9 @@
 
 #include "shm/copy_for_reader.h"
 #include "shm/pull.h"
+#include "shm/waiting.h"
 
-/* A cut has only one reader, so from this size on a copy into a slot does not pay, however wide the slot is. */
+/* A cut has only one reader, so from this size on a copy into a slot may not pay, however wide the slot is. */
 enum { LONG_CUT_BYTES = 1 << 18 };
 
 /* Whether the ranks do better to reduce a shard each than to leave all the adding to the receivers. */
@@ -19,7 +20,7 @@ static uint64_t mapped_place(const Exchange *exchange, int rank) {
     return rank == exchange->rank ? exchange->mapped : posted_place(exchange, rank)->mapped;
 }
 
-/* The shortest part that is worth a pull. Streaming takes two copies, and a pull only one, but a slower one. */
+/* The shortest part for which a pull can be the quicker way. */
 static size_t shortest_pull(const LocalGroup *group, const Exchange *exchange) {
     if (reduces(exchange) || !group->process)
         return SIZE_MAX;
@@ -132,9 +133,23 @@ static Outcome pull_parts(LocalGroup *group, const Exchange *exchange, char *out
     return pulled ? DONE : MISMATCH;
 }
 
-static bool is_worth_pulling(const LocalGroup *group, const Exchange *exchange, size_t longest) {
+static bool may_gain_by_pulling(const LocalGroup *group, const Exchange *exchange, size_t longest) {
     bool gains_by_uncached_writes = !exchange->is_cut && longest >= group->uncached_bytes && !exchange->result_is_new;
     return longest >= shortest_pull(group, exchange) && !gains_by_uncached_writes;
+}
+
+/* All ranks must go the same way, so rank 0 times the calls and leaves word of the next way. It does so after a call's
+ * last round, and the others have read the word before they posted that round. */
+static Outcome pull_or_stream(LocalGroup *group, const Exchange *exchange, char *out, size_t longest) {
+    int index = (exchange->is_cut + has_root(exchange)) * SIZE_CLASSES + size_class(longest);
+    int way = control_block(group)->ways[index];
+    double start = now();
+    Outcome outcome = way == PULL ? pull_parts(group, exchange, out) : stream(group, exchange, out, longest);
+    if (outcome == DONE && group->rank == 0) {
+        record_run(&group->contests[index], way, now() - start, longest);
+        control_block(group)->ways[index] = (uint8_t)next_way(&group->contests[index]);
+    }
+    return outcome;
 }
 
 static Outcome reduce_in_shards(LocalGroup *group, const Exchange *exchange, char *out, char *const *arrays) {
@@ -161,8 +176,8 @@ Outcome move(LocalGroup *group, const Exchange *exchange, char *out, char *const
         return reduce_in_shards(group, exchange, receives(exchange, group->rank) ? out : NULL, arrays);
 
     size_t longest = longest_part(exchange);
-    if (is_worth_pulling(group, exchange, longest)) {
-        Outcome outcome = pull_parts(group, exchange, out);
+    if (may_gain_by_pulling(group, exchange, longest)) {
+        Outcome outcome = pull_or_stream(group, exchange, out, longest);
         if (outcome != MISMATCH)
             return outcome;
         group->process = 0;

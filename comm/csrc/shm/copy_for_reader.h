@@ -1,8 +1,7 @@
 /* Copying into memory that another core has read before, and will read next.
  *
  * On AMD's CPUs that core may have another last-level cache. Taking the lines back from there is two or three times
- * slower than writing past the cache, which in turn is the slower way if the cores share one. Processes move between
- * cores, so long copies are timed, and now and then the other way is tried. */
+ * slower than writing past the cache, which in turn is the slower way if the cores share one. A contest decides. */
 #ifndef SHM_COPY_FOR_READER_H
 #define SHM_COPY_FOR_READER_H
 

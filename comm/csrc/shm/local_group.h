@@ -15,8 +15,11 @@
 #include <stdatomic.h>
 
 #include "exchange/exchange.h"
+#include "shm/contest.h"
+#include "shm/pull.h"
 
 enum { CPU_HINTS = 1024 };
+enum { CONTESTS = 3 * SIZE_CLASSES }; /* for all-gather, all-to-all and scatter */
 
 typedef struct {
     _Atomic uint64_t round;                   /* the flag */
@@ -30,6 +33,7 @@ typedef struct {
     _Atomic uint32_t futex_word;      /* incremented to wake them */
     _Atomic bool aborted;             /* some rank gave up in the middle of a call; never cleared */
     _Atomic uint16_t cpus[CPU_HINTS]; /* the CPU on which each rank last waited; kept only when oversubscribed */
+    uint8_t ways[CONTESTS];           /* the next way in each of rank 0's contests; plain memory, like a post */
 } ControlBlock;
 
 typedef enum {
@@ -52,14 +56,14 @@ typedef enum {
  * Memory ordering. Posts and data are plain memory, and only the flags order access to them. A
  * rank posts with a release store and reads the other flags with acquire loads. So all that any rank read
  * or wrote before posting round n happens before all that any rank does after seeing round n complete.
- * The control block orders no data: a missed wake-up or a stale CPU hint only costs time. */
+ * The control block's atomics order no data: a missed wake-up or a stale CPU hint only costs time. */
 typedef struct LocalGroup {
     int rank, size;
     char *memory;
     size_t slot_bytes;
     size_t one_round_bytes; /* an all-reduce up to this size has every rank add all the slots */
     size_t uncached_bytes;  /* a result of this size or more would not stay in the shared cache */
-    size_t pull_bytes;      /* parts of this size or more are pulled, while `process` is not 0 */
+    size_t pull_bytes;      /* parts of this size or more may be pulled, while `process` is not 0 */
     uint64_t process;       /* the id by which other ranks pull from this one */
     int spins;              /* polls before the first yield */
     bool oversubscribed;    /* ranks outnumber cores, so spinning may delay the rank that we wait for */
@@ -67,6 +71,7 @@ typedef struct LocalGroup {
     bool is_late;           /* it has left that round before all ranks had posted */
     void (*before_blocking)(struct LocalGroup *); /* called when a wait stops spinning */
     double (*tick)(struct LocalGroup *);          /* returns the seconds to sleep next, or below 0 to abort */
+    Contest contests[CONTESTS];                   /* only rank 0's are used */
 } LocalGroup;
 
 static inline size_t slot_stride(int size, size_t slot_bytes) {

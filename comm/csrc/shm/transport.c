@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "shm/pull.h"
+#include "shm/waiting.h"
 
 /* A long packet or transfer is published in pieces, so that the reader copies one while the writer copies
  * the next. */
@@ -12,6 +12,7 @@ typedef struct {
     _Alignas(CACHE_LINE) Step step;
     int tag;
     uint64_t number, address, nbytes;
+    bool is_attended;
 } Note;
 
 /* Lists */
@@ -112,7 +113,7 @@ Peer *peer_with_packet(Transport *transport) {
 
 static bool put_note(Peer *peer, const Transfer *transfer, const char *chunk, size_t chunk_bytes) {
     Note note = {transfer->next_step, transfer->tag, transfer->number, (uintptr_t)transfer->data,
-                 transfer->next_step == CHUNK ? chunk_bytes : transfer->nbytes};
+                 transfer->next_step == CHUNK ? chunk_bytes : transfer->nbytes, transfer->is_attended};
     if (!queue_has_room(&peer->notes_out, record_bytes(sizeof note + chunk_bytes)))
         return false;
     queue_put(&peer->notes_out, &note, sizeof note);
@@ -148,13 +149,15 @@ static void empty_outbox(Peer *peer) {
 static void match(Peer *peer, Transfer *receive, const Transfer *offer) {
     receive->number = offer->number;
     receive->address = offer->address;
+    receive->is_attended &= offer->is_attended;
     receive->nbytes = least(receive->nbytes, offer->nbytes);
     enlist(&peer->matched, receive);
 }
 
 /* False if there is no memory to keep it. */
 static bool hear_offer(Peer *peer, const Note *note) {
-    Transfer offer = {.nbytes = note->nbytes, .tag = note->tag, .number = note->number, .address = note->address};
+    Transfer offer = {.nbytes = note->nbytes, .tag = note->tag, .number = note->number, .address = note->address,
+                      .is_attended = note->is_attended};
     Transfer *receive = with_tag(&peer->posted, note->tag), *kept = receive ? NULL : malloc(sizeof *kept);
     if (receive) {
         match(peer, receive, &offer);
@@ -177,13 +180,20 @@ static void hear_answer(Peer *peer, const Note *note) {
     }
 }
 
+static Contest *contest_for(Peer *peer, const Transfer *receive) {
+    return &peer->contests[size_class(receive->nbytes)];
+}
+
 static void hear_chunk(Peer *peer, const Note *note) {
     Transfer *receive = with_number(&peer->landing, note->number);
     if (!receive)
         return;
     queue_peek(&peer->notes_in, sizeof *note, receive->data + receive->streamed, note->nbytes);
-    if ((receive->streamed += note->nbytes) == receive->nbytes)
-        drop_transfer(receive);
+    if ((receive->streamed += note->nbytes) < receive->nbytes)
+        return;
+    if (receive->timed_from)
+        record_run(contest_for(peer, receive), STREAM, now() - receive->timed_from, receive->nbytes);
+    drop_transfer(receive);
 }
 
 static void hear_notes(Peer *peer) {
@@ -201,10 +211,18 @@ static void hear_notes(Peer *peer) {
 
 static void answer(Peer *peer, Transfer *receive) {
     uint64_t process = atomic_load(&peer->flags->process);
-    bool tries = peer->can_pull && process && !is_wary(peer);
-    if (tries)
-        peer->can_pull = pull(receive->data, process, receive->address, receive->nbytes);
-    send_next(peer, receive, tries && peer->can_pull && !is_wary(peer) ? PULLED : READY);
+    bool may_pull = peer->can_pull && process && !is_wary(peer);
+    Contest *contest = may_pull && receive->is_attended && receive->nbytes ? contest_for(peer, receive) : NULL;
+    double start = contest ? now() : 0;
+    if (!may_pull || (contest && next_way(contest) == STREAM)) {
+        receive->timed_from = start;
+        send_next(peer, receive, READY);
+        return;
+    }
+    peer->can_pull = pull(receive->data, process, receive->address, receive->nbytes);
+    if (contest)
+        record_run(contest, PULL, now() - start, receive->nbytes);
+    send_next(peer, receive, peer->can_pull && !is_wary(peer) ? PULLED : READY);
 }
 
 /* Transfers */

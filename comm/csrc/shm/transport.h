@@ -11,6 +11,9 @@
  *      else answers READY.
  *   3. After READY, the sender streams the data in CHUNKs.
  *
+ * A pull needs nothing more of the sender, and only one turn of the receiver. So the receiver pulls if it can, unless
+ * both ranks stay with the transfer until it ends. In that case a contest decides.
+ *
  * What does not fit in its queue waits in the pair's outbox, and chunks go out only while that is empty. So
  * streamed data never overtakes a packet. Pulled data could, and a packet may say that the data is no longer
  * valid. So a rank sets its `wary` flag before it takes back memory that it has offered, and data that was
@@ -20,6 +23,8 @@
 
 #include <sys/queue.h>
 
+#include "shm/contest.h"
+#include "shm/pull.h"
 #include "shm/queue.h"
 
 typedef TAILQ_HEAD(TransferList, Transfer) TransferList;
@@ -35,6 +40,8 @@ typedef struct Transfer {
     uint64_t number;    /* the sender's count of its offers */
     uint64_t address;   /* of the sender's data */
     size_t streamed;
+    bool is_attended;   /* its rank waits for it; once a receive is matched, both ranks do */
+    double timed_from;  /* when a receive began to be streamed as a run of a contest, or 0 */
     TransferList *list; /* the one that it is in; NULL once it has ended */
     TAILQ_ENTRY(Transfer) links;
 } Transfer;
@@ -58,6 +65,7 @@ typedef struct {
     TransferList posted;    /* receives that await an offer */
     TransferList matched;   /* receives that have yet to answer */
     TransferList landing;   /* receives that await chunks */
+    Contest contests[SIZE_CLASSES];
 } Peer;
 
 /* It is for one thread at a time. */
@@ -81,7 +89,8 @@ size_t transport_bytes(int size, Capacities capacities);
 bool open_transport(Transport *transport, int rank, int size, char *memory, Capacities capacities, uint64_t process);
 void close_transport(Transport *transport);
 
-/* These start a transfer whose `data`, `nbytes` and `tag` are set. A receive may be longer than its send. */
+/* These start a transfer whose `data`, `nbytes`, `tag` and `is_attended` are set. A receive may be longer than
+ * its send. */
 void start_packet(Peer *peer, Transfer *transfer);
 void start_send(Peer *peer, Transfer *transfer);
 void start_receive(Peer *peer, Transfer *transfer);
