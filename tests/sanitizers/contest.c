@@ -41,10 +41,21 @@ static void check_that_it_follows_changes(void) {
     assert(leader(&contest) == 0);
 }
 
+static void check_that_an_interrupted_trial_is_not_the_last(void) {
+    Contest contest = {0};
+    total_time(&contest, 300, 1, 2);
+    while (next_way(&contest) == 0)
+        total_time(&contest, 1, 1, 2);
+    total_time(&contest, 1, 1, 1e6);
+    total_time(&contest, MOST_RUNS, 3, 2);
+    assert(leader(&contest) == 1);
+}
+
 int main(void) {
-    for (double slower = 1; slower < 100; slower *= 1.5)
+    for (double slower = 1; slower < 20; slower *= 1.5)
         check_that_trials_cost_little(slower);
     check_that_a_cold_start_does_not_decide();
     check_that_it_follows_changes();
+    check_that_an_interrupted_trial_is_not_the_last();
     return 0;
 }

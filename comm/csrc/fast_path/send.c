@@ -4,7 +4,7 @@
 /* A rank that sends to another host looks for its close notice first, unless it has looked this recently. */
 static const double FRESH_SECONDS = 1e-4;
 
-/* A rank that also receives has no time to copy a long message, and lets its peer pull it. */
+/* A rank that also receives may have no time to copy a long message. So that goes as a payload, which can be pulled. */
 enum { PULL_BYTES = 1 << 18 };
 
 /* False too if asking it raised. */

@@ -21,7 +21,7 @@ typedef struct {
     PyObject *owner;
 } Memory;
 
-/* Starts one more, for a call that waits until it has ended. False if that raised. */
+/* Starts one more. False if that raised. One in the queues is attended, so the call must wait until it has ended. */
 bool start_transfer(FastPath *fast, Transfers *transfers, bool is_send, Memory memory, int rank, int transport_tag);
 
 /* Whether all have ended. False too if a test raised. */

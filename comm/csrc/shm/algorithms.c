@@ -138,14 +138,15 @@ static bool may_gain_by_pulling(const LocalGroup *group, const Exchange *exchang
     return longest >= shortest_pull(group, exchange) && !gains_by_uncached_writes;
 }
 
-/* All ranks must go the same way, so rank 0 times the calls and leaves word of the next way. It does so after a call's
- * last round, and the others have read the word before they posted that round. */
+/* All ranks must go the same way, so the first receiver times the calls and leaves word of the next way. It does so
+ * after a call's last round, and the others have read the word before they posted that round. */
 static Outcome pull_or_stream(LocalGroup *group, const Exchange *exchange, char *out, size_t longest) {
-    int index = (exchange->is_cut + has_root(exchange)) * SIZE_CLASSES + size_class(longest);
+    int timekeeper = exchange->pattern.sender == 0; /* the root of a scatter does not wait for the last piece */
+    int index = (exchange->is_cut + has_root(exchange) + timekeeper) * SIZE_CLASSES + size_class(longest);
     int way = control_block(group)->ways[index];
     double start = now();
     Outcome outcome = way == PULL ? pull_parts(group, exchange, out) : stream(group, exchange, out, longest);
-    if (outcome == DONE && group->rank == 0) {
+    if (outcome == DONE && group->rank == timekeeper) {
         record_run(&group->contests[index], way, now() - start, longest);
         control_block(group)->ways[index] = (uint8_t)next_way(&group->contests[index]);
     }

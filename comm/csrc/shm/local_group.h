@@ -19,7 +19,7 @@
 #include "shm/pull.h"
 
 enum { CPU_HINTS = 1024 };
-enum { CONTESTS = 3 * SIZE_CLASSES }; /* for all-gather, all-to-all and scatter */
+enum { CONTESTS = 4 * SIZE_CLASSES }; /* for all-gather, all-to-all, and scatter from another rank or from 0 */
 
 typedef struct {
     _Atomic uint64_t round;                   /* the flag */
@@ -33,7 +33,7 @@ typedef struct {
     _Atomic uint32_t futex_word;      /* incremented to wake them */
     _Atomic bool aborted;             /* some rank gave up in the middle of a call; never cleared */
     _Atomic uint16_t cpus[CPU_HINTS]; /* the CPU on which each rank last waited; kept only when oversubscribed */
-    uint8_t ways[CONTESTS];           /* the next way in each of rank 0's contests; plain memory, like a post */
+    uint8_t ways[CONTESTS];           /* the next way in each contest; plain memory, like a post */
 } ControlBlock;
 
 typedef enum {
@@ -71,7 +71,7 @@ typedef struct LocalGroup {
     bool is_late;           /* it has left that round before all ranks had posted */
     void (*before_blocking)(struct LocalGroup *); /* called when a wait stops spinning */
     double (*tick)(struct LocalGroup *);          /* returns the seconds to sleep next, or below 0 to abort */
-    Contest contests[CONTESTS];                   /* only rank 0's are used */
+    Contest contests[CONTESTS];                   /* each is kept by only one rank */
 } LocalGroup;
 
 static inline size_t slot_stride(int size, size_t slot_bytes) {

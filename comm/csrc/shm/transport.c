@@ -8,11 +8,14 @@
  * the next. */
 enum { PIECE_BYTES = 1 << 14 };
 
+/* The sender of an older offer may have begun to sleep between its polls. */
+static const double FRESH_OFFER_SECONDS = 0.01;
+
 typedef struct {
     _Alignas(CACHE_LINE) Step step;
     int tag;
     uint64_t number, address, nbytes;
-    bool is_attended;
+    double offered_at;
 } Note;
 
 /* Lists */
@@ -113,7 +116,7 @@ Peer *peer_with_packet(Transport *transport) {
 
 static bool put_note(Peer *peer, const Transfer *transfer, const char *chunk, size_t chunk_bytes) {
     Note note = {transfer->next_step, transfer->tag, transfer->number, (uintptr_t)transfer->data,
-                 transfer->next_step == CHUNK ? chunk_bytes : transfer->nbytes, transfer->is_attended};
+                 transfer->next_step == CHUNK ? chunk_bytes : transfer->nbytes, transfer->offered_at};
     if (!queue_has_room(&peer->notes_out, record_bytes(sizeof note + chunk_bytes)))
         return false;
     queue_put(&peer->notes_out, &note, sizeof note);
@@ -149,7 +152,7 @@ static void empty_outbox(Peer *peer) {
 static void match(Peer *peer, Transfer *receive, const Transfer *offer) {
     receive->number = offer->number;
     receive->address = offer->address;
-    receive->is_attended &= offer->is_attended;
+    receive->is_attended = receive->is_attended && now() - offer->offered_at < FRESH_OFFER_SECONDS;
     receive->nbytes = least(receive->nbytes, offer->nbytes);
     enlist(&peer->matched, receive);
 }
@@ -157,7 +160,7 @@ static void match(Peer *peer, Transfer *receive, const Transfer *offer) {
 /* False if there is no memory to keep it. */
 static bool hear_offer(Peer *peer, const Note *note) {
     Transfer offer = {.nbytes = note->nbytes, .tag = note->tag, .number = note->number, .address = note->address,
-                      .is_attended = note->is_attended};
+                      .offered_at = note->offered_at};
     Transfer *receive = with_tag(&peer->posted, note->tag), *kept = receive ? NULL : malloc(sizeof *kept);
     if (receive) {
         match(peer, receive, &offer);
@@ -248,6 +251,7 @@ void start_packet(Peer *peer, Transfer *transfer) {
 
 void start_send(Peer *peer, Transfer *transfer) {
     transfer->number = ++peer->offers_made;
+    transfer->offered_at = transfer->is_attended ? now() : 0;
     send_next(peer, transfer, OFFER);
     empty_outbox(peer);
 }

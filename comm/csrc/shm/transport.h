@@ -12,7 +12,7 @@
  *   3. After READY, the sender streams the data in CHUNKs.
  *
  * A pull needs nothing more of the sender, and only one turn of the receiver. So the receiver pulls if it can, unless
- * both ranks stay with the transfer until it ends. In that case a contest decides.
+ * both ranks are waiting for the transfer, and the sender is still awake. In that case a contest decides.
  *
  * What does not fit in its queue waits in the pair's outbox, and chunks go out only while that is empty. So
  * streamed data never overtakes a packet. Pulled data could, and a packet may say that the data is no longer
@@ -41,6 +41,7 @@ typedef struct Transfer {
     uint64_t address;   /* of the sender's data */
     size_t streamed;
     bool is_attended;   /* its rank waits for it; once a receive is matched, both ranks do */
+    double offered_at;  /* when an attended send was offered, or 0 */
     double timed_from;  /* when a receive began to be streamed as a run of a contest, or 0 */
     TransferList *list; /* the one that it is in; NULL once it has ended */
     TAILQ_ENTRY(Transfer) links;
