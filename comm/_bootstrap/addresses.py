@@ -3,7 +3,7 @@
 import os
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, NamedTuple
@@ -159,13 +159,15 @@ def cause_of(error: OSError) -> str:
 
 def is_same_user(sock: socket.socket) -> bool:
     """Whether this user owns the other end of a connection on loopback."""
-    ports = sock.getpeername()[1], sock.getsockname()[1]
-    return {user for *found, user in _tcp_sockets(sock.family) if tuple(found) == ports} == {os.geteuid()}
+    ends = [_as_listed(sock.family, *address[:2]) for address in (sock.getpeername(), sock.getsockname())]
+    with open("/proc/net/tcp6" if sock.family == socket.AF_INET6 else "/proc/net/tcp") as table:
+        for _, own, peer, state, _, _, _, user, *_ in map(str.split, table):  # reading all of it takes long
+            if [own, peer] == ends and state != _TIME_WAIT:
+                return int(user) == os.geteuid()
+    return False
 
 
-def _tcp_sockets(family: socket.AddressFamily) -> Iterator[tuple[int, int, int]]:
-    """Each one's own port, its peer's port and its owner."""
-    with open("/proc/net/tcp6" if family == socket.AF_INET6 else "/proc/net/tcp") as table:
-        for _, own, peer, state, _, _, _, user, *_ in map(str.split, list(table)[1:]):
-            if state != _TIME_WAIT:
-                yield int(own[-4:], 16), int(peer[-4:], 16), int(user)
+def _as_listed(family: socket.AddressFamily, ip: str, port: int) -> str:
+    """An end of a connection, as /proc/net/tcp writes it."""
+    words = memoryview(socket.inet_pton(family, ip)).cast("I")
+    return "".join(f"{word:08X}" for word in words) + f":{port:04X}"

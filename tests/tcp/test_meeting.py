@@ -13,7 +13,7 @@ import pytest
 from support import jobs
 
 import collectives as cc
-from collectives.comm._bootstrap.addresses import Address, avoid_pacing
+from collectives.comm._bootstrap.addresses import Address, avoid_pacing, is_same_user
 from collectives.comm._bootstrap.meeting import meet
 from collectives.comm._bootstrap.seat import Seat
 
@@ -146,6 +146,23 @@ def test_without_a_secret_another_user_cannot_join(ranks):
     unchecked = "; import collectives.comm._bootstrap.addresses as a; a.is_same_user = lambda sock: True"
     assert said(ranks.start(1, before=load_first + unchecked)).startswith("PeerLostError")
     assert [said(each) for each in (ranks.start(1), zero)] == ["tcp 1 2 3", "tcp 0 2 3"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+def test_callers_with_the_same_port_are_told_apart_by_their_addresses():
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as ours:
+        os.seteuid(65534)
+        try:
+            theirs = socket.socket()
+        finally:
+            os.seteuid(0)
+        with theirs:
+            ours.bind(("127.0.0.2", 0))
+            theirs.bind(("127.0.0.3", ours.getsockname()[1]))
+            for caller in (ours, theirs):
+                caller.connect(listener.getsockname())
+                with listener.accept()[0] as accepted:
+                    assert is_same_user(accepted) == (caller is ours)
 
 
 def test_one_ranks_deadline_names_the_missing_ones_to_all(ranks):
