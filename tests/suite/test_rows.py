@@ -64,10 +64,11 @@ def test_long_parts_are_right_whichever_way_they_go(comm):
     for call in range(5):
         inputs = [counting(rank, comm.size * 140_001) + call / 8 for rank in range(comm.size)]
         x, mine = inputs[comm.rank], [np.split(each, comm.size)[comm.rank] for each in inputs]
-        root, dest, source = call % comm.size, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        dest, source = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
         assert_same(cc.all_gather(comm, x), np.concatenate(inputs))
         assert_same(cc.all_to_all(comm, x), np.concatenate(mine))
-        assert_same(cc.scatter(comm, x if comm.rank == root else None, root), mine[root])
+        for root in range(comm.size):
+            assert_same(cc.scatter(comm, x if comm.rank == root else None, root), mine[root])
         assert_same(cc.send_recv(comm, x, dest, source), inputs[source])
 
 
