@@ -19,6 +19,7 @@ _keep_dynamo_out()
 
 # The rest loads on first use, which keeps the import quick and free of torch.
 _HOMES = {
+    "._abort": ("abort",),
     "._init": ("init",),
     "._operations.copies": ("barrier", "broadcast"),
     "._operations.exchanges": ("all_to_all", "gather", "scatter"),
@@ -26,7 +27,7 @@ _HOMES = {
     "._operations.objects": ("all_gather_object", "broadcast_object"),
     "._operations.reductions": ("all_reduce", "reduce"),
     "._operations.shards": ("all_gather", "reduce_scatter"),
-    "._operations.shared": ("shared_zeros",),
+    "._operations.shared": ("host_array", "shared_zeros"),
     "._profile.recording": ("profile",),
     "._spawn.caller": ("spawn",),
     "._training.balance": ("balance",),
@@ -47,6 +48,7 @@ _SUBMODULES = ("testing", "torch_backend")
 if TYPE_CHECKING:
     from . import testing as testing
     from . import torch_backend as torch_backend
+    from ._abort import abort
     from ._init import init
     from ._operations.copies import barrier, broadcast
     from ._operations.exchanges import all_to_all, gather, scatter
@@ -54,7 +56,7 @@ if TYPE_CHECKING:
     from ._operations.objects import all_gather_object, broadcast_object
     from ._operations.reductions import all_reduce, reduce
     from ._operations.shards import all_gather, reduce_scatter
-    from ._operations.shared import shared_zeros
+    from ._operations.shared import host_array, shared_zeros
     from ._profile.recording import profile
     from ._spawn.caller import spawn
     from ._training.balance import balance
@@ -101,6 +103,7 @@ __all__ = [
     "ReduceOp",
     "SyncBatchNorm",
     "UsageError",
+    "abort",
     "all_gather",
     "all_gather_object",
     "all_reduce",
@@ -116,6 +119,7 @@ __all__ = [
     "devices",
     "empty_pool",
     "gather",
+    "host_array",
     "init",
     "lockstep",
     "poll",
