@@ -3,14 +3,17 @@
 import os
 import pickle
 import sys
+import threading
 from io import TextIOWrapper
 from typing import Any
 
 from collectives._init import init
+from collectives.comm._api.backends import ABORT_LISTENERS
 from collectives.comm._api.base import UsageError
 from collectives.comm._api.group import PROGRESS, group_of
 
 from . import pickling
+from .causes import abort_error
 from .channel import FAILURE, RESULT, RanksEnd
 from .failure import Failure
 from .task import Task
@@ -22,6 +25,13 @@ def main(task_file: int, reply_file: int, sock: int) -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
     channel, pid = RanksEnd(reply_file, sock), os.getpid()
     definitions: pickling.Definitions = ()
+    right_to_reply = threading.Lock()  # there is one reply, and any thread may abort
+
+    def on_abort(text: str) -> None:
+        if right_to_reply.acquire(blocking=False):
+            _tell_failure(channel, Failure.of(abort_error("spawn", text), definitions))
+
+    ABORT_LISTENERS[PROGRESS] = on_abort
     try:
         task, definitions = Task.load(task_file)
         sys.argv = task.argv
@@ -31,19 +41,23 @@ def main(task_file: int, reply_file: int, sock: int) -> None:
         finally:
             if os.getpid() != pid:  # a fork of the rank has no reply to give
                 os._exit(sys.exception() is not None)
+            right_to_reply.acquire()
         for group in list(PROGRESS.communicators):
             group.finish_background_calls()
         _write_result(channel, result, definitions)
     except BaseException as error:
-        failure = Failure.of(error, definitions)
-        with channel.empty_file() as file:
-            pickle.dump(failure, file)
-        channel.tell(FAILURE)
+        _tell_failure(channel, failure := Failure.of(error, definitions))
         for group in list(PROGRESS.communicators):
             group.drop_background_calls(error)
         PROGRESS.leave(f"has exited after {failure}")
     else:
         channel.tell(RESULT, sorted(group_of(comm).endpoint.dead_ranks))
+
+
+def _tell_failure(channel: RanksEnd, failure: Failure) -> None:
+    with channel.empty_file() as file:
+        pickle.dump(failure, file)
+    channel.tell(FAILURE)
 
 
 def _write_result(channel: RanksEnd, result: Any, definitions: pickling.Definitions) -> None:

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import TracebackType
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 from collectives.comm._base import untaken
 from collectives.comm._base.errors import ECHOES, name_ranks
@@ -30,13 +30,28 @@ class Shutdown(ABC):
     sends close notices, and waits for as long as the back end needs. In a forked child the hooks do nothing.
     """
 
+    _all: ClassVar[list["Shutdown"]] = []  # one for each network that the process has used
+
     def __init__(self, progress: ProgressEngine, rank: int, has_peers: bool) -> None:
         self._progress, self._has_peers, self._pid = progress, has_peers, os.getpid()
         self.rank = rank  # for its last words
+        self._chosen_status: int | None = None  # set once the user has called `abort`
         self._previous_hook = sys.excepthook
         if has_peers:
             sys.excepthook = self._on_exception
         AfterAtexit(self.on_exit)
+        self._all.append(self)
+
+    @classmethod
+    def of_job(cls) -> "Shutdown | None":
+        """The one that can end this process's job, if it is still in one."""
+        in_job = [each for each in cls._all if each._is_in_job()]
+        return max(in_job, key=lambda each: each._has_peers, default=None)
+
+    def abort(self, text: str, status: int) -> NoReturn:
+        """End every rank with the user's status, whatever the other threads do meanwhile."""
+        self._chosen_status = status
+        self._abort(text, status)
 
     @abstractmethod
     def _end_all_ranks(self, status: int) -> NoReturn: ...
@@ -70,6 +85,8 @@ class Shutdown(ABC):
     def on_exit(self, really: bool) -> None:
         if not self._is_in_job():
             return
+        if self._chosen_status is not None:
+            self._end_all_ranks(self._chosen_status)
         if self._has_peers and (error := uncaught_error()):  # a later hook has replaced ours
             self._end_job(error)
         if self._has_peers and (report := untaken.report()):
@@ -93,7 +110,7 @@ class Shutdown(ABC):
             announce(self.rank, text)
             time.sleep(delay)
         finally:
-            self._end_all_ranks(status)
+            self._end_all_ranks(status if self._chosen_status is None else self._chosen_status)
 
     def _leave(self) -> set[int]:
         """Send close notices, and wait until it may exit: without limit, unless a communicator has failed.

@@ -13,6 +13,7 @@ from math import inf
 from typing import Any
 
 from collectives.comm._base.extension import core
+from collectives.comm._base.last_words import OUTPUT_DELAY, flush_output
 from collectives.comm._base.threads import start_thread
 from collectives.comm._bootstrap import addresses, handshake
 from collectives.comm._bootstrap.handshake import read_message, write_message
@@ -27,7 +28,7 @@ _LEAST_HEARTBEAT_TIMEOUT = 0.5
 _KILLED = "was killed or cut off"
 _GONE = "has exited or died"
 _HAS_DISMISSED_US = "has given this rank up for lost"
-_CONNECT, _REPORT_LOSS, _ABORT = range(3)  # what a caller may want
+_CONNECT, _REPORT_LOSS, _ABORT, _EXIT = range(4)  # what a caller may want
 _ACCEPTED, _DECLINED, _GIVEN_UP = range(3)  # the replies
 
 
@@ -64,6 +65,8 @@ class Connector:
         self._silent: dict[int, str] = {}  # those that are about to be
         self._dialling: set[int] = set()
         self.calls_open = 0  # that tell peers of a loss or an abort
+        #: Set once some rank has ordered all to exit. This thread then ends the process when it stops.
+        self.exit_status: int | None = None
         self._is_running = True
         self._reactor = Reactor()
         acceptor = handshake.Acceptor(self._reactor, self._key, rank, len(self._addresses), self._serve)
@@ -75,6 +78,11 @@ class Connector:
 
     def abort(self, status: int) -> None:
         self._tell_all(_ABORT, status)
+
+    def order_exit(self, status: int) -> None:
+        """Unlike `abort`, it leaves the peers no time to end in their own way."""
+        self.exit_status = status
+        self._tell_all(_EXIT, status)
 
     def stop(self) -> None:
         self._is_running = False
@@ -90,6 +98,9 @@ class Connector:
         with closing(self._network), self._listener, closing(self._reactor):
             while self._is_running:
                 self._reactor.turn()
+            if self.exit_status is not None:
+                flush_output()
+                os._exit(self.exit_status)
 
     def _state(self, peer: int) -> _State:
         return _State(self._network.state(peer)[0])
@@ -268,9 +279,17 @@ class Connector:
         else:
             if purpose == _ABORT:
                 self._reactor.start(self._on_abort(caller, detail))
+            elif purpose == _EXIT:
+                self.exit_status = detail
+                self._reactor.start(self._stop_soon())
             else:
                 self._lose_unless_connected(*detail)
             yield from write_message(sock, _ACCEPTED)
+
+    def _stop_soon(self) -> Task[None]:
+        """By then the other peers have the order too, and do not take this rank's exit for a death."""
+        yield from sleep(OUTPUT_DELAY)
+        self.stop()
 
     def _adopt(self, peer: int, sock: socket.socket) -> None:
         addresses.avoid_pacing(sock)

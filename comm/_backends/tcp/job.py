@@ -62,7 +62,8 @@ class Job:
 
     @property
     def lost(self) -> Mapping[int, str]:
-        return self.connector.lost if self.connector else {}
+        """Once all ranks are to exit, their going is no news."""
+        return self.connector.lost if self.connector and self.connector.exit_status is None else {}
 
     def open_transport(self) -> TCPTransport:
         """All ranks call it, in the same order."""

@@ -22,6 +22,7 @@ from collectives.comm._system import launchers
 from .job import JOBS
 
 _LAST_WORDS_SECONDS = 1.0  # for the peers to hear that the job has ended
+_ORDER_SECONDS = 5.0  # and to take the order to exit, which one that holds the GIL cannot
 
 
 class TCPShutdown(Shutdown):
@@ -35,16 +36,29 @@ class TCPShutdown(Shutdown):
             print(report.rstrip("\n"), file=sys.stderr)
         elif report:
             announce(self.rank, report)
-        if not hasattr(sys, "ps1"):  # an interactive interpreter outlives its exceptions
+        # An interactive interpreter outlives its exceptions.
+        if self._chosen_status is None and not hasattr(sys, "ps1"):
             for group in list(PROGRESS.communicators):
                 group.drop_background_calls(error)
             self._tell_peers(f"has exited after {format_error(error)}", status_after(error))
 
     def _end_all_ranks(self, status: int) -> NoReturn:
         try:
-            self._tell_peers("has ended the job", status)
+            if self._chosen_status is None:
+                self._tell_peers("has ended the job", status)
+            else:
+                self._order_exit(status)
         finally:
             os._exit(status)
+
+    def _order_exit(self, status: int) -> None:
+        """It sends no close notices, which would give the peers errors, and so statuses, of their own."""
+        connectors = [job.connector for job in JOBS if job.connector]
+        for connector in connectors:
+            connector.order_exit(status)
+        deadline = time.monotonic() + _ORDER_SECONDS
+        while any(each.calls_open for each in connectors) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _tell_peers(self, reason: str, status: int) -> None:
         if self._has_ended_the_job:
