@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from collectives import topology as planning
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
+from collectives.comm._base.extension import core
 from collectives.comm._base.future import Future
+from collectives.comm._base.gather import all_gather_or_raise
 from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.messages import Messages
@@ -20,7 +23,14 @@ from collectives.comm.protocol import Transfers
 from .interface import Engine
 from .link_speed import LinkSpeed
 from .planned import PlannedEngine
-from .shared_memory import SegmentEngine, SharingError, join_segments, map_blocks, warn_of_fallback
+from .shared_memory import (
+    SegmentEngine,
+    SharingError,
+    join_segments,
+    map_as_bytes,
+    map_blocks,
+    warn_of_fallback,
+)
 
 if TYPE_CHECKING:
     from collectives.comm._core import Segment
@@ -29,6 +39,9 @@ if TYPE_CHECKING:
 
 #: Makes the engine of algorithm="native" for host buffers: the collectives of the library under a transport.
 NativeEngine = Callable[[Transport, Counters], Engine]
+
+#: By their ids, where the other ranks of this process find them.
+_HOST_BLOCKS: WeakValueDictionary[int, Bytes] = WeakValueDictionary()
 
 
 class Context(NamedTuple):
@@ -106,6 +119,24 @@ class EngineSet:
         """Collective: zeroed memory that all ranks can reduce in place, if there is any."""
         return None
 
+    def host_bytes(self, nbytes: int) -> Bytes:
+        """Collective: zeroed memory that is the same for all ranks of a host, or else SharingError on all.
+
+        Here the ranks of a host are in one process.
+        """
+        leader, block, problem = self.ranks.neighbours[0], None, ""
+        if self.ranks.rank == leader:
+            try:
+                block = np.zeros(nbytes, np.uint8)
+                _HOST_BLOCKS[id(block)] = block
+            except MemoryError:
+                problem = "there is not enough memory"
+        ids = all_gather_or_raise(self._control.all_gather, id(block), problem, SharingError)
+        block = _HOST_BLOCKS.get(ids[leader])  # gone only if the leader has failed, which the next step tells
+        self._control.all_gather(b"")  # the leader keeps it until all have it
+        assert block is not None
+        return block
+
     def submit(self, submit: Callable[..., Future[Any]], work: Callable[[], Any]) -> Future[Any]:
         """Hand background work to the communicator's thread, by `submit(work)`."""
         return submit(work)
@@ -147,10 +178,10 @@ class SharedMemoryEngineSet(EngineSet):
         return super()._make_engine(algorithm)
 
     def shared_bytes(self, nbytes: int) -> Bytes | None:
-        if not self.segment or not nbytes:
+        if not self.segment:
             return None
         try:
-            mappings = map_blocks(self._control.all_gather, [nbytes], range(self.ranks.size))
+            mappings = map_blocks(self._control.all_gather, [nbytes], range(self.ranks.size), core.Mapping)
         except SharingError as error:
             if self.ranks.rank == 0:
                 warn_of_fallback(error, self.transport)
@@ -158,3 +189,11 @@ class SharedMemoryEngineSet(EngineSet):
         memory: Bytes = np.frombuffer(self.segment.region(tuple(mappings)), np.uint8)
         POOL.account(memory, nbytes, "shared")
         return memory
+
+    def host_bytes(self, nbytes: int) -> Bytes:
+        ranks = self.ranks
+        if len(ranks.hosts) == ranks.size:
+            return super().host_bytes(nbytes)
+        leader = ranks.neighbours[0]
+        sizes = [nbytes] if ranks.rank == leader else []
+        return map_blocks(self._control.all_gather, sizes, [leader], map_as_bytes)[0]

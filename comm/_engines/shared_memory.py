@@ -6,10 +6,12 @@ and vanish with the last process that maps them.
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
 
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
@@ -17,16 +19,20 @@ from collectives.comm._base.dtypes import OP_CODES, ReduceOp
 from collectives.comm._base.errors import MismatchError, in_call
 from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.gather import AllGather, all_gather_or_raise
+from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._system.rank_info import RankTable, cache_bytes, is_oversubscribed
 from collectives.comm._transport.interface import PACKET_BYTES, Transport
 from collectives.comm._transport.routed import RoutedTransport
 
 if TYPE_CHECKING:
-    from collectives.comm._core import Mapping, Segment
+    from collectives.comm._core import Segment
+
+T = TypeVar("T")
 
 SWITCHED_OFF = "COLLECTIVES_SHARED_MEMORY is 0"
 NO_CORE = "the C core is not built (install a C compiler, then reinstall the package)"
+_MAP_FIXED = 0x10  # Linux's; Python has no name for it
 _CELL_BYTES = 4096  # the least of a slot that each peer gets
 _QUEUE_BUDGET, _SHORTEST_PACKET_QUEUE, _SHORTEST_NOTE_QUEUE = 4 << 20, 1 << 16, 1 << 15
 
@@ -40,12 +46,15 @@ class SharingError(Exception):
         self.problem = problem
 
 
-def map_blocks(all_gather: AllGather, my_sizes: Sequence[int], owners: Sequence[int]) -> "list[Mapping]":
-    """Collective: make a zeroed block of each of `my_sizes`, and map all the blocks of `owners`, in order."""
+def map_blocks(
+    all_gather: AllGather, my_sizes: Sequence[int], owners: Sequence[int], map_file: Callable[[int, int], T]
+) -> list[T]:
+    """Collective: make a zeroed block of each of `my_sizes`, and map all the blocks of `owners`, in order,
+    with `map_file(descriptor, nbytes)`."""
     with ExitStack() as stack:
-        offer, problem = [], ""
+        offer, problem = [], "" if HAVE_CORE else NO_CORE
         try:
-            for nbytes in my_sizes:
+            for nbytes in () if problem else my_sizes:
                 descriptor = core.memfd_create()
                 stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, nbytes)
@@ -54,19 +63,39 @@ def map_blocks(all_gather: AllGather, my_sizes: Sequence[int], owners: Sequence[
             problem = str(error)
         offers = all_gather_or_raise(all_gather, offer, problem, SharingError)
         try:
-            mappings = [_open(*block) for owner in owners for block in offers[owner]]
+            mappings = [_open(map_file, *block) for owner in owners for block in offers[owner]]
         except OSError as error:
             problem = str(error)
         all_gather_or_raise(all_gather, None, problem, SharingError)
     return mappings
 
 
-def _open(path: str, inode: int, nbytes: int) -> "Mapping":
+def _open(map_file: Callable[[int, int], T], path: str, inode: int, nbytes: int) -> T:
     found = os.stat(path)
     if (found.st_ino, found.st_size) != (inode, nbytes):
         raise OSError("the ranks are in different process namespaces")
     with open(path, "r+b", buffering=0) as file:
-        return core.Mapping(file.fileno(), nbytes)
+        return map_file(file.fileno(), nbytes)
+
+
+def map_as_bytes(descriptor: int, nbytes: int) -> Bytes:
+    """The file as an array, which unmaps it when its last view goes.
+
+    The file is laid over private memory. Python's `mmap` of the file itself would use up a descriptor for
+    each array, and the system would agree to a size that it can never provide.
+    """
+    import ctypes
+    import mmap
+
+    memory = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+    address, c_mmap = memory.ctypes.data, ctypes.CDLL(None, use_errno=True).mmap
+    c_mmap.restype = ctypes.c_void_p
+    c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access, sharing = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if c_mmap(address, nbytes, access, sharing, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    POOL.account(memory, nbytes, "shared")
+    return memory
 
 
 def _reason_against() -> str:
@@ -96,7 +125,7 @@ def join_segments(control: ControlPlane, ranks: RankTable) -> "Segment | None":
 
     owners = group[:1] if size > 1 else []
     sizes = [core.segment_bytes(size, slot_bytes), core.queue_bytes(size, capacities)]
-    blocks = map_blocks(control.all_gather, sizes if rank in owners else [], owners)
+    blocks = map_blocks(control.all_gather, sizes if rank in owners else [], owners, core.Mapping)
     segment = None
     if size > 1:
         slots, rings = blocks
