@@ -17,7 +17,7 @@ from collectives.comm._api.backends import facts
 from collectives.comm._api.group import Backend
 from collectives.topology import Topology
 
-from . import link_tables, link_timing, outputs, terminal, units
+from . import link_tables, link_timing, noise, outputs, terminal, units
 
 SUMMARY = "measure the links between ranks, and save them for the planners"
 EXAMPLES = """
@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> int:
     path = arguments.output
     with cc.init() as comm:
         outputs.on_first_rank(comm, lambda: outputs.require_writable(path))
-        topology, network = measure(comm), facts.network_of(comm)
+        topology, readings = measure(comm)
+        network = facts.network_of(comm)
         outputs.on_first_rank(comm, lambda: topology.save(path))
     link_tables.show(topology)
     if comm.size == 1:
@@ -48,17 +49,20 @@ def run(arguments: Namespace) -> int:
             f"Links between one host's GPUs keep their estimates; the network was timed over {over}."
         )
     terminal.say(f"Saved {path}. Use it with cc.init(topology={path!r}).")
+    if warning := noise.warning(readings, topology.places):
+        terminal.say(warning, "yellow")
     return 0
 
 
-def measure(comm: Backend) -> Topology:
-    """Collective: the detected topology, with measured links."""
+def measure(comm: Backend) -> tuple[Topology, list[noise.Reading]]:
+    """Collective: the detected topology with measured links, and every rank's readings of the noise."""
     detected = comm.topology
     leaders = [ranks[0] for ranks in detected._members]
     between = [[(leaders[a], leaders[b]) for a, b in pairs] for pairs in tournament(len(leaders))]
     local = (local_rounds(detected, ranks) for ranks in detected._members if _on_cpus(detected, ranks))
     within = [[pair for pairs in each for pair in pairs] for each in zip_longest(*local, fillvalue=())]
     mine: Figures = {}
+    readings: list[noise.Reading] = []
     with ExitStack() as stack:
         network = facts.network_of(comm)
         on_cpus = stack.enter_context(cc.init(network)) if network and comm.backend == "nccl" else comm
@@ -66,9 +70,10 @@ def measure(comm: Backend) -> Topology:
         for rounds, remote in ((between, True), (within, False)):
             for pairs in rounds:
                 step(f"timing {units.count(len(pairs), 'link')} {'between' if remote else 'within'} hosts")
-                mine |= _time_round(on_cpus, pairs, remote)
+                mine |= _time_round(on_cpus, pairs, remote, readings)
     figures = {pair: found for each in cc.all_gather_object(comm, mine) for pair, found in each.items()}
-    return _assemble(detected, figures)
+    readings = [reading for each in cc.all_gather_object(comm, readings) for reading in each]
+    return _assemble(detected, figures), readings
 
 
 def tournament(size: int) -> Iterator[list[Pair]]:
@@ -95,16 +100,22 @@ def _on_cpus(topology: Topology, ranks: Sequence[int]) -> bool:
     return all(topology.places[rank].device == "cpu" for rank in ranks)
 
 
-def _time_round(comm: Backend, pairs: list[Pair], remote: bool) -> Figures:
+def _time_round(comm: Backend, pairs: list[Pair], remote: bool, readings: list[noise.Reading]) -> Figures:
+    """The figures of this rank's link, if it has one in the round. Their noise is added to `readings`."""
     number = next((number for number, pair in enumerate(pairs) if comm.rank in pair), None)
     pair = comm.split(number)
-    latency = link_timing.latency(pair) if pair else 0.0
+    if pair:
+        with noise.watch_core(comm.rank, readings):
+            latency = link_timing.latency(pair)
     cc.barrier(comm)  # no stream starts while a latency is being timed
     found: Figures = {}
     if pair and number is not None:
-        with pair:
+        with pair, noise.watch_core(comm.rank, readings):
             rates = link_timing.bandwidths(pair) if remote else (link_timing.bandwidth(pair, (0, 1)),) * 2
-            found[comm.rank, sum(pairs[number]) - comm.rank] = rates[pair.rank], latency
+        link, rate = (comm.rank, sum(pairs[number]) - comm.rank), rates[pair.rank]
+        found[link] = rate.figure, latency.figure
+        readings.append(noise.Reading("bandwidth", link, rate.spread))
+        readings.append(noise.Reading("latency", link, latency.spread))
     cc.barrier(comm)
     return found
 

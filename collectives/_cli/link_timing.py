@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +12,20 @@ from collectives.comm._api.base import UINT8, Buffer
 from collectives.comm._api.group import Backend
 from collectives.topology._estimates import NETWORK_PIECE_BYTES, NETWORK_START_UP_SHARE
 
+from . import noise
+
 _WINDOW = 0.025  # seconds: long beside a scheduler's time slice, and beside a rate limiter's burst
 _WINDOWS = 5
 _PINGS, _PING_SECONDS = 20, 0.05  # in one batch, and for all batches
 _FIRST_PIECE, _LARGEST_PIECE = 64 << 10, 8 << 20
 
 
-def latency(pair: Backend) -> float:
+class Timing(NamedTuple):
+    figure: float
+    spread: float  # of the samples behind it
+
+
+def latency(pair: Backend) -> Timing:
     """Half a round trip, less what a rank spends on a message to itself. The cost model adds that back."""
     me, peer = pair.rank, 1 - pair.rank
     ball, spare = _memory(8), _memory(8)
@@ -38,17 +46,18 @@ def latency(pair: Backend) -> float:
         trips += [_seconds(round_trip) for _ in range(_PINGS)]
     one_way = median(trips) / 2
     own = median(_seconds(loop_back) for _ in range(_PINGS))
-    return float(cc.broadcast(pair, max(one_way - own, one_way / 10)))
+    return Timing(float(cc.broadcast(pair, max(one_way - own, one_way / 10))), noise.spread(trips))
 
 
-def bandwidths(pair: cc.Communicator) -> tuple[float, float]:
+def bandwidths(pair: cc.Communicator) -> tuple[Timing, Timing]:
     """From rank 0 to rank 1, and back. Plans use both at once, so both shrink by what that costs."""
-    forward, backward = bandwidth(pair, (0,)), bandwidth(pair, (1,))
-    duplex = min(bandwidth(pair, (0, 1)) / min(forward, backward), 1)
-    return forward * duplex, backward * duplex
+    forward, backward, both = (bandwidth(pair, senders) for senders in ((0,), (1,), (0, 1)))
+    duplex = min(both.figure / min(forward.figure, backward.figure), 1)
+    spread = max(forward.spread, backward.spread, both.spread)
+    return Timing(forward.figure * duplex, spread), Timing(backward.figure * duplex, spread)
 
 
-def bandwidth(pair: cc.Communicator, senders: tuple[int, ...]) -> float:
+def bandwidth(pair: cc.Communicator, senders: tuple[int, ...]) -> Timing:
     """Bytes per second from each sender, in a steady stream.
 
     The stream grows until one window of it lasts long enough, which also spends any burst that a rate
@@ -73,7 +82,7 @@ def bandwidth(pair: cc.Communicator, senders: tuple[int, ...]) -> float:
     tiny = stream(8)
     start_up = min(tiny(_PINGS) for _ in range(3)) / _PINGS
     piece, pieces, window = _FIRST_PIECE, 1, stream(_FIRST_PIECE)
-    while (seconds := _settled(window, pieces)) < _WINDOW:
+    while (seconds := median(windows := _settled(window, pieces))) < _WINDOW:
         # Messages are as long as a plan would make them on this link.
         brief = piece < NETWORK_PIECE_BYTES or start_up > NETWORK_START_UP_SHARE * seconds / pieces
         if brief and piece < _LARGEST_PIECE and pieces == 1:
@@ -81,16 +90,16 @@ def bandwidth(pair: cc.Communicator, senders: tuple[int, ...]) -> float:
             window = stream(piece)
         else:
             pieces = max(pieces + 1, int(1.2 * pieces * _WINDOW / seconds))
-    return piece * pieces / seconds
+    return Timing(piece * pieces / seconds, noise.spread(windows))
 
 
-def _settled(window: Callable[[int], float], pieces: int) -> float:
-    """A window's seconds. It may pay for new memory or for a stall, so a first or a long one is run again,
-    and only the median of several shows that the stream is long enough."""
+def _settled(window: Callable[[int], float], pieces: int) -> list[float]:
+    """Each window's seconds. One may pay for new memory or for a stall, so a first or a long one is run
+    again, and only the median of several shows that the stream is long enough."""
     seconds = window(pieces)
     if seconds >= _WINDOW or pieces == 1:
         seconds = window(pieces)
-    return seconds if seconds < _WINDOW else median(window(pieces) for _ in range(_WINDOWS))
+    return [seconds] if seconds < _WINDOW else [window(pieces) for _ in range(_WINDOWS)]
 
 
 def _memory(nbytes: int) -> Buffer:

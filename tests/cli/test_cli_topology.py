@@ -10,6 +10,7 @@ from support import jobs
 
 import collectives as cc
 from collectives._cli import calibrate, link_timing, units
+from collectives._cli.link_timing import Timing
 from collectives.topology import ALGORITHMS, Place, Topology, plan
 
 needs_gpus = pytest.mark.skipif(bool(standin.unavailable()), reason=str(standin.unavailable()))
@@ -112,11 +113,11 @@ def test_measured_figures_land_on_their_links(monkeypatch):
     def ends(pair):
         return [info.id + 1 for info in pair._group.ranks.infos]
 
-    monkeypatch.setattr(link_timing, "latency", lambda pair: sum(ends(pair)) * 1e-6)
-    monkeypatch.setattr(link_timing, "bandwidth", lambda pair, _: sum(ends(pair)) * 1e9)
-    monkeypatch.setattr(link_timing, "bandwidths", lambda pair: [end * 1e6 for end in ends(pair)])
+    monkeypatch.setattr(link_timing, "latency", lambda pair: Timing(sum(ends(pair)) * 1e-6, 0))
+    monkeypatch.setattr(link_timing, "bandwidth", lambda pair, _: Timing(sum(ends(pair)) * 1e9, 0))
+    monkeypatch.setattr(link_timing, "bandwidths", lambda pair: [Timing(end * 1e6, 0) for end in ends(pair)])
     given = Topology.from_places(places)
-    found, *others = cc.testing.run(5, lambda _: calibrate.measure(cc.init(topology=given)))
+    found, *others = cc.testing.run(5, lambda _: calibrate.measure(cc.init(topology=given))[0])
     assert others == [found] * 4
     assert [found.bandwidth(*link) for link in [(0, 1), (1, 0), (4, 3), (3, 4)]] == [1e6, 2e6, 5e6, 1e6]
     assert [found.bandwidth(*link) for link in [(2, 0), (0, 3), (3, 2)]] == [4e9, 5e9, 5e9]
@@ -139,7 +140,7 @@ def test_two_stalls_do_not_lower_a_links_bandwidth(monkeypatch, first_stall):
 
     monkeypatch.setattr(link_timing, "perf_counter", lambda: now)
     monkeypatch.setattr(cc, "broadcast", end_window)
-    assert 48e6 < link_timing.bandwidth(SimpleNamespace(rank=1, exchange=exchange), (0,)) < 50e6
+    assert 48e6 < link_timing.bandwidth(SimpleNamespace(rank=1, exchange=exchange), (0,)).figure < 50e6
 
 
 def test_calibrate_saves_a_file_that_the_job_can_use(job, tmp_path):
