@@ -22,10 +22,14 @@ _HOMES = {
     "._abort": ("abort",),
     "._init": ("init",),
     "._operations.copies": ("barrier", "broadcast"),
-    "._operations.exchanges": ("all_to_all", "gather", "scatter"),
-    "._operations.messages": ("poll", "probe", "recv", "send", "send_recv"),
-    "._operations.objects": ("all_gather_object", "broadcast_object"),
+    "._operations.exchanges": ("all_to_all", "gather"),
+    "._operations.grid": ("Grid", "exchange_halos"),
+    "._operations.messages": ("NO_RANK", "poll", "probe", "recv", "send", "send_recv"),
+    "._operations.object_messages": ("recv_object", "send_object"),
+    "._operations.objects": ("all_gather_object", "broadcast_object", "gather_object", "scatter_object"),
     "._operations.reductions": ("all_reduce", "reduce"),
+    "._operations.scan": ("scan",),
+    "._operations.scatter": ("scatter",),
     "._operations.shards": ("all_gather", "reduce_scatter"),
     "._operations.shared": ("host_array", "shared_zeros"),
     "._profile.recording": ("profile",),
@@ -51,10 +55,14 @@ if TYPE_CHECKING:
     from ._abort import abort
     from ._init import init
     from ._operations.copies import barrier, broadcast
-    from ._operations.exchanges import all_to_all, gather, scatter
-    from ._operations.messages import poll, probe, recv, send, send_recv
-    from ._operations.objects import all_gather_object, broadcast_object
+    from ._operations.exchanges import all_to_all, gather
+    from ._operations.grid import Grid, exchange_halos
+    from ._operations.messages import NO_RANK, poll, probe, recv, send, send_recv
+    from ._operations.object_messages import recv_object, send_object
+    from ._operations.objects import all_gather_object, broadcast_object, gather_object, scatter_object
     from ._operations.reductions import all_reduce, reduce
+    from ._operations.scan import scan
+    from ._operations.scatter import scatter
     from ._operations.shards import all_gather, reduce_scatter
     from ._operations.shared import host_array, shared_zeros
     from ._profile.recording import profile
@@ -87,12 +95,14 @@ else:
 del TYPE_CHECKING
 
 __all__ = [
+    "NO_RANK",
     "BackendUnavailableError",
     "CollectiveTimeoutError",
     "Communicator",
     "Device",
     "DistributedError",
     "GradientSync",
+    "Grid",
     "Handle",
     "LaunchError",
     "MPICommunicator",
@@ -118,7 +128,9 @@ __all__ = [
     "default_device",
     "devices",
     "empty_pool",
+    "exchange_halos",
     "gather",
+    "gather_object",
     "host_array",
     "init",
     "lockstep",
@@ -126,10 +138,14 @@ __all__ = [
     "probe",
     "profile",
     "recv",
+    "recv_object",
     "reduce",
     "reduce_scatter",
+    "scan",
     "scatter",
+    "scatter_object",
     "send",
+    "send_object",
     "send_recv",
     "shard",
     "shared_zeros",

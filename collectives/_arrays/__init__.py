@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._api.base import DType, UsageError
+from collectives.comm._api.base import HAVE_CORE, OPAQUE_NUMBERS, DType, UsageError, core
 
-from .host import HostTensor, SubclassTensor
-from .tensor import CUPY, NUMPY, TORCH, Tensor
+from .host import HostTensor, SubclassTensor, new_array
+from .tensor import CUPY, NUMPY, TORCH, USE_OBJECTS, Tensor
 
 _Wrap = Callable[[Any], Tensor]
 _LIBRARIES = {TORCH: ("torch", "Tensor"), CUPY: ("cupy", "ndarray")}
 _wrappers: dict[type, _Wrap | None] = {np.ndarray: HostTensor}
+
+if HAVE_CORE:
+    core.register_opaque_dtypes(OPAQUE_NUMBERS)
 
 
 def _adapter(library: int) -> Any:
@@ -58,7 +61,7 @@ def wrap(x: object, name: str = "x") -> Tensor:
     if tensor is None:
         raise UsageError(
             f"{name} must be a NumPy array, a torch tensor or a CuPy array, not {type(x).__name__}. "
-            "For other values, use broadcast_object or all_gather_object"
+            + USE_OBJECTS
         )
     return tensor
 
@@ -76,7 +79,7 @@ def current_streams(device: str) -> dict[int, Any]:
 def allocate(library: int, shape: tuple[int, ...], dtype: DType, device: str, stream: Any = None) -> Tensor:
     """An uninitialised tensor of that library, by default on its current stream."""
     if library == NUMPY:
-        return HostTensor(np.empty(shape, dtype.numpy))
+        return new_array(shape, dtype)
     try:
         adapter = _adapter(library)
     except ImportError as error:

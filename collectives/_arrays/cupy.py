@@ -1,11 +1,12 @@
 """CuPy arrays. Imported when the first one turns up."""
 
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
 import cupy
 
-from collectives.comm._api.base import Buffer, Device, DType, UsageError, dtype_of, note_copy
+from collectives.comm._api.base import Buffer, Device, DType, UsageError, dtype_named, note_copy
 from collectives.comm._api.cuda import (
     DeviceStream,
     GpuBuffer,
@@ -26,7 +27,7 @@ class CuPyTensor(Tensor):
         if not x.dtype.isnative:
             raise UsageError(f"a CuPy array must be in native byte order, not {x.dtype.str}")
         self.source, self.shape = x, x.shape
-        self.dtype = dtype = dtype_of(x.dtype)
+        self.dtype = dtype = dtype_named(x.dtype.name)
         data = x.data
         self._device_stream = device_stream = device_stream or cupy_stream(data.device_id)
         self.device = device_stream.device
@@ -55,6 +56,9 @@ class CuPyTensor(Tensor):
 
     def new(self, shape: tuple[int, ...]) -> Tensor:
         return allocate(shape, self.dtype, self.device, self._device_stream)
+
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        return self._device_stream.current()
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self.source.data.ptr, self.source.strides

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from .units import Unit
 NUMPY, TORCH, CUPY = range(3)  # as in the message header
 
 USE_DIFFERENTIABLE = "use differentiable=True (all_reduce, all_gather, reduce_scatter and all_to_all)"
+USE_OBJECTS = "For other values, use the calls for objects, such as broadcast_object or all_gather_object"
 
 
 class Tensor(ABC):
@@ -41,6 +43,11 @@ class Tensor(ABC):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def width(self) -> int:
+        """How many of a buffer's elements hold one of its own. That is 1, unless the dtype is opaque."""
+        return self.dtype.itemsize // self.dtype.carrier.itemsize
+
     @abstractmethod
     def read(self, on_device: bool = False) -> Buffer: ...
 
@@ -61,6 +68,10 @@ class Tensor(ABC):
 
     @abstractmethod
     def _check_memory_writable(self, name: str) -> None: ...
+
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        """Within it, any thread's work with the tensor's library is in order with the tensor's own."""
+        return nullcontext()
 
     def check_writable(self, name: str) -> None:
         self._check_memory_writable(name)

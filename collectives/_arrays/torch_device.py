@@ -72,6 +72,9 @@ class TorchDeviceTensor(Tensor):
     def new(self, shape: tuple[int, ...]) -> Tensor:
         return allocate(shape, self.dtype, self.device, self._stream)
 
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        return _on(self._stream)
+
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self._data.data_ptr(), tuple(stride * self.dtype.itemsize for stride in self._data.stride())
 

@@ -1,75 +1,101 @@
-"""all_reduce and broadcast of scalars, and of nested lists, tuples and dicts."""
+"""Nested lists, tuples, dicts and dataclasses: finding their leaves, and putting others in their places.
 
-import pickle
-from collections.abc import Hashable, MutableMapping
+A leaf is a tensor, a number, or a constant: None or a string. Its path, such as `['a'][0].b`, is the same on
+every rank.
+"""
+
+import dataclasses
+from collections.abc import Iterator, MutableMapping
+from copy import copy
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from collectives._arrays import try_wrap
-from collectives._arrays.tensor import Tensor
-from collectives.comm._api.base import Communicator, ReduceOp, UsageError
-from collectives.comm._api.group import Pattern, Signature, WorkItem, WorkQueue
+from collectives._arrays import is_tensor, wrap
+from collectives._arrays.tensor import USE_OBJECTS, Tensor
+from collectives.comm._api.base import UsageError
 
 from . import scalars
-from .fusion import run_fused
-from .placement import DEVICE, everywhere, placement
 
 _DEEPEST = 100
 
 
-class Leaves:
-    """A container's distinct tensors and its scalars, in an order that is the same on every rank."""
+def is_container(node: object) -> bool:
+    return isinstance(node, list | tuple | MutableMapping) or hasattr(type(node), "__dataclass_fields__")
 
-    def __init__(self, x: Any) -> None:
-        self._x = x
-        self.tensors: dict[str, Tensor] = {}
-        self.scalars: dict[str, Any] = {}
-        self.signature: Signature = {}
-        self._first_path: dict[Hashable, str] = {}
-        self._visit(x, "x", 0)
 
-    def _visit(self, node: Any, path: str, depth: int) -> None:
-        if depth > _DEEPEST:
-            raise UsageError(f"x is nested more than {_DEEPEST} deep. Does it contain itself?")
-        if (children := _children(node)) is not None:
-            for (_, label, _), (_, following, _) in pairwise(children):
-                if label == following:
-                    raise UsageError(
-                        f"{path} has two keys that print as {label}, so ranks cannot match them. "
-                        "Use strings or numbers as keys"
-                    )
-            for _, label, child in children:
-                self._visit(child, f"{path}[{label}]", depth + 1)
-        elif scalars.is_scalar(node):
-            self.scalars[path], self.signature[path] = node, "a scalar"
-        elif tensor := try_wrap(node):
-            first = self._first_path.setdefault(tensor.identity(), path) if tensor.count else path
-            if first == path:
-                self.tensors[path] = tensor
-            self.signature[path] = str(tensor) if first == path else f"the same tensor as {first}"
-            if tensor.unit:
-                self.signature[f"the unit of {path}"] = tensor.unit
-        else:
+def is_constant(leaf: object) -> bool:
+    return leaf is None or isinstance(leaf, str | bytes)
+
+
+def leaves_of(x: Any, name: str = "x") -> dict[str, Any]:
+    """By their paths, in an order that is the same on every rank. A tensor or a number is its own leaf."""
+    return dict(_walk(x, name, "", 0))
+
+
+def _walk(node: Any, name: str, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if depth > _DEEPEST:
+        raise UsageError(f"{name} is nested more than {_DEEPEST} deep. Does it contain itself?")
+    if is_tensor(node) or scalars.is_scalar(node) or (depth and is_constant(node)):
+        yield path, node
+        return
+    if not is_container(node):
+        raise UsageError(
+            f"{name}{path} must be a tensor, a number, or a list, tuple, dict or dataclass of them, "
+            f"not {type(node).__name__}. {USE_OBJECTS}"
+        )
+    children = _children(node)
+    for (_, step, _), (_, following, _) in pairwise(children):
+        if step == following:
             raise UsageError(
-                f"{path} must be a tensor, number, list, tuple or dict, not {type(node).__name__}. "
-                "For other values, use broadcast_object or all_gather_object"
+                f"{name}{path} has two keys that print as {step[1:-1]}, so ranks cannot match them. "
+                "Use strings or numbers as keys"
             )
-
-    def with_scalars(self, values: list[Any]) -> Any:
-        """The container with its scalars replaced. Lists and dicts change in place."""
-        return _replace(self._x, "x", dict(zip(self.scalars, values, strict=True))) if values else self._x
+    for _, step, child in children:
+        yield from _walk(child, name, path + step, depth + 1)
 
 
-def _children(node: Any) -> list[tuple[Any, Any, Any]] | None:
-    """Each one's key, the label by which ranks match it, and its value."""
+def tensors_among(leaves: dict[str, Any]) -> dict[str, Tensor]:
+    return {path: wrap(leaf) for path, leaf in leaves.items() if is_tensor(leaf)}
+
+
+def matching_leaves(out: Any, leaves: dict[str, Any]) -> dict[str, Any]:
+    """Those of `out`, which must have the same paths."""
+    outs = leaves_of(out, "out")
+    if odd := sorted(outs.keys() ^ leaves.keys(), key=lambda path: path in outs):
+        owner = "out" if odd[0] in outs else "x"
+        raise UsageError(f"out= needs the same structure as x, but only {owner} has the leaf {owner}{odd[0]}")
+    return outs
+
+
+def with_leaves(node: Any, leaves: dict[str, Any], in_place: bool = False, path: str = "") -> Any:
+    """A container like `node`, with these leaves in place of its own. `in_place` changes `node` itself,
+    apart from tuples and frozen dataclasses, which are made anew if they must change."""
+    if path in leaves or not is_container(node):
+        return leaves.get(path, node)
+    children = _children(node)
+    new = [with_leaves(child, leaves, in_place, path + step) for _, step, child in children]
+    if in_place and all(child is old for child, (*_, old) in zip(new, children, strict=True)):
+        return node
+    if isinstance(node, tuple):
+        return getattr(type(node), "_make", type(node))(new)
+    has_items = isinstance(node, list | MutableMapping)
+    if not (in_place and (has_items or not node.__dataclass_params__.frozen)):
+        node = node.copy() if has_items and hasattr(node, "copy") else copy(node)
+    for (key, *_), child in zip(children, new, strict=True):
+        (type(node).__setitem__ if has_items else object.__setattr__)(node, key, child)
+    return node
+
+
+def _children(node: Any) -> list[tuple[Any, str, Any]]:
+    """Each one's key, the step of a path that leads to it, and its value."""
     if isinstance(node, list | tuple):
-        return [(index, index, child) for index, child in enumerate(node)]
+        return [(index, f"[{index}]", child) for index, child in enumerate(node)]
     if isinstance(node, MutableMapping):
-        return sorted(((key, _label(key), child) for key, child in node.items()), key=itemgetter(1))
-    return None
+        return sorted(((key, f"[{_label(key)}]", child) for key, child in node.items()), key=itemgetter(1))
+    return [(field.name, f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node)]
 
 
 def _label(key: Any) -> str:
@@ -81,68 +107,3 @@ def _label(key: Any) -> str:
     if isinstance(key, frozenset):  # its order differs between processes
         return f"{{{', '.join(sorted(map(_label, key)))}}}"
     return repr(key)
-
-
-def _replace(node: Any, path: str, values: dict[str, Any]) -> Any:
-    children = _children(node)
-    if children is None:
-        return values.get(path, node)
-    replaced = [(key, _replace(child, f"{path}[{label}]", values)) for key, label, child in children]
-    if not isinstance(node, tuple):
-        for key, child in replaced:
-            node[key] = child
-        return node
-    if all(child is node[key] for key, child in replaced):
-        return node
-    return getattr(type(node), "_make", type(node))(child for _, child in replaced)
-
-
-def all_reduce(comm: Communicator, queue: WorkQueue, x: Any, op: ReduceOp, algorithm: str | None) -> WorkItem:
-    leaves = Leaves(x)
-    for path, tensor in leaves.tensors.items():
-        tensor.check_writable(path)
-        tensor.checked_op(op)
-    for value in leaves.scalars.values():
-        scalars.check_reducible(value, op)
-    tensors = list(leaves.tensors.values())
-
-    def run(piggybacks: list[bytes]) -> Any:
-        columns = zip(*(pickle.loads(piggyback[1:]) for piggyback in piggybacks), strict=True)
-        values = [scalars.reduce(column, op) for column in columns]
-        run_fused(
-            queue, tensors, everywhere(piggybacks, DEVICE), lambda b: comm.all_reduce(b, b, op, algorithm)
-        )
-        return leaves.with_scalars(values)
-
-    pattern = None if algorithm else Pattern(op=op, in_place=True)
-    return _job(queue, leaves, {"the op": str(op), "the algorithm": algorithm}, run, pattern)
-
-
-def broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm: str | None) -> WorkItem:
-    leaves, is_root = Leaves(x), comm.rank == root
-    if not is_root:
-        for path, tensor in leaves.tensors.items():
-            tensor.check_writable(path)
-    tensors = list(leaves.tensors.values())
-
-    def run(piggybacks: list[bytes]) -> Any:
-        on_device = everywhere(piggybacks, DEVICE)
-        run_fused(
-            queue, tensors, on_device, lambda b: comm.broadcast(b, root, algorithm), is_root, not is_root
-        )
-        if is_root:
-            for tensor in tensors:
-                tensor.mark_written()
-        return leaves.with_scalars(pickle.loads(piggybacks[root][1:]))
-
-    pattern = None if algorithm else Pattern(sender=root, in_place=True)
-    return _job(queue, leaves, {"the root": root, "the algorithm": algorithm}, run, pattern)
-
-
-def _job(
-    queue: WorkQueue, leaves: Leaves, signature: Signature, run: Any, pattern: Pattern | None
-) -> WorkItem:
-    """Scalars travel in the piggyback, so ranks need not agree on their types."""
-    piggyback = placement(queue, *leaves.tensors.values()) + pickle.dumps(list(leaves.scalars.values()))
-    nbytes = sum(tensor.nbytes for tensor in leaves.tensors.values())
-    return WorkItem(leaves.signature | signature, run, piggyback, nbytes, pattern=pattern)

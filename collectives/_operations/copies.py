@@ -1,29 +1,64 @@
 """broadcast and barrier."""
 
+from collections.abc import Callable
 from typing import Any
 
 from collectives._arrays import try_wrap
 from collectives.comm._api.base import Communicator, Timeout, checked_algorithm, checked_rank, checked_timeout
 from collectives.comm._api.group import Pattern, WorkItem, WorkQueue
 
-from . import containers
+from . import in_place
+from .containers import leaves_of, matching_leaves, tensors_among, with_leaves
+from .outs import checked_out
 from .placement import DEVICE, everywhere, placement
 from .recipes import with_fast_path
 from .runner import collective
 
 
 def broadcast(
-    comm: Communicator, x: Any, root: int = 0, *, algorithm: str | None = None, async_op: bool = False
+    comm: Communicator,
+    x: Any,
+    root: int = 0,
+    *,
+    out: Any = None,
+    algorithm: str | None = None,
+    async_op: bool = False,
 ) -> Any:
-    """Give `x` the root's values, in place, and return it. Scalars and containers work as in all_reduce."""
-    return collective("broadcast", async_op, _broadcast, comm, x, root, algorithm)
+    """Give `x` the root's values, in place, and return it. With `out`, that gets them, and only the root's
+    `x` is read."""
+    return collective("broadcast", async_op, _broadcast, comm, x, root, out, algorithm)
 
 
-def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, algorithm: Any) -> WorkItem:
-    tensor = try_wrap(x)
+def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, out: Any, algorithm: Any) -> WorkItem:
     root, algorithm = checked_rank("root", root, comm.size), checked_algorithm(algorithm)
+    if out is None or out is x:
+        return _in_place(comm, queue, x, root, algorithm)
+    item = _in_place(comm, queue, x if comm.rank == root else out, root, algorithm)
+    item.pattern = None
+    if comm.rank == root:
+        broadcast_x, fill_out = item.run, _prepare_copy(x, out)
+        item.run = lambda piggybacks: (broadcast_x(piggybacks), fill_out())[1]
+    return item
+
+
+def _prepare_copy(x: Any, out: Any) -> Callable[[], Any]:
+    """What gives `out` the values of `x`, and returns it."""
+    leaves = leaves_of(x)
+    outs, sources = matching_leaves(out, leaves), tensors_among(leaves)
+    targets = {path: checked_out(outs[path], source, source.shape) for path, source in sources.items()}
+
+    def copy() -> Any:
+        for path, data in [(path, source.read().copy()) for path, source in sources.items()]:
+            targets[path].commit(data)
+        return with_leaves(out, leaves | {path: outs[path] for path in targets}, in_place=True)
+
+    return copy
+
+
+def _in_place(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm: str | None) -> WorkItem:
+    tensor = try_wrap(x)
     if tensor is None:
-        return containers.broadcast(comm, queue, x, root, algorithm)
+        return in_place.broadcast(comm, queue, x, root, algorithm)
     is_root = comm.rank == root
     if not is_root:
         tensor.check_writable("x")

@@ -1,48 +1,80 @@
 """send, recv, send_recv, probe and poll."""
 
+from collections.abc import Callable
+from enum import Enum
 from functools import cache, partial
 from time import perf_counter
-from typing import Any, Literal, overload
+from typing import Any, Final, Literal, TypeAlias, overload
 
-from collectives._arrays import wrap
-from collectives._arrays.tensor import Tensor
+from collectives._arrays import try_wrap, wrap
 from collectives.comm._api.base import (
     Buffer,
     Communicator,
+    DistributedError,
     Entry,
     Envelope,
+    Meanwhile,
     Timeout,
     checked_rank,
     checked_tag,
     checked_timeout,
 )
-from collectives.comm._api.group import Attempt, Handle, WorkQueue, queue_of
+from collectives.comm._api.group import (
+    Attempt,
+    EndedHandle,
+    Handle,
+    JointHandle,
+    WorkQueue,
+    queue_of,
+    wait_all,
+)
 
+from .containers import leaves_of, tensors_among
 from .header import Header
+from .parcels import Piece, pieces_of_container
+from .pickling import is_from_unpickling
 from .placement import DEVICE, placement
 from .receiving import Landing, Status
 from .recipes import Fields, prototype, with_fast_path
 
 
+class _Nobody(Enum):
+    """As a `dest` or a `source`: nobody. Sending to it does nothing, and receiving gives `out`, or None."""
+
+    NO_RANK = "nobody"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+NO_RANK: Final = _Nobody.NO_RANK
+Peer: TypeAlias = int | _Nobody
+#: Gives the messages that carry a call's value, for its checked tag.
+Pack = Callable[[WorkQueue, int], list[Piece]]
+
+
 @overload
 def send(
-    comm: Communicator, x: Any, dest: int, tag: int = 0, *, async_op: Literal[False] = False
+    comm: Communicator, x: Any, dest: Peer, tag: int = 0, *, async_op: Literal[False] = False
 ) -> None: ...
 @overload
-def send(comm: Communicator, x: Any, dest: int, tag: int = 0, *, async_op: Literal[True]) -> Handle[None]: ...
+def send(
+    comm: Communicator, x: Any, dest: Peer, tag: int = 0, *, async_op: Literal[True]
+) -> Handle[None]: ...
 @overload
-def send(comm: Communicator, x: Any, dest: int, tag: int = 0, *, async_op: bool) -> Handle[None] | None: ...
-def send(comm: Communicator, x: Any, dest: int, tag: int = 0, *, async_op: bool = False) -> Any:
+def send(comm: Communicator, x: Any, dest: Peer, tag: int = 0, *, async_op: bool) -> Handle[None] | None: ...
+def send(comm: Communicator, x: Any, dest: Peer, tag: int = 0, *, async_op: bool = False) -> Any:
     """Send `x` with its shape, dtype and library. It may be reused on return, or once its handle is done."""
-    queue = queue_of(comm, "send")
-    if async_op:
-        return queue.messages.start("send", _start_send, comm, queue, x, dest, tag)
-    return queue.messages.run("send", _send, comm, queue, x, dest, tag)
+    if dest is NO_RANK:
+        return EndedHandle() if async_op else None
+    return send_pieces("send", comm, partial(_pieces_of, x), dest, tag, async_op)
 
 
 def recv(
     comm: Communicator,
-    source: int | None,
+    source: Peer | None,
     tag: int | None = 0,
     *,
     out: Any = None,
@@ -50,82 +82,134 @@ def recv(
     async_op: bool = False,
     return_status: bool = False,
 ) -> Any:
-    """The oldest message from `source` with this tag: as a new tensor, or in `out`, which must match it.
+    """The oldest message from `source` with this tag: as a new result, or in `out`, which must match it.
 
     None matches any source or tag. With `return_status` the result is `(x, status)`, and `status` has the
     message's `source` and `tag`.
     """
-    queue = queue_of(comm, "recv")
-    if async_op:
-        return queue.messages.start(
-            "recv", _start_recv, comm, queue, source, tag, out, timeout, return_status
-        )
-    return queue.messages.run("recv", _recv, comm, queue, source, tag, out, timeout, return_status)
+    return receive("recv", comm, source, tag, out, timeout, async_op, return_status)
 
 
 def send_recv(
     comm: Communicator,
     x: Any,
-    dest: int,
-    source: int | None,
+    dest: Peer,
+    source: Peer | None,
     tag: int = 0,
     *,
     out: Any = None,
     return_status: bool = False,
 ) -> Any:
     """Send `x` to `dest` while receiving from `source`, as rings and halos do. `out` may be `x`."""
+    if source is NO_RANK:
+        send(comm, x, dest, tag)
+        return _from_nobody(out, tag, return_status)
+    if dest is NO_RANK:
+        return recv(comm, source, tag, out=out, return_status=return_status)
     queue = queue_of(comm, "send_recv")
     return queue.messages.run("send_recv", _send_recv, comm, queue, x, dest, source, tag, out, return_status)
 
 
 def probe(
-    comm: Communicator, source: int | None = None, tag: int | None = None, *, timeout: Timeout = ...
+    comm: Communicator, source: Peer | None = None, tag: int | None = None, *, timeout: Timeout = ...
 ) -> tuple[int, int]:
     """Wait for a message and return its (source, tag), without receiving it. None matches any."""
+    if source is NO_RANK:
+        return _from_nobody(None, tag, True)[1]  # type: ignore[no-any-return]
     return queue_of(comm, "probe").messages.run("probe", _probe, comm, source, tag, timeout)
 
 
-def poll(comm: Communicator, source: int | None = None, tag: int | None = None) -> tuple[int, int] | None:
+def poll(comm: Communicator, source: Peer | None = None, tag: int | None = None) -> tuple[int, int] | None:
     """The (source, tag) of a message that is waiting, or None, at once. None matches any."""
     queue = queue_of(comm, "poll")
-    return queue.messages.start("poll", _poll, comm, queue, source, tag)
+    return None if source is NO_RANK else queue.messages.start("poll", _poll, comm, queue, source, tag)
+
+
+def send_pieces(call: str, comm: Communicator, pack: Pack, dest: Any, tag: Any, async_op: bool) -> Any:
+    """The general path of `send` and `send_object`."""
+    queue = queue_of(comm, call)
+    if async_op:
+        return queue.messages.start(call, _start_send, comm, queue, pack, dest, tag)
+    return queue.messages.run(call, _send, comm, queue, pack, dest, tag)
+
+
+def _pieces_of(x: Any, queue: WorkQueue, tag: int) -> list[Piece]:
+    if not (tensor := try_wrap(x)):
+        return pieces_of_container(x, queue, tag)
+    return [Piece(Header.pack(tensor), tensor.read(placement(queue, tensor) == DEVICE), tag)]
 
 
 def _send(
-    attempt: Attempt, entry: Entry | None, comm: Communicator, queue: WorkQueue, x: Any, dest: Any, tag: Any
+    attempt: Attempt,
+    entry: Entry | None,
+    comm: Communicator,
+    queue: WorkQueue,
+    pack: Pack,
+    dest: Any,
+    tag: Any,
 ) -> tuple[None, int]:
-    tensor, dest, tag = wrap(x), checked_rank("dest", dest, comm.size), checked_tag(tag)
-    header, data = Header.pack(tensor), _outgoing(queue, tensor)
+    dest, pieces = checked_rank("dest", dest, comm.size), pack(queue, checked_tag(tag))
     attempt.has_effect = True
-    comm.send(header, data, dest, tag, None)
-    return None, data.nbytes
+    return None, _send_each(comm, pieces, dest)
+
+
+def _send_each(comm: Communicator, pieces: list[Piece], dest: int, meanwhile: Meanwhile = None) -> int:
+    """Returns the bytes sent. `meanwhile` may overwrite the arrays of a parcel, so it comes after those."""
+    nbytes = 0
+    for header, data, tag in pieces:
+        comm.send(header, data, dest, tag, meanwhile if len(pieces) == 1 else None)
+        nbytes += data.nbytes
+    if meanwhile and len(pieces) > 1:
+        meanwhile()
+    return nbytes
 
 
 def _start_send(
-    attempt: Attempt, comm: Communicator, queue: WorkQueue, x: Any, dest: Any, tag: Any
+    attempt: Attempt, comm: Communicator, queue: WorkQueue, pack: Pack, dest: Any, tag: Any
 ) -> Handle[None]:
-    tensor, dest, tag = wrap(x), checked_rank("dest", dest, comm.size), checked_tag(tag)
-    return queue.messages.isend(attempt, Header.pack(tensor), _outgoing(queue, tensor), dest, tag)
+    dest, pieces = checked_rank("dest", dest, comm.size), pack(queue, checked_tag(tag))
+    handles: list[Handle[None]] = [
+        queue.messages.isend(attempt, header, data, dest, tag) for header, data, tag in pieces
+    ]
+    return handles[0] if len(handles) == 1 else JointHandle(handles, lambda: wait_all(handles)[0])
 
 
-def _outgoing(queue: WorkQueue, tensor: Tensor) -> Buffer:
-    return tensor.read(placement(queue, tensor) == DEVICE)
+def receive(
+    call: str,
+    comm: Communicator,
+    source: Any,
+    tag: Any,
+    out: Any,
+    timeout: Any,
+    async_op: bool,
+    return_status: bool,
+) -> Any:
+    """The general path of `recv` and `recv_object`."""
+    if source is NO_RANK:
+        result = _from_nobody(out, tag, return_status)
+        return EndedHandle.of(result) if async_op else result
+    queue = queue_of(comm, call)
+    make_landing = partial(Landing, comm, queue, out, return_status, call == "recv_object")
+    if async_op:
+        return queue.messages.start(call, _start_recv, comm, queue, make_landing, source, tag, timeout)
+    return queue.messages.run(call, _recv, comm, make_landing, source, tag, timeout)
+
+
+def _from_nobody(out: Any, tag: Any, return_status: bool) -> Any:
+    return (out, Status(NO_RANK, tag)) if return_status else out  # type: ignore[arg-type]
 
 
 def _recv(
     attempt: Attempt,
     entry: Entry | None,
     comm: Communicator,
-    queue: WorkQueue,
+    make_landing: Callable[[], Landing],
     source: Any,
     tag: Any,
-    out: Any,
     timeout: Any,
-    return_status: bool,
 ) -> tuple[Any, int]:
     source, tag = _checked_pattern(comm, source, tag)
-    timeout = _checked_timeout(timeout)
-    return _receive(attempt, entry, comm, Landing(comm, queue, out, return_status), source, tag, timeout)
+    return _receive(attempt, entry, comm, make_landing(), source, tag, _checked_timeout(timeout))
 
 
 def _receive(
@@ -140,26 +224,32 @@ def _receive(
     def accept(envelope: Envelope) -> Buffer:
         if entry:
             entry.met = perf_counter()
-        buffer = landing.accept(envelope)
-        attempt.has_effect = True
-        return buffer
+        had_effect, attempt.has_effect = attempt.has_effect, True  # accepting a parcel posts receives
+        try:
+            return landing.accept(envelope)
+        except (DistributedError, MemoryError):
+            attempt.has_effect = had_effect
+            raise
 
     comm.recv(source, tag, accept, timeout)
-    return landing.finish()
+    try:
+        return landing.finish()
+    except Exception as error:
+        attempt.has_effect = not is_from_unpickling(error)  # that leaves the communicator as it should be
+        raise
 
 
 def _start_recv(
     attempt: Attempt,
     comm: Communicator,
     queue: WorkQueue,
+    make_landing: Callable[[], Landing],
     source: Any,
     tag: Any,
-    out: Any,
     timeout: Any,
-    return_status: bool,
 ) -> Handle[Any]:
     source, tag = _checked_pattern(comm, source, tag)
-    timeout, landing = _checked_timeout(timeout), Landing(comm, queue, out, return_status)
+    timeout, landing = _checked_timeout(timeout), make_landing()
     return queue.messages.irecv(attempt, source, tag, landing.accept_on_any_thread, landing.finish, timeout)
 
 
@@ -175,22 +265,22 @@ def _send_recv(
     out: Any,
     return_status: bool,
 ) -> tuple[Any, int]:
-    tensor, landing, tag = wrap(x), Landing(comm, queue, out, return_status), checked_tag(tag)
+    tensors, landing = tensors_among(leaves_of(x)), Landing(comm, queue, out, return_status)
     dest, (source, _) = checked_rank("dest", dest, comm.size), _checked_pattern(comm, source, tag)
-    if landing.out is None:
-        tensor.check_detached()
-    data = _outgoing(queue, tensor)
-    if landing.out and landing.out.may_overlap(tensor):
-        data = data.copy()
+    for path, tensor in tensors.items() if out is None else ():
+        tensor.check_detached(f"x{path}")
+    pieces = _pieces_of(x, queue, tag := checked_tag(tag))
+    if "" in tensors and any(target.may_overlap(tensors[""]) for target in landing.targets.values()):
+        pieces = [pieces[0]._replace(data=pieces[0].data.copy())]
     received: list[tuple[Any, int]] = []
 
     def receive() -> None:
         received.append(_receive(attempt, entry, comm, landing, source, tag, ...))
 
     attempt.has_effect = True
-    comm.send(Header.pack(tensor), data, dest, tag, receive)
+    sent = _send_each(comm, pieces, dest, receive)
     result, nbytes = received[0]
-    return result, nbytes + data.nbytes
+    return result, nbytes + sent
 
 
 def _probe(
@@ -255,10 +345,11 @@ def _finish_send_recv(
     """The fast path has begun to send that many bytes, and cannot receive. `send` is the request, or None if
     it has ended."""
     queue, received = queue_of(comm), []
+    make_landing = partial(Landing, comm, queue, out, return_status)
 
     def finish(attempt: Attempt, entry: Entry | None) -> tuple[Any, int]:
         def receive() -> None:
-            received.append(_recv(attempt, entry, comm, queue, source, tag, out, ..., return_status))
+            received.append(_recv(attempt, entry, comm, make_landing, source, tag, ...))
 
         attempt.has_effect = True
         if not send:

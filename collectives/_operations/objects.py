@@ -2,7 +2,7 @@
 
 import marshal
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
@@ -20,8 +20,9 @@ from collectives.comm._api.base import (
     host_scratch,
     is_from_signal_handler,
 )
-from collectives.comm._api.group import Handle, Pattern, WorkItem, WorkQueue, queue_of
+from collectives.comm._api.group import Handle, Pattern, WorkItem, WorkQueue, move, only, queue_of
 
+from . import pickling
 from .recipes import fast_path_of
 from .runner import collective
 
@@ -34,9 +35,9 @@ def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: b
     if not async_op and queue.is_fast_path_free and type(root) is int:
         mine = _pickled_now(queue, obj) if comm.rank == root else None
         if (data := _broadcast_pickle(comm, mine, root)) is not None:
-            return obj if comm.rank == root else pickle.loads(data.data)
+            return obj if comm.rank == root else pickling.loads(data.data, root)
     outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
-    return _then(comm, outcome, lambda data: obj if data is None else pickle.loads(data))
+    return _then(comm, outcome, lambda data: obj if data is None else pickling.loads(data, root))
 
 
 @overload
@@ -48,10 +49,38 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
     queue = queue_of(comm, "all_gather_object")
     tries_fast_path = not async_op and queue.is_fast_path_free
     if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))):
-        joined, ends = gathered[0].data, pairwise(accumulate(gathered[1], initial=0))
-        return [pickle.loads(joined[start:stop]) for start, stop in ends]
-    outcome = collective("all_gather_object", async_op, _all_gather_object, comm, obj)
-    return _then(comm, outcome, lambda pickles: [pickle.loads(data) for data in pickles])
+        return _unpickled(_cut(*gathered))
+    return _then(comm, collective("all_gather_object", async_op, _all_gather_object, comm, obj), _unpickled)
+
+
+def gather_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
+    """A copy of every rank's `obj`, in rank order, on `root`; None on the other ranks."""
+    queue = queue_of(comm, "gather_object")
+    tries_fast_path = not async_op and queue.is_fast_path_free
+    if tries_fast_path and (gathered := _gather_pickles(comm, _pickled_now(queue, obj), root)):
+        return _unpickled(_cut(*gathered)) if comm.rank == root else None
+    outcome = collective("gather_object", async_op, _gather_object, comm, obj, root)
+    return _then(comm, outcome, lambda pickles: pickles and _unpickled(pickles))
+
+
+def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bool = False) -> Any:
+    """A copy of `objs[rank]`, from the root's sequence of one item for each rank. Only the root's is read."""
+    queue = queue_of(comm, "scatter_object")
+    if not async_op and queue.is_fast_path_free and type(root) is int:
+        joined, lengths = _items_pickled_now(queue, objs, comm.size) if comm.rank == root else (None, None)
+        if (data := _scatter_pickles(comm, joined, lengths, root)) is not None:
+            return pickling.loads(data.data, root)
+    outcome = collective("scatter_object", async_op, _scatter_object, comm, objs, root)
+    return _then(comm, outcome, lambda data: pickling.loads(data, root))
+
+
+def _cut(joined: Bytes, lengths: list[int]) -> list[memoryview]:
+    memory = joined.data
+    return [memory[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def _unpickled(pickles: list[Any]) -> list[Any]:
+    return [pickling.loads(data, rank) for rank, data in enumerate(pickles)]
 
 
 def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
@@ -69,7 +98,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pickled(queue: WorkQueue, obj: object) -> tuple[bytes, bool]:
+def _pickled(queue: WorkQueue, obj: object, name: str = "obj") -> tuple[bytes, bool]:
     """The pickle, and whether it holds tensors that a queued collective may still write."""
     try:
         if queue.idle:
@@ -78,7 +107,7 @@ def _pickled(queue: WorkQueue, obj: object) -> tuple[bytes, bool]:
         pickler.dump(obj)
         return file.getvalue(), pickler.has_read_tensors
     except Exception as error:
-        raise UsageError(f"obj cannot be pickled: {error}") from error
+        raise pickling.cannot_pickle(name, error) from error
 
 
 def _piggyback(queue: WorkQueue, data: bytes) -> bytes:
@@ -107,22 +136,62 @@ def _broadcast_object(comm: Communicator, queue: WorkQueue, obj: Any, root: Any)
 
 
 def _all_gather_object(comm: Communicator, queue: WorkQueue, obj: Any) -> WorkItem:
-    data, may_be_stale = _pickled(queue, obj)
+    return _join_pickles(comm, queue, obj, None)
 
-    def run(piggybacks: list[bytes]) -> list[Any]:
+
+def _gather_object(comm: Communicator, queue: WorkQueue, obj: Any, root: Any) -> WorkItem:
+    return _join_pickles(comm, queue, obj, checked_rank("root", root, comm.size))
+
+
+def _join_pickles(comm: Communicator, queue: WorkQueue, obj: Any, root: int | None) -> WorkItem:
+    data, may_be_stale = _pickled(queue, obj)
+    gets_result = root in (None, comm.rank)
+
+    def run(piggybacks: list[bytes]) -> list[Any] | None:
         told = [marshal.loads(piggyback) for piggyback in piggybacks]
         lengths = [item if isinstance(item, int) else len(item) for item in told]
         item.nbytes = sum(lengths)
         if not any(isinstance(item, int) for item in told):
             queue.counters.took(queue.inline_path)
-            return told
-        joined = host_scratch(sum(lengths), UINT8)
-        comm.all_gather(bytes_buffer(data), joined, lengths, None)
-        return [joined.owner[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+            return told if gets_result else None
+        received = lengths if gets_result else [0] * comm.size
+        joined, sent = host_scratch(sum(received), UINT8), only(root or 0, len(data), comm.size)
+        move(comm, Pattern(receiver=root), bytes_buffer(data), joined, sent, received)
+        return _cut(joined.owner, lengths) if gets_result else None
 
-    item = WorkItem({}, run, _piggyback(queue, data))
+    item = WorkItem({} if root is None else {"the root": root}, run, _piggyback(queue, data))
     item.may_be_stale = may_be_stale
     return item
+
+
+def _scatter_object(comm: Communicator, queue: WorkQueue, objs: Any, root: Any) -> WorkItem:
+    root, pickles, may_be_stale = checked_rank("root", root, comm.size), [], False
+    for rank, obj in enumerate(_checked_items(objs, comm.size) if comm.rank == root else ()):
+        data, has_read_tensors = _pickled(queue, obj, f"objs[{rank}]")
+        pickles.append(data)
+        may_be_stale |= has_read_tensors
+
+    def run(piggybacks: list[bytes]) -> Bytes:
+        lengths = marshal.loads(piggybacks[root])
+        mine, sent = host_scratch(lengths[comm.rank], UINT8), lengths if pickles else [0] * comm.size
+        pattern, received = Pattern(sender=root, is_cut=True), only(root, mine.count, comm.size)
+        move(comm, pattern, bytes_buffer(b"".join(pickles)), mine, sent, received)
+        return mine.memory()
+
+    lengths = [len(data) for data in pickles]
+    item = WorkItem({"the root": root}, run, marshal.dumps(lengths), sum(lengths))
+    item.may_be_stale = may_be_stale
+    return item
+
+
+def _checked_items(objs: Any, size: int) -> Any:
+    is_sequence = isinstance(objs, Sequence) or (is_tensor(objs) and objs.ndim)
+    if not is_sequence or len(objs) != size:
+        given = f"{len(objs)} items" if is_sequence else type(objs).__name__
+        raise UsageError(
+            f"the root's objs must be a list of one item for each of the {size} ranks, not {given}"
+        )
+    return objs
 
 
 # On the fast path, a pickle is a tensor of bytes.
@@ -139,9 +208,42 @@ def _pickled_now(queue: WorkQueue, obj: object) -> Bytes | None:
         raise
 
 
+def _items_pickled_now(queue: WorkQueue, objs: Any, size: int) -> tuple[Bytes | None, list[int] | None]:
+    """The pickles together, and their lengths."""
+    is_valid = type(objs) in (list, tuple) and len(objs) == size
+    pickles: list[Any] = [_pickled_now(queue, obj) for obj in objs] if is_valid else [None]
+    if any(data is None for data in pickles):
+        return None, None
+    return np.concatenate(pickles), [len(data) for data in pickles]
+
+
 def _check_broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
     dtype = wrap(x).dtype if comm.rank == checked_rank("root", root, comm.size) else None
     return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root))
+
+
+def _check_scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
+    dtype = wrap(x).dtype if comm.rank == checked_rank("root", root, comm.size) else None
+    return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root, is_cut=True))
+
+
+@fast_path_of("scatter_object", _check_scatter)
+def _scatter_pickles(
+    comm: Communicator, x: Bytes | None, counts: list[int] | None, root: int
+) -> Bytes | None:
+    return None
+
+
+def _check_gather(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
+    root = checked_rank("root", root, comm.size)
+    return WorkItem({"the root": root}, list, pattern=Pattern(wrap(x).dtype, receiver=root))
+
+
+@fast_path_of("gather_object", _check_gather)
+def _gather_pickles(
+    comm: Communicator, x: Bytes | None, root: int, return_counts: bool = True
+) -> tuple[Bytes, list[int]] | None:
+    return None
 
 
 @fast_path_of("broadcast_object", _check_broadcast)

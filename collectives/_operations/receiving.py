@@ -1,13 +1,16 @@
-"""From a message's envelope to the tensor that it fills."""
+"""From a message's envelope to the result of its receive."""
 
 from typing import Any, NamedTuple
 
-from collectives._arrays import wrap
+from collectives._arrays import is_tensor
 from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import Buffer, Communicator, Envelope, MismatchError, host_scratch, in_call
 from collectives.comm._api.group import WorkQueue, format_tensor
 
-from .header import ON_DEVICE, Header
+from .containers import is_container, leaves_of, tensors_among
+from .header import CONTAINER, OBJECT, ON_DEVICE, Header
+from .outs import writable_out
+from .parcels import Arrival, digest_in, digest_of
 from .placement import DEVICE, placement
 
 
@@ -19,19 +22,32 @@ class Status(NamedTuple):
 
 
 class Landing:
-    """Where one received message goes: into `out`, or into a new tensor that its header describes.
+    """Where one received message goes: into `out`, or into a new result that its header describes.
 
     The communicator calls one of the two `accept` methods and fills the buffer, and `finish` follows.
     """
 
-    __slots__ = ("_buffer", "_comm", "_envelope", "_header", "_queue", "_return_status", "_target", "out")
+    __slots__ = (
+        *("_arrival", "_buffer", "_comm", "_container", "_digest", "_envelope", "_header", "_queue"),
+        *("_return_status", "_takes_object", "_target", "out", "targets"),
+    )
 
-    def __init__(self, comm: Communicator, queue: WorkQueue, out: Any, return_status: bool) -> None:
-        self._comm, self._queue, self._return_status = comm, queue, return_status
-        self.out: Tensor | None = None
-        if out is not None:
-            self.out = wrap(out, "out")
-            self.out.check_writable("out")
+    def __init__(
+        self, comm: Communicator, queue: WorkQueue, out: Any, return_status: bool, takes_object: bool = False
+    ) -> None:
+        self._comm, self._queue = comm, queue
+        self._return_status, self._takes_object = return_status, takes_object
+        self._arrival: Arrival | None = None
+        self._container = self._digest = None
+        self.out: Tensor | None = None  # if it is one tensor
+        self.targets: dict[str, Tensor] = {}  # all the tensors of `out`, by their paths
+        if out is not None and not is_tensor(out) and is_container(out):
+            self._container, self.targets = out, tensors_among(leaves := leaves_of(out, "out"))
+            self._digest = digest_of(leaves, self.targets)
+            for path, tensor in self.targets.items():
+                tensor.check_writable(f"out{path}")
+        elif out is not None:
+            self.out = self.targets[""] = writable_out(out)
             placement(queue, self.out)
         self._target = self.out
 
@@ -51,29 +67,59 @@ class Landing:
 
     def finish(self) -> tuple[Any, int]:
         """The call's result, and the bytes received."""
-        target = self._target = self._target or self.out or self._header.allocate(self._comm)
-        target.commit(self._buffer)
         source, tag, _, nbytes = self._envelope
-        return (target.source, Status(source, tag)) if self._return_status else target.source, nbytes
+        if not (arrival := self._arrival):
+            target = self._target = self._target or self.out or self._header.allocate(self._comm)
+            target.commit(self._buffer)
+            result = target.source
+        elif self._takes_object:
+            result, nbytes = arrival.open(), arrival.nbytes
+        else:
+            result, nbytes = arrival.open_container(self._comm, self._container, self.targets), arrival.nbytes
+        return (result, Status(source, tag)) if self._return_status else result, nbytes
 
     def _read_header(self, envelope: Envelope) -> Header:
-        header, out = Header.unpack(envelope.header), self.out
+        header = Header.unpack(envelope.header)
         if header.nbytes != envelope.nbytes:
             problem = f"sent {envelope.nbytes} bytes under a header of {header.nbytes}"
-        elif out and (out.shape != header.shape or out.dtype is not header.dtype):
+        elif misfit := self._misfit(header):
+            wanted, remedy = misfit
             problem = (
-                f"sent {format_tensor(header.dtype, header.shape)} (tag {envelope.tag}), but rank "
-                f"{self._comm.rank}'s out is {out}. "
-                "The message is still there: pass an out that matches, or none"
+                f"sent {_describe(header)} (tag {envelope.tag}), but rank {self._comm.rank}{wanted}. "
+                f"The message is still there: {remedy}"
             )
         else:
             self._envelope, self._header = envelope, header
             return header
-        raise in_call("recv", MismatchError(f"rank {envelope.source} {problem}"))
+        call = "recv_object" if self._takes_object else "recv"
+        raise in_call(call, MismatchError(f"rank {envelope.source} {problem}"))
+
+    def _misfit(self, header: Header) -> tuple[str, str] | None:
+        """What this rank wants in place of the message, and how it can get the message after all."""
+        out, other_out = self.out, "pass an out that matches, or none"
+        if self._takes_object:
+            return None if header.library == OBJECT else (" expects an object", "use recv")
+        if header.library == OBJECT:
+            return " expects a tensor", "use recv_object"
+        if out and (
+            header.library == CONTAINER or out.shape != header.shape or out.dtype is not header.dtype
+        ):
+            return f"'s out is {out}", other_out
+        if self._digest is not None and (header.library != CONTAINER or self._digest != digest_in(header)):
+            return "'s out is a container with other leaves", other_out
+        return None
 
     def _reserve(self, header: Header) -> Buffer:
+        if header.is_parcel:
+            self._arrival = Arrival(self._queue, self._envelope, header)
+            return self._arrival.buffer
         target = self._target = self.out or header.allocate(self._comm)
         self._buffer = target.reserve(
             header.device_kind == ON_DEVICE and placement(self._queue, target) == DEVICE
         )
         return self._buffer
+
+
+def _describe(header: Header) -> str:
+    parcels = {OBJECT: "an object", CONTAINER: "a number or a container"}
+    return parcels.get(header.library) or format_tensor(header.dtype, header.shape)

@@ -5,7 +5,7 @@ function's usual checks judge that. If they pass, the recipe is what the work it
 """
 
 from collections.abc import Callable
-from functools import cache, update_wrapper
+from functools import lru_cache, update_wrapper
 from typing import Any, TypeVar, cast
 
 from collectives._arrays import wrap
@@ -90,7 +90,7 @@ def _collective_fields(call: str, item: WorkItem, x: Any, size: int) -> Fields |
     numbers = {
         "sender": pattern.sender,
         "receiver": pattern.receiver,
-        "dtype": pattern.dtype and pattern.dtype.id,
+        "dtype": pattern.dtype and pattern.dtype.carrier.id,
         "op": pattern.op and OP_CODES[pattern.op],
     }
     return {
@@ -103,11 +103,12 @@ def _collective_fields(call: str, item: WorkItem, x: Any, size: int) -> Fields |
     }
 
 
-@cache
+@lru_cache(maxsize=256)
 def prototype(header: bytes) -> Any:
     """A tensor of the library and dtype that a header names, or the error for why there can be none."""
     try:
         described = Header.unpack(header)
-        return described.allocate(None).source if described.device_kind == ON_HOST else None
+        is_for_c = described.device_kind == ON_HOST and not described.is_parcel
+        return described.allocate(None).source if is_for_c else None
     except DistributedError as error:
         return DistributedError(f"scatter: {error}")

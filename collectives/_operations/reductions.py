@@ -1,61 +1,94 @@
 """all_reduce and reduce."""
 
+import pickle
+from collections.abc import Callable
 from typing import Any
 
-from collectives._arrays import try_wrap, wrap
+from collectives._arrays import allocate, is_tensor, wrap
+from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import (
+    DTYPES,
     Communicator,
     ReduceOp,
     UsageError,
     checked_algorithm,
-    checked_op,
     checked_rank,
 )
 from collectives.comm._api.group import Pattern, WorkItem, WorkQueue, move
 
-from . import autograd, containers
+from . import autograd, folds, in_place, ops, scalars
+from .containers import is_container, with_leaves
+from .leaf_by_leaf import leaf_by_leaf
+from .ops import Op, OpLike
+from .outs import checked_out, refuse_for_number, target_for
 from .placement import DEVICE, apart_from, everywhere, placement
 from .recipes import with_fast_path
-from .rows import checked_out
 from .runner import collective
 
 
 def all_reduce(
     comm: Communicator,
     x: Any,
-    op: ReduceOp | str = "sum",
+    op: OpLike = "sum",
     *,
     out: Any = None,
+    return_ranks: bool = False,
     algorithm: str | None = None,
     async_op: bool = False,
     differentiable: bool = False,
 ) -> Any:
     """Combine `x` across ranks, in place or into `out`, and return the result.
 
-    `x` may also be a scalar, or nested lists, tuples and dicts of tensors and scalars.
+    With `return_ranks`, for "min" and "max", also the lowest rank that held each element.
     """
     if differentiable:
-        return _differentiable_all_reduce(comm, x, op, out, algorithm, async_op)
-    return collective("all_reduce", async_op, prepare_all_reduce, comm, x, op, out, algorithm)
+        autograd.check("all_reduce", comm, x, op, out, async_op, return_ranks=return_ranks)
+        return _differentiable_all_reduce(comm, x, op, algorithm)
+    return collective("all_reduce", async_op, prepare_all_reduce, comm, x, op, out, algorithm, return_ranks)
 
 
 def prepare_all_reduce(
-    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, algorithm: Any
+    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, algorithm: Any, return_ranks: Any = False
 ) -> WorkItem:
-    source = try_wrap(x)
-    algorithm = checked_algorithm(algorithm)
-    if source is None:
-        if out is not None:
-            raise UsageError(f"out= needs x to be one tensor, not {type(x).__name__}")
-        return containers.all_reduce(comm, queue, x, checked_op(op), algorithm)
-    op = source.checked_op(op)
-    if out is None or out is x:
-        target = source
-        target.check_writable("x")
-    else:
-        source.check_detached()
-        target = checked_out(out, source, source.shape)
+    op, algorithm, is_in_place = ops.checked(op), checked_algorithm(algorithm), out is None or out is x
+    if return_ranks and op not in (ReduceOp.MIN, ReduceOp.MAX):
+        raise UsageError(f'return_ranks works with "min" and "max", not "{op}"')
+    has_engine = isinstance(op, ReduceOp) and not return_ranks
+    if has_engine and is_in_place and not is_tensor(x):
+        return in_place.all_reduce(comm, queue, x, op, algorithm)
 
+    def prepare_leaf(leaf: Any, out: Any) -> WorkItem:
+        if not is_tensor(leaf):
+            return on_numbers(
+                queue, leaf, op, out, lambda all: _fold_numbers(comm, queue, op, all, return_ranks)
+            )
+        target = source = wrap(leaf)
+        ops.check_tensor(op, source)
+        if not is_in_place:
+            source.check_detached()
+        if out is None or out is leaf:
+            target.check_writable("x")
+        else:
+            target = checked_out(out, source, source.shape)
+        if has_engine:
+            return _by_engine(comm, queue, source, target, op, algorithm)
+        return _by_folding(comm, queue, source, target, op, return_ranks)
+
+    options = {"the op": str(op), "the algorithm": algorithm} | (
+        {"return_ranks": True} if return_ranks else {}
+    )
+    return leaf_by_leaf(
+        prepare_leaf,
+        x,
+        x if is_in_place and is_container(x) else out,
+        options,
+        join_seconds=(lambda ranks: with_leaves(x, ranks)) if return_ranks else None,
+    )
+
+
+def _by_engine(
+    comm: Communicator, queue: WorkQueue, source: Tensor, target: Tensor, op: ReduceOp, algorithm: str | None
+) -> WorkItem:
     def run(piggybacks: list[bytes]) -> Any:
         on_device = everywhere(piggybacks, DEVICE)
         data = source.read(on_device)
@@ -64,49 +97,108 @@ def prepare_all_reduce(
         target.commit(result)
         return target.source
 
-    signature = source.signature() | {"the op": str(op), "the algorithm": algorithm}
     pattern = None if algorithm else Pattern(source.dtype, op, in_place=target is source)
-    return WorkItem(signature, run, placement(queue, source, target), source.nbytes, pattern=pattern)
+    return WorkItem(source.signature(), run, placement(queue, source, target), source.nbytes, pattern=pattern)
 
 
-def _differentiable_all_reduce(
-    comm: Communicator, x: Any, op: Any, out: Any, algorithm: Any, async_op: bool
+def _by_folding(
+    comm: Communicator, queue: WorkQueue, source: Tensor, target: Tensor | None, op: Op, return_ranks: bool
+) -> WorkItem:
+    ranks = None
+    if return_ranks:
+        ranks = allocate(source.library, source.shape, DTYPES["int64"], source.device)
+
+    def run(piggybacks: list[bytes]) -> Any:
+        shares = folds.Shares(comm, queue, source)
+        total = folds.accumulate(comm, queue, op, shares.stack.copy() if ranks else shares.stack, source)[-1]
+        result = shares.join(total)
+        if ranks:
+            ranks.commit(shares.join(folds.lowest_ranks_with(total, shares.stack)))
+        if target is None:
+            return None
+        target.commit(result)
+        return (target.source, ranks.source) if ranks else target.source
+
+    return WorkItem(source.signature(), run, nbytes=source.nbytes)
+
+
+def on_numbers(queue: WorkQueue, x: Any, op: Op, out: Any, finish: Callable[[list[Any]], Any]) -> WorkItem:
+    """The work item of a reduction whose result is `finish(every rank's number)`."""
+    refuse_for_number(out)
+    if isinstance(op, ReduceOp):
+        scalars.check_reducible(x, op)
+    else:
+        ops.check_dtype(op, scalars.dtype_of_number(x))
+
+    def run(piggybacks: list[bytes]) -> Any:
+        queue.counters.took(queue.inline_path)
+        return finish([pickle.loads(piggyback) for piggyback in piggybacks])
+
+    return WorkItem({"x": scalars.A_SCALAR}, run, pickle.dumps(x))
+
+
+def _fold_numbers(
+    comm: Communicator, queue: WorkQueue, op: Op, numbers: list[Any], return_ranks: bool
 ) -> Any:
-    autograd.check("all_reduce", comm, x, op, out, async_op)
+    total = folds.accumulate_numbers(comm, queue, op, numbers, len(numbers))
+    if not return_ranks:
+        return total
+    nans = [rank for rank, number in enumerate(numbers) if number != number]
+    return total, nans[0] if nans else numbers.index((min if op is ReduceOp.MIN else max)(numbers))
+
+
+def _differentiable_all_reduce(comm: Communicator, x: Any, op: Any, algorithm: Any) -> Any:
     return autograd.apply(
         comm,
         x,
         lambda x: all_reduce(comm, x, op, out=x.new_empty(x.shape), algorithm=algorithm),
-        lambda gradient: _differentiable_all_reduce(comm, gradient, op, None, algorithm, False),
+        lambda gradient: _differentiable_all_reduce(comm, gradient, op, algorithm),
     )
 
 
 def reduce(
-    comm: Communicator, x: Any, op: ReduceOp | str = "sum", root: int = 0, *, async_op: bool = False
+    comm: Communicator, x: Any, op: OpLike = "sum", root: int = 0, *, out: Any = None, async_op: bool = False
 ) -> Any:
-    """A new tensor on `root` that combines every rank's `x`; None on the other ranks."""
-    return collective("reduce", async_op, _reduce, comm, x, op, root)
+    """Every rank's `x` combined, in a new result or in `out`, on `root`; None on the other ranks."""
+    return collective("reduce", async_op, _reduce, comm, x, op, root, out)
 
 
-def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any) -> WorkItem:
-    source = wrap(x)
-    op, root = source.checked_op(op), checked_rank("root", root, comm.size)
-    source.check_detached()
-    target = source.new(source.shape) if comm.rank == root else None
-    pattern = Pattern(source.dtype, op, receiver=root)
+def _reduce(comm: Communicator, queue: WorkQueue, x: Any, op: Any, root: Any, out: Any) -> WorkItem:
+    op, root = ops.checked(op), checked_rank("root", root, comm.size)
+    is_root = comm.rank == root
 
+    def finish(numbers: list[Any]) -> Any:
+        return folds.accumulate_numbers(comm, queue, op, numbers, len(numbers) * is_root)
+
+    def prepare_leaf(leaf: Any, out: Any) -> WorkItem:
+        if not is_tensor(leaf):
+            return on_numbers(queue, leaf, op, out, finish)
+        source = wrap(leaf)
+        ops.check_tensor(op, source)
+        source.check_detached()
+        target = target_for(out, source, source.shape) if is_root else None
+        if isinstance(op, ReduceOp):
+            return _to_root_by_engine(comm, queue, source, target, Pattern(source.dtype, op, receiver=root))
+        return _by_folding(comm, queue, source, target, op, False)
+
+    return leaf_by_leaf(prepare_leaf, x, out, {"the op": str(op), "the root": root}, gets_result=is_root)
+
+
+def _to_root_by_engine(
+    comm: Communicator, queue: WorkQueue, source: Tensor, target: Tensor | None, pattern: Pattern
+) -> WorkItem:
     def run(piggybacks: list[bytes]) -> Any:
         on_device = everywhere(piggybacks, DEVICE)
         data = source.read(on_device)
         result = target.reserve(on_device) if target else data.slice(0, 0)
-        move(comm, pattern, data, result, [], [])
+        move(comm, pattern, apart_from(result, data), result, [], [])
         if target is None:
             return None
         target.commit(result)
         return target.source
 
-    signature = source.signature() | {"the op": str(op), "the root": root}
-    return WorkItem(signature, run, placement(queue, source), source.nbytes, pattern=pattern)
+    place = placement(queue, source, target or source)
+    return WorkItem(source.signature(), run, place, source.nbytes, pattern=pattern)
 
 
 all_reduce = with_fast_path(all_reduce, prepare_all_reduce)

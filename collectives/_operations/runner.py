@@ -8,9 +8,12 @@ from typing import Any, NoReturn
 from collectives.comm._api.base import (
     Communicator,
     DistributedError,
+    MismatchError,
     UsageError,
+    in_call,
+    name_ranks,
 )
-from collectives.comm._api.group import WorkItem, queue_of
+from collectives.comm._api.group import WorkItem, WorkQueue, queue_of
 
 
 def collective(
@@ -37,6 +40,18 @@ def refuse_in_background(call: str, comm: Communicator, error: UsageError) -> No
     """The same for the other ranks, while this one neither waits for them nor raises."""
     with suppress(DistributedError):
         queue_of(comm, call).start(call, _raise, UsageError(str(error)))
+
+
+def raise_on_all_ranks(
+    comm: Communicator, queue: WorkQueue, problems: dict[int, str], what: str, cause: Exception | None = None
+) -> None:
+    """Within a work item, for problems that all ranks know of, by rank. The ranks that have one raise a
+    UsageError, and the others a MismatchError which says that those did `what`."""
+    if comm.rank in problems:
+        raise UsageError(problems[comm.rank]) from cause
+    if problems:
+        text = f"{name_ranks(problems)} {what}: {next(iter(problems.values()))}"
+        raise in_call(queue.running_call, MismatchError(text))
 
 
 def _raise(error: UsageError) -> NoReturn:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectives.comm._api.base import (
     DTYPES,
@@ -15,21 +16,49 @@ from collectives.comm._api.base import (
     UsageError,
     checked_op,
     dtype_of,
-    in_call,
     reduce_into,
 )
 
+A_SCALAR = "a scalar"  # all that a signature says of one
+
 
 def is_scalar(value: object) -> bool:
+    return isinstance(value, int | float | complex | np.generic) and not isinstance(value, str | bytes)
+
+
+def dtype_of_number(value: Any) -> DType:
     if isinstance(value, np.generic):
-        dtype_of(value.dtype)
-    return isinstance(value, int | float | complex | np.generic)
+        return dtype_of(value.dtype)
+    return dtype_of(np.dtype(next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))))
+
+
+def spelling(constant: str | bytes | None) -> str:
+    """How a signature shows a string or None, whether it is Python's string or NumPy's."""
+    return repr(constant.item() if isinstance(constant, np.generic) else constant)
 
 
 def check_reducible(value: Any, op: ReduceOp) -> None:
-    """Unlike tensors, scalars may change type, so only an order on complex numbers is refused."""
-    if isinstance(value, complex | np.complexfloating):
-        checked_op(op, dtype_of(np.dtype(complex)))
+    """Unlike tensors, scalars may change type, so integers have a mean, and bools a sum."""
+    if (dtype := dtype_of_number(value)).kind in ("complex", "opaque"):
+        checked_op(op, dtype)
+
+
+def as_array(values: Sequence[Any]) -> NDArray[Any]:
+    """One value from each rank, in the dtype that holds them all."""
+    try:
+        # A record stands for its dtype, and a Python integer of any size for a small one.
+        kinds = (
+            each.dtype if isinstance(each, np.generic) else 0 if type(each) is int else each
+            for each in values
+        )
+        return np.array(list(values), np.result_type(*kinds))
+    except (OverflowError, TypeError) as error:
+        raise _no_common_type(values, error) from None
+
+
+def _no_common_type(values: Sequence[Any], error: Exception) -> UsageError:
+    """Every rank has the same values, so all raise it."""
+    return UsageError(f"the scalars {list(values)} have no common type: {error}")
 
 
 def reduce(values: Sequence[Any], op: ReduceOp) -> Any:
@@ -38,10 +67,8 @@ def reduce(values: Sequence[Any], op: ReduceOp) -> Any:
         if any(isinstance(value, np.generic) for value in values):
             return _reduce_numpy(values, op)
         return _reduce_python(values, op)
-    except (OverflowError, TypeError) as error:  # every rank has the same values, so all raise
-        raise in_call(
-            "all_reduce", UsageError(f"the scalars {list(values)} have no common type: {error}")
-        ) from None
+    except (OverflowError, TypeError) as error:
+        raise _no_common_type(values, error) from None
 
 
 def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:
@@ -55,7 +82,7 @@ def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:
     return total / len(values) if op is ReduceOp.MEAN else total
 
 
-def _widened(dtype: DType, op: ReduceOp | None) -> DType:
+def widened(dtype: DType, op: ReduceOp | None) -> DType:
     """The dtype of a result: the mean of integers is a float, and the sum of bools is a count."""
     if op is ReduceOp.MEAN and dtype.kind in ("int", "bool"):
         return DTYPES["float64"]
@@ -63,7 +90,7 @@ def _widened(dtype: DType, op: ReduceOp | None) -> DType:
 
 
 def _reduce_numpy(values: Sequence[Any], op: ReduceOp) -> Any:
-    dtype = _widened(dtype_of(np.result_type(*values)), op)
+    dtype = widened(dtype_of(np.result_type(*values)), op)
     inputs = [np.array([value], dtype.numpy) for value in values]
     reduce_into(inputs[0], inputs, dtype, op, len(values) if op is ReduceOp.MEAN else 1)
     return inputs[0][0]
@@ -80,9 +107,10 @@ class Carrier(NamedTuple):
 def carrier_for(value: Any, op: ReduceOp | None, size: int) -> Carrier | None:
     """For values of this one's type. `op` is None in a broadcast."""
     if isinstance(value, np.generic):
-        return Carrier(_widened(dtype_of(value.dtype), op), None, 0)
+        dtype = dtype_of(value.dtype)
+        return None if dtype.kind == "opaque" else Carrier(widened(dtype, op), None, 0)
     if type(value) is int and op is ReduceOp.PROD:
         return None
-    dtype = _widened(dtype_of(np.dtype(type(value))), op)
+    dtype = widened(dtype_of(np.dtype(type(value))), op)
     exact = 2**53 if dtype.kind == "float" else 2**63 - 1
     return Carrier(dtype, {"float": float, "int": int, "bool": bool}[dtype.kind], exact // size)

@@ -3,29 +3,23 @@
 Each is the other's backward pass.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 from collectives._arrays import wrap
-from collectives.comm._api.base import (
-    Communicator,
-    MismatchError,
-    ReduceOp,
-    UsageError,
-    checked_algorithm,
-    in_call,
-    name_ranks,
-)
+from collectives._arrays.host import buffer_of
+from collectives.comm._api.base import Communicator, ReduceOp, checked_algorithm
 from collectives.comm._api.group import COUNTS, Pattern, WorkItem, WorkQueue
 
-from . import autograd
+from . import autograd, folds, joins, ops, shortcuts
+from .joins import Join
+from .leaf_by_leaf import leaf_by_leaf
+from .ops import OpLike
+from .outs import target_for
 from .placement import DEVICE, apart_from, everywhere, placement
 from .recipes import with_fast_path
-from .rows import checked_out, cut_rows, elements, row_signature, rows_of
+from .rows import AXIS, checked_axis, cut_rows, elements, read_parts, with_length
 from .runner import collective
-
-_LENGTHS = struct.Struct("<cqq")  # placement, the rows of x, the rows of out or -1
 
 
 def all_gather(
@@ -33,123 +27,117 @@ def all_gather(
     x: Any,
     *,
     out: Any = None,
+    axis: int = 0,
+    pad: Any = None,
     return_counts: bool = False,
     algorithm: str | None = None,
     async_op: bool = False,
     differentiable: bool = False,
 ) -> Any:
-    """All ranks' tensors joined along axis 0; with `return_counts`, also the rows that each rank gave."""
+    """All ranks' tensors joined along `axis`; with `return_counts`, also the rows that each rank gave.
+
+    With `pad`, the other axes may differ too, and are filled up with that value at their ends.
+    """
     if differentiable:
-        return _differentiable_all_gather(comm, x, out, return_counts, algorithm, async_op)
-    return collective("all_gather", async_op, _all_gather, comm, x, out, return_counts, algorithm)
+        [axis] = autograd.check("all_gather", comm, x, ReduceOp.SUM, out, async_op, axis, pad=pad is not None)
+        result, rows = _differentiable_all_gather(comm, x, axis, algorithm)
+        return (result, rows[:]) if return_counts else result
+    has_shortcut = axis and pad is None and algorithm is None and not (return_counts or async_op)
+    if has_shortcut and (result := shortcuts.all_gather(comm, x, out, axis)) is not None:
+        return result
+    return collective("all_gather", async_op, _all_gather, comm, x, out, axis, pad, return_counts, algorithm)
 
 
 def _all_gather(
-    comm: Communicator, queue: WorkQueue, x: Any, out: Any, return_counts: bool, algorithm: Any
+    comm: Communicator,
+    queue: WorkQueue,
+    x: Any,
+    out: Any,
+    axis: Any,
+    pad: Any,
+    return_counts: bool,
+    algorithm: Any,
 ) -> WorkItem:
-    source, algorithm = wrap(x), checked_algorithm(algorithm)
-    source.check_detached()
-    given = None if out is None else checked_out(out, source, (rows_of(wrap(out, "out")), *source.shape[1:]))
-    place = placement(queue, source, given or source)
-    piggyback = _LENGTHS.pack(place, rows_of(source), given.shape[0] if given else -1)
-
-    def run(piggybacks: list[bytes]) -> Any:
-        told = [_LENGTHS.unpack(piggyback) for piggyback in piggybacks]
-        rows = [count for _, count, _ in told]
-        _check_room(comm.rank, rows, [room for _, _, room in told])
-        target = given or source.new((sum(rows), *source.shape[1:]))
-        on_device = everywhere(piggybacks, DEVICE)
-        result = target.reserve(on_device)
-        job.nbytes = result.nbytes
-        lengths = elements(source, rows)
-        data = apart_from(result, source.read(on_device), sum(lengths[: comm.rank]))
-        comm.all_gather(data, result, lengths, algorithm)
-        target.commit(result)
-        return (target.source, rows) if return_counts else target.source
-
-    pattern = None if algorithm else Pattern(source.dtype)
-    job = WorkItem(row_signature(source) | {"the algorithm": algorithm}, run, piggyback, pattern=pattern)
-    return job
-
-
-def _check_room(rank: int, rows: list[int], rooms: list[int]) -> None:
-    """Only now is the result's length known. Every rank sees every `out`, so all of them stop."""
-    total = sum(rows)
-    if wrong := [peer for peer, room in enumerate(rooms) if room not in (-1, total)]:
-        room = rooms[rank if rank in wrong else wrong[0]]
-        problem = f"out has {room} rows, but the ranks gave {total} ({rows})"
-        if rank in wrong:
-            raise in_call("all_gather", UsageError(problem))
-        raise in_call("all_gather", MismatchError(f"{name_ranks(wrong)} passed invalid arguments: {problem}"))
+    join = Join(axis, return_counts, pad=pad, algorithm=checked_algorithm(algorithm))
+    return joins.prepare(comm, queue, x, out, join)
 
 
 def _differentiable_all_gather(
-    comm: Communicator, x: Any, out: Any, return_counts: bool, algorithm: Any, async_op: bool
-) -> Any:
-    autograd.check("all_gather", comm, x, ReduceOp.SUM, out, async_op)
+    comm: Communicator, x: Any, axis: int, algorithm: Any
+) -> tuple[Any, list[int]]:
     rows: list[int] = []
 
     def forward(x: Any) -> Any:
-        result, rows[:] = all_gather(comm, x, return_counts=True, algorithm=algorithm)
+        result, rows[:] = all_gather(comm, x, axis=axis, return_counts=True, algorithm=algorithm)
         return result
 
     def backward(gradient: Any) -> Any:
-        return _differentiable_reduce_scatter(comm, gradient, ReduceOp.SUM, None, rows, algorithm, False)
+        return _differentiable_reduce_scatter(comm, gradient, ReduceOp.SUM, rows, axis, algorithm)
 
-    result = autograd.apply(comm, x if x.ndim else x.unsqueeze(0), forward, backward)
-    return (result, rows[:]) if return_counts else result
+    return autograd.apply(comm, x if x.ndim else x.unsqueeze(0), forward, backward), rows
 
 
 def reduce_scatter(
     comm: Communicator,
     x: Any,
-    op: ReduceOp | str = "sum",
+    op: OpLike = "sum",
     *,
     out: Any = None,
     counts: Sequence[int] | None = None,
+    axis: int = 0,
     algorithm: str | None = None,
     async_op: bool = False,
     differentiable: bool = False,
 ) -> Any:
     """This rank's rows of `x` combined across ranks: `counts[rank]` of them, or as `array_split` cuts."""
     if differentiable:
-        return _differentiable_reduce_scatter(comm, x, op, out, counts, algorithm, async_op)
-    return collective("reduce_scatter", async_op, _reduce_scatter, comm, x, op, out, counts, algorithm)
+        [axis] = autograd.check("reduce_scatter", comm, x, op, out, async_op, axis)
+        return _differentiable_reduce_scatter(comm, x, op, counts, axis, algorithm)
+    return collective("reduce_scatter", async_op, _reduce_scatter, comm, x, op, out, counts, axis, algorithm)
 
 
 def _reduce_scatter(
-    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, counts: Any, algorithm: Any
+    comm: Communicator, queue: WorkQueue, x: Any, op: Any, out: Any, counts: Any, axis: Any, algorithm: Any
 ) -> WorkItem:
-    source = wrap(x)
-    op, algorithm = source.checked_op(op), checked_algorithm(algorithm)
-    source.check_detached()
-    rows = cut_rows(source, counts, comm.size)
-    shape = (rows[comm.rank], *source.shape[1:])
-    target = source.new(shape) if out is None else checked_out(out, source, shape)
+    op, algorithm = ops.checked(op), checked_algorithm(algorithm)
 
-    def run(piggybacks: list[bytes]) -> Any:
-        on_device, lengths = everywhere(piggybacks, DEVICE), elements(source, rows)
-        result = target.reserve(on_device)
-        data = apart_from(result, source.read(on_device), -sum(lengths[: comm.rank]))
-        comm.reduce_scatter(data, result, lengths, op, algorithm)
-        target.commit(result)
-        return target.source
+    def prepare_leaf(leaf: Any, out: Any) -> WorkItem:
+        source = wrap(leaf)
+        ops.check_tensor(op, source)
+        source.check_detached()
+        along = checked_axis("axis", axis, len(source.shape))
+        rows = cut_rows(source, counts, comm.size, along)
+        target = target_for(out, source, with_length(source.shape, along, rows[comm.rank]))
 
-    signature = source.signature() | {"the op": str(op), COUNTS: tuple(rows), "the algorithm": algorithm}
-    pattern = None if algorithm else Pattern(source.dtype, op, is_cut=True)
-    return WorkItem(signature, run, placement(queue, source, target), source.nbytes, pattern=pattern)
+        def run(piggybacks: list[bytes]) -> Any:
+            lengths = elements(source, rows, along)
+            if isinstance(op, ReduceOp):
+                on_device = everywhere(piggybacks, DEVICE)
+                result, data = target.reserve(on_device), read_parts(source, rows, along, on_device)
+                data = apart_from(result, data, -sum(lengths[: comm.rank]))
+                comm.reduce_scatter(data, result, lengths, op, algorithm)
+            else:
+                stack = folds.stack_of_parts(comm, source, read_parts(source, rows, along), lengths)
+                result = buffer_of(folds.accumulate(comm, queue, op, stack, source)[-1])
+            target.commit(result)
+            return target.source
+
+        signature = {AXIS: along} | source.signature() | {"the op": str(op), COUNTS: tuple(rows)}
+        is_plain = isinstance(op, ReduceOp) and not (along or algorithm)
+        pattern = Pattern(source.dtype, op, is_cut=True) if is_plain else None
+        return WorkItem(signature, run, placement(queue, source, target), source.nbytes, pattern=pattern)
+
+    return leaf_by_leaf(prepare_leaf, x, out, {"the algorithm": algorithm})
 
 
 def _differentiable_reduce_scatter(
-    comm: Communicator, x: Any, op: Any, out: Any, counts: Any, algorithm: Any, async_op: bool
+    comm: Communicator, x: Any, op: Any, counts: Any, axis: int, algorithm: Any
 ) -> Any:
-    autograd.check("reduce_scatter", comm, x, op, out, async_op)
-
     def forward(x: Any) -> Any:
-        return reduce_scatter(comm, x, op, counts=counts, algorithm=algorithm)
+        return reduce_scatter(comm, x, op, counts=counts, axis=axis, algorithm=algorithm)
 
     def backward(gradient: Any) -> Any:
-        whole = _differentiable_all_gather(comm, gradient, None, False, algorithm, False)
+        whole, _ = _differentiable_all_gather(comm, gradient, axis, algorithm)
         return whole / comm.size if op == ReduceOp.MEAN else whole
 
     return autograd.apply(comm, x, forward, backward)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from collectives._operations import copies, exchanges, shards
+from collectives._operations.scatter import scatter as scatter_rows
 from collectives.comm._api.base import MismatchError
 from collectives.comm._api.group import DTYPE, Backend
 
@@ -101,7 +102,7 @@ def scatter(comm: Backend, outs: Sequence[Tensor], parts: Sequence[Tensor], root
     if comm.rank == root:
         _check_at_root(comm, "scatter", parts, out)
     agree(comm, "scatter", signature_of(out) | {"the root": root})
-    _fill([out], [exchanges.scatter(comm, _joined(parts) if comm.rank == root else None, root)])
+    _fill([out], [scatter_rows(comm, _joined(parts) if comm.rank == root else None, root)])
 
 
 def _exchange(comm: Backend, x: Tensor, sent: list[int], expected: list[int]) -> Tensor:

@@ -4,19 +4,30 @@ from collectives.comm._base import untaken
 from collectives.comm._base.arguments import (
     DEFAULT_HEARTBEAT_TIMEOUT,
     DEFAULT_TIMEOUT,
+    LAST_TAG,
     checked_algorithm,
     checked_int,
     checked_rank,
     checked_tag,
     checked_timeout,
 )
-from collectives.comm._base.buffer import Buffer, bytes_buffer, even_counts, host_scratch, pinned_scratch
+from collectives.comm._base.buffer import (
+    Block,
+    Buffer,
+    bytes_buffer,
+    even_counts,
+    host_scratch,
+    pinned_scratch,
+)
 from collectives.comm._base.counters import CopyKind, Entry, Listener, note_copy
+from collectives.comm._base.descriptions import described
 from collectives.comm._base.device import Device
 from collectives.comm._base.dtypes import (
     DTYPES,
     FLOAT32,
     OP_CODES,
+    OPAQUE_ID,
+    OPAQUE_NUMBERS,
     UINT8,
     DType,
     ReduceOp,
@@ -33,6 +44,7 @@ from collectives.comm._base.errors import (
     MismatchError,
     PeerLostError,
     UsageError,
+    format_error,
     in_call,
     is_from_signal_handler,
     name_ranks,
@@ -46,4 +58,4 @@ from collectives.comm._base.gather import all_gather_values
 from collectives.comm._base.last_words import announce
 from collectives.comm._base.pool import Bytes, empty_pool
 from collectives.comm._base.reduce import reduce_into
-from collectives.comm.protocol import Communicator, Envelope, Timeout
+from collectives.comm.protocol import Communicator, Envelope, Meanwhile, Timeout

@@ -14,8 +14,8 @@ from collectives.comm._group.communicator import Backend, communicator_for, grou
 from collectives.comm._group.foreign import queue_of
 from collectives.comm._group.group import TopologySource
 from collectives.comm._group.guard import Attempt
-from collectives.comm._group.handles import Handle, wait_all, wait_any
-from collectives.comm._group.patterns import Pattern, move, only
+from collectives.comm._group.handles import EndedHandle, Handle, JointHandle, wait_all, wait_any
+from collectives.comm._group.patterns import NOTHING, Pattern, move, only
 from collectives.comm._group.stats import own_gpu
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm._group.worker import Worker

@@ -1,13 +1,23 @@
 """What a back end moves: a flat, dense, typed run of memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .dtypes import UINT8, DType, ReduceOp
 from .pool import POOL, Bytes
 from .reduce import reduce_into
+
+
+class Block(NamedTuple):
+    """Some of a buffer's elements: `array[slices]`, where `array` is the buffer in that shape."""
+
+    shape: tuple[int, ...]
+    slices: tuple[slice, ...]
+
+    def of(self, flat: Any) -> Any:
+        return flat.reshape(self.shape)[self.slices]
 
 
 class Buffer:
@@ -51,6 +61,12 @@ class Buffer:
         elif source is not self:
             self.owner[...] = source.owner
 
+    def copy_block(self, block: Block, dense: "Buffer", inwards: bool) -> None:
+        """Copy a block of this buffer to `dense`, which is on the same device, or else `inwards` from it."""
+        strided = block.of(self.owner)
+        packed = dense.owner.reshape(strided.shape)
+        np.copyto(*((strided, packed) if inwards else (packed, strided)))
+
     def fold(self, inputs: Sequence["Buffer"], op: ReduceOp, divisor: int = 1) -> None:
         """Become (inputs[0] op inputs[1] op ...) / divisor. This buffer may be one of the inputs."""
         reduce_into(self.owner, [buffer.owner for buffer in inputs], self.dtype, op, divisor)
@@ -73,7 +89,7 @@ def pinned_scratch(count: int, dtype: DType, allocate: Callable[[int], Bytes]) -
     return Buffer(POOL.take(count * dtype.itemsize, "pinned", allocate).view(dtype.numpy), dtype)
 
 
-def bytes_buffer(data: bytes | bytearray) -> Buffer:
+def bytes_buffer(data: bytes | bytearray | memoryview) -> Buffer:
     return Buffer(np.frombuffer(data, np.uint8), UINT8)
 
 

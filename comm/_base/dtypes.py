@@ -1,21 +1,29 @@
-"""The 17 dtypes and 5 reductions, and which go together."""
+"""The 17 numeric dtypes, the opaque ones, the 5 reductions of the engines, and which go together."""
 
 from enum import StrEnum
 from functools import cache, cached_property
 from importlib import import_module
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
 
+from . import descriptions
 from .errors import UsageError
+
+Kind = Literal["float", "int", "bool", "complex", "opaque"]
 
 
 class DType:
     """An element type. There is one object for each, so compare them with `is`."""
 
-    def __init__(self, name: str, id: int, itemsize: int, kind: Literal["float", "int", "bool", "complex"]):
+    has_gaps = False
+    description = ""
+
+    def __init__(self, name: str, id: int, itemsize: int, kind: Kind):
         self.name, self.id, self.itemsize, self.kind = name, id, itemsize, kind
         self.narrow = kind == "float" and itemsize < 4  # accumulates in float32
+        self.carrier: DType = self  # the dtype of the buffers that hold such elements
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -44,6 +52,22 @@ DTYPES = {
     )
 }
 FLOAT32, UINT8 = DTYPES["float32"], DTYPES["uint8"]
+OPAQUE_ID = 50
+
+#: For the C core: a number for each opaque dtype that has been met, which is odd if it has gaps.
+OPAQUE_NUMBERS: dict[np.dtype[Any], int] = {}
+_serials = count(1)
+_opaque: dict[np.dtype[Any], DType] = {}
+
+
+class OpaqueDType(DType):
+    """Any other NumPy dtype that holds no objects, such as a record's. Back ends see only its bytes."""
+
+    def __init__(self, native: np.dtype[Any]) -> None:
+        super().__init__(descriptions.common_name(native), OPAQUE_ID, native.itemsize, "opaque")
+        self.numpy, self.carrier = native, UINT8
+        self.description, self.has_gaps = descriptions.describe(native), descriptions.has_gaps(native)
+        OPAQUE_NUMBERS[native] = 2 * next(_serials) + self.has_gaps
 
 
 def dtype_named(name: str) -> DType:
@@ -55,7 +79,19 @@ def dtype_named(name: str) -> DType:
 @cache
 def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
     """Our dtype for NumPy's, in either byte order."""
-    return dtype_named(numpy_dtype.name)
+    if numpy_dtype.name in DTYPES:
+        return DTYPES[numpy_dtype.name]
+    if numpy_dtype.hasobject:
+        raise UsageError(
+            f"dtype {numpy_dtype} holds references to Python's memory, which mean nothing to another rank. "
+            "Convert the array, or use the calls for objects"
+        )
+    if not numpy_dtype.itemsize or numpy_dtype.subdtype:
+        raise UsageError(f"dtype {numpy_dtype} is not supported, because it is no array's element")
+    native = numpy_dtype.newbyteorder("=")
+    if native != numpy_dtype:
+        return dtype_of(native)
+    return _opaque.setdefault(numpy_dtype, OpaqueDType(numpy_dtype))  # two threads may have come here
 
 
 class ReduceOp(StrEnum):
@@ -78,6 +114,7 @@ _REFUSED = {
     ("int", ReduceOp.MEAN): 'convert to a float dtype, or use "sum" and divide',
     ("complex", ReduceOp.MIN): "complex numbers have no order",
     ("complex", ReduceOp.MAX): "complex numbers have no order",
+    **{("opaque", op): "pass a function as the op, or reduce a field or a numeric view" for op in ReduceOp},
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from collectives.comm._base.buffer import Buffer, pinned_scratch
+from collectives.comm._base.buffer import Block, Buffer, pinned_scratch
 from collectives.comm._base.counters import note_copy
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._base.pool import Bytes
@@ -91,6 +91,15 @@ class GpuBuffer(Buffer):
         elif source.pointer != self.pointer:
             with self.working([source]):
                 _copy(self.pointer, source.pointer, self.nbytes, self.device_stream)
+
+    def copy_block(self, block: Block, dense: Buffer, inwards: bool) -> None:
+        if not dense.count:
+            return
+        bits = f"u{self.dtype.itemsize}" if self.dtype.narrow else None
+        with self.working([on_gpu(dense)]):
+            strided = block.of(self.array(bits))
+            packed = on_gpu(dense).array(bits).reshape(strided.shape)
+            cupy.copyto(*((strided, packed) if inwards else (packed, strided)))
 
     def fold(self, inputs: Sequence[Buffer], op: ReduceOp, divisor: int = 1) -> None:
         if not self.count:

@@ -23,7 +23,7 @@ from collectives.comm.protocol import Communicator
 
 from .deferred import DeferredHandle, ReceiveHandle
 from .guard import Attempt
-from .handles import Handle, SentHandle
+from .handles import EndedHandle, Handle
 from .patterns import Pattern, move, only
 from .work_queue import WorkQueue
 
@@ -182,7 +182,7 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
             payload_tags=len(PAYLOAD_TAGS),
             catch_up_polls=CATCH_UP_POLLS,
             away_seconds=AWAY_SECONDS,
-            sent_handle_type=SentHandle,
+            sent_handle_type=EndedHandle,
             receive_handle_type=ReceiveHandle,
         ),
     )

@@ -1,6 +1,6 @@
 """What a call with `async_op=True` returns, and waiting for several of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -43,18 +43,48 @@ class Handle(Generic[T]):
         wait_for_any([each._future for each in others if each._urgency() == self._urgency()])
 
 
-class SentHandle(Handle[None]):
-    """That of a `send` which the fast path has finished at once."""
+class EndedHandle(Handle[Any]):
+    """That of a call which has ended at once."""
 
-    __init__ = object.__init__  # it needs no future
+    __init__ = object.__init__  # it needs no future, and C makes one for every short `send`
+    _result: Any = None
 
-    def wait(self) -> None:
-        return None
+    @classmethod
+    def of(cls, result: T) -> Handle[T]:
+        handle: EndedHandle = cls()
+        handle._result = result
+        return handle
+
+    def wait(self) -> Any:
+        return self._result
 
     def done(self) -> bool:
         return True
 
     _is_over = done
+
+
+class JointHandle(Handle[T]):
+    """That of a call which is several messages. `wait` waits for all of them, and gives the result."""
+
+    def __init__(self, messages: list[Handle[Any]], wait: Callable[[], T]) -> None:
+        self._messages, self._wait = messages, wait
+
+    def wait(self) -> T:
+        return self._wait()
+
+    def done(self) -> bool:
+        return all(each.done() for each in self._messages)
+
+    def _is_over(self) -> bool:
+        return all(each._is_over() for each in self._messages)
+
+    def _urgency(self) -> tuple[int, float]:
+        return min((each._urgency() for each in self._messages if not each._is_over()), default=(0, 0))
+
+    def _wait_until(self, others: list[Handle[Any]]) -> None:
+        if open_ones := [each for each in self._messages if not each._is_over()]:
+            open_ones[0]._wait_until([open_ones[0], *others])
 
 
 def wait_all(handles: Iterable[Handle[T]]) -> list[T]:

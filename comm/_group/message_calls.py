@@ -14,6 +14,7 @@ from collectives.comm._base.errors import (
     UsageError,
     in_call,
     is_from_call,
+    is_from_signal_handler,
     name_ranks,
     named,
 )
@@ -58,6 +59,10 @@ class MessageCalls:
                 "messages"
             )
         return self._messages
+
+    @property
+    def has_requests(self) -> bool:
+        return self._messages is not None
 
     def run(self, call: str, body: Callable[..., tuple[T, int]], *args: Any) -> T:
         """A blocking call. `body(attempt, entry, *args)` returns its result, and the bytes to count."""
@@ -226,8 +231,8 @@ class MessageHandle(Handle[T]):
             entry.met = perf_counter()
         try:
             self._result, nbytes = finish()
-        except DistributedError as error:
-            if not is_from_call(error, id(attempt)):
+        except Exception as error:  # unpickling can raise anything
+            if not is_from_call(error, id(attempt)) or is_from_signal_handler(error):
                 raise
             self._calls.errors.add(error)
             return self._end(entry, error)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from collectives.comm._base.buffer import Buffer
+from collectives.comm._base.buffer import Buffer, bytes_buffer
 from collectives.comm._base.dtypes import DType, ReduceOp
 from collectives.comm.protocol import Communicator
+
+NOTHING = bytes_buffer(b"")
 
 
 class Pattern(NamedTuple):

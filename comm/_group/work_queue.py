@@ -96,6 +96,11 @@ class WorkQueue:
         """Whether a blocking collective may take the fast path, with no background one before it."""
         return self._fast_path is not None and not self._fast_path.holds and self.worker.idle
 
+    @property
+    def running_call(self) -> str:
+        """Within a work item: the name of its collective."""
+        return str(self._control.call)
+
     def fail(self, error: BaseException) -> None:
         self._control.fail(error)
 
@@ -165,7 +170,7 @@ class WorkQueue:
                 del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
                 result = run(piggybacks)
             except BaseException as error:
-                counters.fail(entry, error)
+                counters.fail(entry, named(call, error))
                 raise
             finally:
                 control.call = counters.entry = None

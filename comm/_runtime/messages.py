@@ -3,7 +3,13 @@
 from collections.abc import Callable
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.errors import PeerLostError, UsageError, in_call, is_from_signal_handler
+from collectives.comm._base.errors import (
+    DistributedError,
+    PeerLostError,
+    UsageError,
+    in_call,
+    is_from_signal_handler,
+)
 from collectives.comm._transport.interface import Transfer
 from collectives.comm.protocol import Accept, Envelope, Meanwhile
 
@@ -94,6 +100,23 @@ class Messages:
         request = Receive(source, tag, accept)
         self._post(request, on_error)
         return request
+
+    def post_rest(self, source: int, tag: int, buffer: Buffer) -> Receive:
+        """For an `accept` whose message goes on in another one. `wait_for_rest` must follow."""
+        request = Receive(source, tag, lambda envelope: buffer)
+        request.on_error = self.endpoint.fail
+        with self._lock:
+            self._point_to_point.post_receive(request)
+        self.keep_moving(request)
+        return request
+
+    def wait_for_rest(self, request: Receive) -> None:
+        """Half a message cannot be put back, so the communicator fails if the rest does not come."""
+        try:
+            self.wait(request, self.endpoint.timeout)
+        except DistributedError as error:
+            self.endpoint.fail(error)
+            raise
 
     def defer(self, receive: DeferredReceive) -> bool:
         """The fast path calls it, with the lock held."""

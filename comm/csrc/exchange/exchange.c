@@ -34,6 +34,16 @@ size_t write_post(const Exchange *exchange, Post *post, size_t inline_bytes, uin
     return length;
 }
 
+/* The length of what one rank gives another. */
+static inline size_t part_bytes(const Exchange *exchange, int from, int to) {
+    const Post *post = from == exchange->rank ? NULL : exchange->posts[from];
+    if (!sends(exchange, from) || !receives(exchange, to))
+        return 0;
+    if (exchange->is_cut)
+        return cut_length(post ? post->words : exchange->cuts, to);
+    return post ? post->nbytes : exchange->nbytes;
+}
+
 bool read_posts(Exchange *exchange, size_t inline_bytes) {
     int me = exchange->rank;
     for (int rank = 0; rank < exchange->size; rank++)
@@ -43,16 +53,9 @@ bool read_posts(Exchange *exchange, size_t inline_bytes) {
     size_t total = 0;
     exchange->is_inline = outgoing_bytes(exchange) <= inline_bytes;
     for (int rank = 0; rank < exchange->size; rank++) {
-        const Post *post = rank == me ? NULL : exchange->posts[rank];
-        if (post && !post->data_at)
+        if (rank != me && !exchange->posts[rank]->data_at)
             exchange->is_inline = false;
-        if (!sends(exchange, rank) || !receives(exchange, me))
-            exchange->lengths[rank] = 0;
-        else if (exchange->is_cut)
-            exchange->lengths[rank] = cut_length(post ? post->words : exchange->cuts, me);
-        else
-            exchange->lengths[rank] = post ? post->nbytes : exchange->nbytes;
-        total += exchange->lengths[rank];
+        total += exchange->lengths[rank] = part_bytes(exchange, rank, me);
     }
     exchange->result_bytes = reduces(exchange) ? exchange->lengths[me] : total;
     return true;
@@ -77,18 +80,21 @@ const char *posted_part(const Exchange *exchange, int rank) {
     return (const char *)post + post->data_at + (posted_offset(exchange, rank) - left_out);
 }
 
+size_t joined_bytes(const Exchange *exchange, int receiver) {
+    if (receiver == exchange->rank || (!exchange->is_cut && receives(exchange, exchange->rank)))
+        return exchange->result_bytes;
+    size_t total = 0;
+    for (int from = 0; from < exchange->size; from++)
+        total += part_bytes(exchange, from, receiver);
+    return total;
+}
+
 size_t longest_part(const Exchange *exchange) {
     size_t longest = 0;
-    for (int from = 0; from < exchange->size; from++) {
-        const Post *post = from == exchange->rank ? NULL : exchange->posts[from];
-        for (int to = 0; sends(exchange, from) && to < exchange->size; to++) {
-            size_t length = exchange->is_cut ? cut_length(post ? post->words : exchange->cuts, to)
-                            : post           ? post->nbytes
-                                             : exchange->nbytes;
-            if (to != from && receives(exchange, to) && length > longest)
-                longest = length;
-        }
-    }
+    for (int from = 0; from < exchange->size; from++)
+        for (int to = 0; to < exchange->size; to++)
+            if (to != from && part_bytes(exchange, from, to) > longest)
+                longest = part_bytes(exchange, from, to);
     return longest;
 }
 

@@ -49,7 +49,7 @@ typedef struct {
     const uint64_t *cuts; /* on a sender that cuts, size + 1 byte offsets: rank r gets [cuts[r], cuts[r + 1]) */
     bool is_cut;          /* alike on all ranks */
     uint64_t mapped;      /* as in Place */
-    const char *header;   /* whole words that a root tells the others, such as its tensor's shape */
+    const char *header;   /* whole words that a rank tells the others, such as a root's shape */
     size_t header_bytes;
     bool result_is_new; /* its pages may have yet to be touched; where parts are joined, alike on all ranks */
 
@@ -96,6 +96,9 @@ const char *posted_header(const Exchange *exchange, int rank);
 const Place *posted_place(const Exchange *exchange, int rank); /* NULL if the parts are in the post */
 size_t posted_offset(const Exchange *exchange, int rank);      /* of this rank's part in that vector */
 const char *posted_part(const Exchange *exchange, int rank);   /* only if the parts are in the post */
+
+/* The length of all the parts for a receiver, together. */
+size_t joined_bytes(const Exchange *exchange, int receiver);
 
 /* The longest part that any rank gives another. */
 size_t longest_part(const Exchange *exchange);

@@ -56,22 +56,22 @@ static uint64_t row_digest(const Rows *rows) { return mix_words(0, rows->shape, 
 
 /* Fills `cuts` from the rows for each rank, or as `numpy.array_split` cuts if `counts` is None. */
 static bool cut_rows(const Rows *rows, PyObject *counts, int size, uint64_t *cuts) {
-    bool is_given = counts != Py_None;
-    if (is_given && !((PyList_CheckExact(counts) || PyTuple_CheckExact(counts)) && Py_SIZE(counts) == size))
-        return false;
+    PyObject *given = as_sequence(counts);
+    bool is_valid = given ? Py_SIZE(given) == size : counts == Py_None;
     int64_t taken = 0;
     cuts[0] = 0;
-    for (int rank = 0; rank < size; rank++) {
+    for (int rank = 0; is_valid && rank < size; rank++) {
         int64_t count = rows->count / size + (rank < rows->count % size);
-        if (is_given && !read_integer(PySequence_Fast_GET_ITEM(counts, rank), rows->count - taken, &count))
-            return false;
-        cuts[rank + 1] = (uint64_t)(taken += count) * rows->nbytes;
+        is_valid = !given || read_integer(PySequence_Fast_GET_ITEM(given, rank), rows->count - taken, &count);
+        cuts[rank + 1] = (uint64_t)(taken += is_valid ? count : 0) * rows->nbytes;
     }
-    return taken == rows->count;
+    Py_XDECREF(given);
+    return is_valid && taken == rows->count;
 }
 
-/* Whether `out` fits, as far as this rank can tell. What takes the other ranks' word goes into `*digest`. */
-static bool check_out(const Call *call, const Exchange *exchange, const Rows *rows, uint64_t *digest) {
+/* Whether `out` fits, as far as this rank can tell. What takes the other ranks' word goes into `*digest`, or into
+ * the post. */
+static bool check_out(const Call *call, Exchange *exchange, const Rows *rows, uint64_t *digest) {
     const Operand *x = &call->x, *out = &call->out;
     Rows out_rows = rows_of_operand(out);
     bool keeps_shape = reduces(exchange) && !exchange->is_cut, overlaps = may_overlap(x, out);
@@ -86,10 +86,26 @@ static bool check_out(const Call *call, const Exchange *exchange, const Rows *ro
         const uint64_t *cut = exchange->cuts + exchange->rank;
         return out->nbytes == cut[1] - cut[0] && (!overlaps || out->layout.data == x->layout.data + cut[0]);
     }
-    /* With equal outs, all ranks find alike whether the parts fill them. With equal parts too, x may lie in
-     * its final place. */
-    *digest = mix(mix(*digest, out->nbytes), overlaps ? x->nbytes : 0);
-    return !overlaps || x->layout.data == out->layout.data + (size_t)exchange->rank * x->nbytes;
+    exchange->header = (const char *)&out->nbytes; /* for `parts_fill_outs` */
+    exchange->header_bytes = sizeof(uint64_t);
+    if (has_root(exchange))
+        return !overlaps;
+    /* All ranks must have an out, or none. With equal parts, x may lie in its final place. */
+    *digest = mix(mix(*digest, 1), overlaps ? x->nbytes : 0);
+    return !overlaps || (!exchange->is_cut && x->layout.data == out->layout.data + (size_t)exchange->rank * x->nbytes);
+}
+
+/* Where all ranks send, a rank that joins the parts in an out posts its length. So all ranks find alike whether
+ * every out fits. */
+static bool parts_fill_outs(const Exchange *exchange) {
+    for (int rank = 0; rank < exchange->size && exchange->pattern.sender == EVERY_RANK; rank++) {
+        bool is_own = rank == exchange->rank;
+        if (!(is_own ? exchange->header_bytes : exchange->posts[rank]->header_bytes) || !receives(exchange, rank))
+            continue;
+        if (*(const uint64_t *)(is_own ? exchange->header : posted_header(exchange, rank)) != joined_bytes(exchange, rank))
+            return false;
+    }
+    return true;
 }
 
 /* Describes what this rank sends. False if Python must look at it. */
@@ -106,8 +122,7 @@ static bool describe_source(const Call *call, Exchange *exchange, Rows *rows, ui
     }
     if (exchange->pattern.sender != EVERY_RANK) { /* the other ranks learn all about it from the header */
         exchange->header = (const char *)header;
-        exchange->header_bytes = write_header(&call->recipe->header, &x->layout, header);
-        return true;
+        return (exchange->header_bytes = write_header(call->recipe->header, &x->layout, header));
     }
     uint64_t digest = reduces(exchange) ? mix_words(0, x->layout.shape, x->layout.ndim) : row_digest(rows);
     if (reduces(exchange) && exchange->is_cut)
@@ -129,14 +144,13 @@ static bool new_rows(const Operand *like, const Rows *rows, size_t nbytes, Opera
 static bool new_rows_from_header(const Recipe *recipe, const Exchange *exchange, Operand *result) {
     int root = exchange->pattern.sender;
     Header header;
-    const int64_t *shape;
     Operand prototype;
     PyObject *answer = NULL;
     bool made = false;
     const uint64_t *words = (const uint64_t *)posted_header(exchange, root);
-    if (read_header(words, exchange->posts[root]->header_bytes, &header, &shape) &&
-        find_prototype(recipe, header, &prototype, &answer)) {
-        Rows rows = rows_of((int)header.ndim, shape, prototype.layout.item_bytes);
+    if (read_header(words, exchange->posts[root]->header_bytes, &header) &&
+        find_prototype(recipe, &header, &prototype, &answer)) {
+        Rows rows = rows_of(header.ndim, header.shape, prototype.layout.item_bytes);
         made = new_rows(&prototype, &rows, exchange->result_bytes, result);
     } else if (answer && PyExceptionInstance_Check(answer)) {
         PyErr_SetObject((PyObject *)Py_TYPE(answer), answer);
@@ -158,7 +172,7 @@ static bool find_result(const Call *call, const Exchange *exchange, const Rows *
     if (call->out.kind) {
         *result = call->out;
         Py_INCREF(result->object);
-        return result->nbytes == exchange->result_bytes;
+        return true;
     }
     if (!sends(exchange, exchange->rank))
         return new_rows_from_header(call->recipe, exchange, result);
@@ -187,7 +201,7 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
 
     Operand result = {0};
     Dense target = {0};
-    bool done = find_result(call, &exchange, &rows, &result) && reserve(&result, &target);
+    bool done = parts_fill_outs(&exchange) && find_result(call, &exchange, &rows, &result) && reserve(&result, &target);
     if (!done)
         abandon_exchange(fast);
     done = done && finish_exchange(fast, call, &exchange, recipe, owner_of(&call->source, &call->x), target.data,
@@ -200,9 +214,10 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     release(&target);
     if (!done || (call->out.kind && !mark_written(&result)))
         Py_CLEAR(result.object);
-    if (result.object && argument(call, RETURNS_MORE) == Py_True)
-        return Py_BuildValue("NN", result.object, list_of(exchange.lengths, fast->size, rows.nbytes));
-    return result.object;
+    if (!result.object || argument(call, RETURNS_MORE) != Py_True)
+        return result.object;
+    PyObject *counts = result.kind ? list_of(exchange.lengths, fast->size, rows.nbytes) : Py_NewRef(Py_None);
+    return Py_BuildValue("NN", result.object, counts);
 }
 
 PyObject *run_collective(FastPath *fast, Call *call) {

@@ -18,12 +18,16 @@
 
 enum { MOST_FUNCTIONS = 32, MOST_PARAMETERS = 10 };
 
-/* A message's header is described in collectives/_operations/header.py. Here it is kept without the shape. */
+/* A header, as described in collectives/_operations/header.py. It points into the words that it was read from. */
 typedef struct {
-    uint64_t version, ndim, dtype, library, device_kind;
+    uint64_t version;
+    int ndim;
+    const int64_t *shape;
+    const uint64_t *tail; /* the dtype, the library, the device kind, and any description */
+    size_t tail_bytes;
 } Header;
 
-enum { MOST_HEADER_WORDS = sizeof(Header) / sizeof(uint64_t) + MOST_DIMENSIONS };
+enum { MOST_HEADER_WORDS = MOST_HEADER_BYTES / sizeof(uint64_t) };
 
 /* How to run one kind of call. _core.pyi says what the fields mean. */
 typedef struct {
@@ -34,7 +38,7 @@ typedef struct {
     PyObject *given, *for_engines;
     PyObject *carrier, *number_type;
     long long largest_integer;
-    Header header, out_header;
+    PyObject *header, *out_header;
     PyObject *prototype, *status_type, *receive, *make_handle;
 } Recipe;
 
@@ -182,13 +186,15 @@ bool read_operands(Call *call);
 bool find_recipe(FastPath *fast, Call *call);
 const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind);
 
-/* header.c */
-size_t write_header(const Header *header, const Layout *layout, uint64_t *words);
-/* `*shape` points into the words. False if they are no header. */
-bool read_header(const uint64_t *words, size_t nbytes, Header *header, const int64_t **shape);
+/* header.c. `shapeless` is the header of a 0-d tensor, as bytes. `write_header` returns 0 if it is too long. */
+size_t write_header(PyObject *shapeless, const Layout *layout, uint64_t *words);
+/* False if the words are no header. */
+bool read_header(const uint64_t *words, size_t nbytes, Header *header);
+/* Whether the header is that of a tensor with the same dtype. */
+bool has_dtype_of(PyObject *shapeless, const Header *header);
 /* Finds a tensor of the header's kind. The caller owns `*answer`: that tensor, or the reason why Python has
  * none, or NULL if it raised. */
-bool find_prototype(const Recipe *recipe, Header header, Operand *prototype, PyObject **answer);
+bool find_prototype(const Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer);
 
 /* fast_path.c */
 void count_call(FastPath *fast, const Call *call, size_t nbytes);

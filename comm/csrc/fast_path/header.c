@@ -1,31 +1,49 @@
 /* Putting a shape into a header and taking it out. Python vouches for the other words. */
 #include "fast_path/fast_path.h"
 
-size_t write_header(const Header *header, const Layout *layout, uint64_t *words) {
-    uint64_t *word = words;
-    *word++ = header->version;
-    *word++ = (uint64_t)layout->ndim;
-    for (int axis = 0; axis < layout->ndim; axis++)
-        *word++ = (uint64_t)layout->shape[axis];
-    *word++ = header->dtype;
-    *word++ = header->library;
-    *word++ = header->device_kind;
-    return sizeof *word * (size_t)(word - words);
+/* The version and ndim come before the shape. The dtype, the library and the device kind follow it. */
+enum { WORD = sizeof(uint64_t), BEFORE_SHAPE = 2 * WORD, BEFORE_DESCRIPTION = 3 * WORD };
+
+static Header header_in(PyObject *shapeless) {
+    const uint64_t *words = (const uint64_t *)PyBytes_AS_STRING(shapeless);
+    return (Header){words[0], 0, NULL, words + 2, (size_t)PyBytes_GET_SIZE(shapeless) - BEFORE_SHAPE};
 }
 
-bool read_header(const uint64_t *words, size_t nbytes, Header *header, const int64_t **shape) {
-    if (nbytes < sizeof *header || words[1] > MOST_DIMENSIONS || nbytes != sizeof *header + sizeof *words * words[1])
+static size_t put_words(const Header *header, int ndim, const int64_t *shape, uint64_t *words) {
+    words[0] = header->version;
+    words[1] = (uint64_t)ndim;
+    for (int axis = 0; axis < ndim; axis++)
+        words[2 + axis] = (uint64_t)shape[axis];
+    memcpy(words + 2 + ndim, header->tail, header->tail_bytes);
+    return BEFORE_SHAPE + WORD * (size_t)ndim + header->tail_bytes;
+}
+
+size_t write_header(PyObject *shapeless, const Layout *layout, uint64_t *words) {
+    Header header = header_in(shapeless);
+    bool fits = PyBytes_GET_SIZE(shapeless) + WORD * layout->ndim <= MOST_HEADER_BYTES;
+    return fits ? put_words(&header, layout->ndim, layout->shape, words) : 0;
+}
+
+bool read_header(const uint64_t *words, size_t nbytes, Header *header) {
+    if (nbytes < BEFORE_SHAPE || words[1] > MOST_DIMENSIONS)
         return false;
-    const uint64_t *rest = words + 2 + words[1];
-    *header = (Header){words[0], words[1], rest[0], rest[1], rest[2]};
-    *shape = (const int64_t *)words + 2;
-    return true;
+    size_t before_tail = BEFORE_SHAPE + WORD * words[1];
+    *header = (Header){words[0], (int)words[1], (const int64_t *)words + 2, words + 2 + words[1], nbytes - before_tail};
+    return nbytes >= before_tail + BEFORE_DESCRIPTION;
 }
 
-bool find_prototype(const Recipe *recipe, Header header, Operand *prototype, PyObject **answer) {
-    header.ndim = 0;
-    PyObject *bytes = PyBytes_FromStringAndSize((const char *)&header, sizeof header);
-    *answer = bytes ? PyObject_CallOneArg(recipe->prototype, bytes) : NULL;
-    Py_XDECREF(bytes);
+bool has_dtype_of(PyObject *shapeless, const Header *header) {
+    Header wanted = header_in(shapeless);
+    return header->version == wanted.version && header->tail[0] == wanted.tail[0] &&
+           header->tail_bytes == wanted.tail_bytes &&
+           !memcmp(header->tail + 3, wanted.tail + 3, wanted.tail_bytes - BEFORE_DESCRIPTION);
+}
+
+bool find_prototype(const Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer) {
+    PyObject *shapeless = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(BEFORE_SHAPE + header->tail_bytes));
+    if (shapeless)
+        put_words(header, 0, NULL, (uint64_t *)PyBytes_AS_STRING(shapeless));
+    *answer = shapeless ? PyObject_CallOneArg(recipe->prototype, shapeless) : NULL;
+    Py_XDECREF(shapeless);
     return *answer && parse(*answer, prototype);
 }

@@ -24,7 +24,7 @@ typedef struct {
 } DLExchange;
 
 enum { DL_CPU = 1, DL_COMPLEX = 5 };
-enum { ARRAY_KIND = 1 << 20, TENSOR_KIND = 2 << 20 }; /* to which the dtype's number is added */
+enum { ARRAY_KIND = 1 << 20, TENSOR_KIND = 2 << 20, OPAQUE_KIND = 3 << 20 }; /* to which the dtype's number is added */
 
 static struct {
     PyObject *tensor, *parameter, *is_neg, *is_conj, *requires_grad, *bump_versions, *new_tensor, *new_plain_tensor;
@@ -32,7 +32,14 @@ static struct {
     const DLExchange *exchange;
 } torch;
 
+static PyObject *opaque_numbers; /* as described in _base/dtypes.py */
+
 int import_numpy(void) { return PyArray_ImportNumPyAPI(); }
+
+PyObject *register_opaque_dtypes(PyObject *Py_UNUSED(module), PyObject *numbers) {
+    Py_XSETREF(opaque_numbers, Py_NewRef(numbers));
+    Py_RETURN_NONE;
+}
 
 PyObject *register_tensor_types(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
@@ -50,12 +57,23 @@ PyObject *register_tensor_types(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Reading */
 
+/* NumPy's own number for such a dtype leaves out its fields, its length or its unit. */
+static bool parse_opaque_dtype(PyArrayObject *array, Operand *operand) {
+    PyObject *found = opaque_numbers ? PyDict_GetItem(opaque_numbers, (PyObject *)PyArray_DESCR(array)) : NULL;
+    uint64_t number = found ? PyLong_AsUnsignedLongLong(found) : 0;
+    operand->kind = OPAQUE_KIND + number;
+    operand->is_writable &= number % 2 == 0;
+    return found;
+}
+
 static bool parse_array(PyArrayObject *array, Operand *operand) {
     operand->layout = (Layout){PyArray_BYTES(array), (size_t)PyArray_ITEMSIZE(array), PyArray_NDIM(array),
                                (const int64_t *)PyArray_DIMS(array), (const int64_t *)PyArray_STRIDES(array), 1};
     operand->kind = ARRAY_KIND + (uint64_t)PyArray_TYPE(array);
     operand->is_dense = PyArray_IS_C_CONTIGUOUS(array);
     operand->is_writable = PyArray_ISWRITEABLE(array);
+    if (PyArray_ISFLEXIBLE(array) || PyArray_ISDATETIME(array))
+        return parse_opaque_dtype(array, operand);
     return PyArray_ISNOTSWAPPED(array);
 }
 
@@ -227,6 +245,12 @@ bool store_number(PyObject *carrier, char *to, PyObject *number) {
 }
 
 PyObject *load_number(PyObject *carrier, char *from) { return PyArray_Scalar(from, (PyArray_Descr *)carrier, NULL); }
+
+PyObject *as_sequence(PyObject *object) {
+    if (PyArray_CheckExact(object) && PyArray_NDIM((PyArrayObject *)object) == 1)
+        return PyArray_ToList((PyArrayObject *)object);
+    return PyList_CheckExact(object) || PyTuple_CheckExact(object) ? Py_NewRef(object) : NULL;
+}
 
 bool read_integer(PyObject *object, int64_t most, int64_t *value) {
     int overflow;

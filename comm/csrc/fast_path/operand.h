@@ -16,6 +16,7 @@ typedef struct {
 } Operand;
 
 int import_numpy(void);
+PyObject *register_opaque_dtypes(PyObject *module, PyObject *numbers);
 PyObject *register_tensor_types(PyObject *module, PyObject *args);
 
 /* False, with no exception set, for what only Python can handle. */
@@ -64,6 +65,9 @@ PyObject *byte_array(const char *data, size_t nbytes, PyObject *owner);
 uint64_t number_kind(PyObject *object);
 bool store_number(PyObject *carrier, char *to, PyObject *number);
 PyObject *load_number(PyObject *carrier, char *from);
+
+/* A new reference to a list or a tuple, or to a NumPy array's list. NULL for anything else, or if it raised. */
+PyObject *as_sequence(PyObject *object);
 
 /* False, with no exception set, unless it is a Python or NumPy integer from 0 to `most`. */
 bool read_integer(PyObject *object, int64_t most, int64_t *value);

@@ -32,16 +32,16 @@ static bool read_head(const FastPath *fast, Packet *packet) {
            read_bytes(fast, packet, sizeof *front, (char *)packet->head.header, front->header_bytes);
 }
 
-static bool has_shape(const Operand *operand, uint64_t ndim, const int64_t *shape) {
-    bool same = (uint64_t)operand->layout.ndim == ndim;
-    for (int axis = 0; same && axis < operand->layout.ndim; axis++)
-        same = operand->layout.shape[axis] == shape[axis];
+static bool has_shape(const Operand *operand, const Header *header) {
+    bool same = operand->layout.ndim == header->ndim;
+    for (int axis = 0; same && axis < header->ndim; axis++)
+        same = operand->layout.shape[axis] == header->shape[axis];
     return same;
 }
 
-static bool fills(size_t nbytes, size_t item_bytes, uint64_t ndim, const int64_t *shape) {
-    for (uint64_t axis = 0; axis < ndim; axis++)
-        if (shape[axis] < 0 || __builtin_mul_overflow(item_bytes, (size_t)shape[axis], &item_bytes))
+static bool fills(size_t nbytes, size_t item_bytes, const Header *header) {
+    for (int axis = 0; axis < header->ndim; axis++)
+        if (header->shape[axis] < 0 || __builtin_mul_overflow(item_bytes, (size_t)header->shape[axis], &item_bytes))
             return false;
     return item_bytes == nbytes;
 }
@@ -49,21 +49,19 @@ static bool fills(size_t nbytes, size_t item_bytes, uint64_t ndim, const int64_t
 /* Finds or makes the tensor for a message. The caller owns `target->object`. */
 static bool find_target(const Call *call, const Head *head, Operand *target) {
     Header header;
-    const int64_t *shape;
-    if (!read_header(head->header, head->front.header_bytes, &header, &shape))
+    if (!read_header(head->header, head->front.header_bytes, &header))
         return false;
     if (call->out.kind) {
-        const Header *wanted = &call->recipe->out_header;
         *target = call->out;
         Py_INCREF(target->object);
-        return header.version == wanted->version && header.dtype == wanted->dtype &&
-               has_shape(target, header.ndim, shape) && target->nbytes == head->front.nbytes;
+        return has_dtype_of(call->recipe->out_header, &header) && has_shape(target, &header) &&
+               target->nbytes == head->front.nbytes;
     }
     Operand prototype;
     PyObject *answer;
-    bool made = find_prototype(call->recipe, header, &prototype, &answer) &&
-                fills(head->front.nbytes, prototype.layout.item_bytes, header.ndim, shape) &&
-                new_like(&prototype, (int)header.ndim, shape, target);
+    bool made = find_prototype(call->recipe, &header, &prototype, &answer) &&
+                fills(head->front.nbytes, prototype.layout.item_bytes, &header) &&
+                new_like(&prototype, header.ndim, header.shape, target);
     Py_XDECREF(answer);
     return made;
 }

@@ -70,15 +70,6 @@ bool find_recipe(FastPath *fast, Call *call) {
            (call->recipe = leaf_recipe(fast, call, argument(call, X), call->x.kind));
 }
 
-static int convert_header(PyObject *bytes, void *header) {
-    if (PyBytes_Size(bytes) != sizeof(Header)) {
-        PyErr_SetString(PyExc_ValueError, "expected the header of a 0-d tensor");
-        return 0;
-    }
-    memcpy(header, PyBytes_AS_STRING(bytes), sizeof(Header));
-    return 1;
-}
-
 static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *fields[] = {"fingerprint", "sender", "receiver", "dtype", "op", "is_cut", "in_place", "keeps_version",
                              "for_engines", "carrier", "number_type", "largest_integer", "header", "out_header",
@@ -89,12 +80,11 @@ static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Pattern *pattern = &self->pattern;
     *pattern = (Pattern){EVERY_RANK, EVERY_RANK, UINT8, JOIN};
     self->given = Py_XNewRef(keywords); /* it owns the objects among the fields */
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLO&O&OOOO", fields, &self->fingerprint,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLSSOOOO", fields, &self->fingerprint,
                                      &pattern->sender, &pattern->receiver, &pattern->dtype, &pattern->op, &self->is_cut,
                                      &self->in_place, &self->keeps_version, &self->for_engines, &self->carrier,
-                                     &self->number_type, &self->largest_integer, convert_header, &self->header,
-                                     convert_header, &self->out_header, &self->prototype, &self->status_type,
-                                     &self->receive, &self->make_handle))
+                                     &self->number_type, &self->largest_integer, &self->header, &self->out_header,
+                                     &self->prototype, &self->status_type, &self->receive, &self->make_handle))
         Py_CLEAR(self);
     else if (pattern->op != JOIN && !can_reduce(pattern->dtype, pattern->op))
         Py_SETREF(self, (Recipe *)PyErr_Format(PyExc_ValueError, "no kernel has this dtype and op"));

@@ -83,7 +83,9 @@ static bool send_over_network(FastPath *fast, Call *call, Moving *sending, Head 
 
 bool start_sending(FastPath *fast, Call *call, Moving *sending) {
     Head head;
-    size_t header_bytes = write_header(&call->recipe->header, &call->x.layout, head.header);
+    size_t header_bytes = write_header(call->recipe->header, &call->x.layout, head.header);
+    if (!header_bytes)
+        return false;
     size_t head_bytes = sizeof head.front + header_bytes;
     head.front = (Front){MESSAGE, fast->rank, sending->tag, (uint32_t)header_bytes, 0, call->x.nbytes};
     if (!is_eager(fast, call, sending->peer, head_bytes)) {

@@ -1,0 +1,116 @@
+"""A message that is not one tensor is a parcel: a pickle, followed by the long arrays that it leaves out.
+
+The arrays are messages of their own, sent from where they lie, under a tag that only this parcel has. The
+description in the pickle's header is a run of words: the digest of a container's structure, that tag, and
+the arrays' lengths. It is empty if all those would be 0.
+"""
+
+import struct
+from itertools import count
+from typing import Any, NamedTuple
+
+from collectives._arrays.tensor import Tensor
+from collectives.comm._api.base import (
+    UINT8,
+    Buffer,
+    Communicator,
+    Envelope,
+    bytes_buffer,
+    host_scratch,
+)
+from collectives.comm._api.group import WorkQueue, fingerprint_of
+
+from . import pickling
+from .containers import leaves_of, tensors_among, with_leaves
+from .header import CONTAINER, OBJECT, Header
+
+_LONG_BYTES = 1 << 19  # a shorter array is quicker to copy into the pickle
+_MOST_ARRAYS = 256
+_FIRST_TAG, _TAGS = 3 << 29, 1 << 28  # above those of users and of GPU messages
+_serials = count()
+
+
+class Piece(NamedTuple):
+    """One message, as `Communicator.send` takes it."""
+
+    header: bytes
+    data: Buffer
+    tag: int
+
+
+def pickle_of(obj: object, queue: WorkQueue, name: str = "obj") -> tuple[bytes, list[memoryview]]:
+    """The pickle, and the memory of the arrays that it leaves out."""
+    arrays: list[memoryview] = []
+
+    def keeps_in_band(buffer: Any) -> bool:
+        memory = buffer.raw()
+        # A user's own communicator cannot post receives, and has no tags to spare.
+        if memory.nbytes < _LONG_BYTES or len(arrays) == _MOST_ARRAYS or not queue.messages.has_requests:
+            return True
+        arrays.append(memory)
+        return False
+
+    return pickling.dumps(obj, name, keeps_in_band), arrays
+
+
+def pieces_of(
+    data: bytes, arrays: list[memoryview], tag: int, kind: int = OBJECT, digest: int = 0
+) -> list[Piece]:
+    own_tag = _FIRST_TAG + next(_serials) % _TAGS if arrays else 0
+    words = [digest, own_tag, *(array.nbytes for array in arrays)] if digest or arrays else []
+    header = Header.of_parcel((len(data),), kind, struct.pack(f"<{len(words)}Q", *words))
+    return [
+        Piece(header, bytes_buffer(data), tag),
+        *(Piece(b"", bytes_buffer(each), own_tag) for each in arrays),
+    ]
+
+
+def pieces_of_container(x: Any, queue: WorkQueue, tag: int) -> list[Piece]:
+    """Only the container is pickled. Each of its tensors is a header and plain bytes."""
+    leaves = leaves_of(x)
+    tensors = tensors_among(leaves)
+    contents = {path: (Header.pack(tensor), tensor.read().memory()) for path, tensor in tensors.items()}
+    data, arrays = pickle_of((with_leaves(x, dict.fromkeys(tensors)), contents), queue, "the container x")
+    return pieces_of(data, arrays, tag, CONTAINER, digest_of(leaves, tensors))
+
+
+def digest_of(leaves: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    """Equal for containers that can be received into each other."""
+    forms = {path: str(tensors.get(path, "")) for path in leaves}
+    return int.from_bytes(fingerprint_of("container", forms))
+
+
+def digest_in(header: Header) -> int:
+    return int.from_bytes(header.description[:8], "little")
+
+
+class Arrival:
+    """A parcel whose pickle a receive has accepted into `buffer`. Making it posts the arrays' receives."""
+
+    def __init__(self, queue: WorkQueue, envelope: Envelope, header: Header) -> None:
+        self._queue, self._source = queue, envelope.source
+        _, tag, *lengths = struct.unpack(f"<{len(header.description) // 8}Q", header.description) or (0, 0)
+        self.buffer, *self._arrays = (host_scratch(nbytes, UINT8) for nbytes in (envelope.nbytes, *lengths))
+        self.nbytes = envelope.nbytes + sum(lengths)
+        self._requests = [
+            queue.messages.messages.post_rest(self._source, tag, array) for array in self._arrays
+        ]
+
+    def open(self) -> Any:
+        """Wait for the arrays, and unpickle."""
+        for request in self._requests:
+            self._queue.messages.messages.wait_for_rest(request)
+        return pickling.loads(self.buffer.owner, self._source, [array.owner for array in self._arrays])
+
+    def open_container(self, comm: Communicator, out: Any, targets: dict[str, Tensor]) -> Any:
+        """`targets` are the tensors of `out`, unless that is None."""
+        frame, contents = self.open()
+        results = {}
+        for path, (packed, memory) in contents.items():
+            header = Header.unpack(packed)
+            target = targets.get(path) or header.allocate(comm)
+            target.commit(Buffer(memory.view(header.dtype.carrier.numpy), header.dtype.carrier))
+            results[path] = target.source
+        if out is None:
+            return with_leaves(frame, results, in_place=True)
+        return with_leaves(out, leaves_of(frame) | results, in_place=True)
