@@ -8,8 +8,9 @@ from collectives.comm._api.group import WorkItem, WorkQueue
 
 from . import autograd, joins, shortcuts
 from .joins import Join
-from .recipes import with_fast_path
+from .recipes import DECLINED, with_fast_path
 from .runner import collective
+from .scalars import PLAIN_NUMBERS
 
 
 def all_to_all(
@@ -31,8 +32,11 @@ def all_to_all(
         result, received = _differentiable_all_to_all(comm, x, counts, *axes)
         return (result, received[:]) if return_counts else result
     has_shortcut = (split_axis or concat_axis) and counts is None and not (return_counts or async_op)
-    if has_shortcut and (result := shortcuts.all_to_all(comm, x, out, split_axis, concat_axis)) is not None:
-        return result
+    if (
+        has_shortcut
+        and (y := shortcuts.join(comm, "all_to_all", x, out, split_axis, concat_axis)) is not DECLINED
+    ):
+        return y
     return collective(
         "all_to_all", async_op, _all_to_all, comm, x, out, counts, split_axis, concat_axis, return_counts
     )
@@ -81,6 +85,9 @@ def gather(
     async_op: bool = False,
 ) -> Any:
     """What `all_gather` gives, on `root`; None on the other ranks, or `(None, None)` with `return_counts`."""
+    has_shortcut = type(x) in PLAIN_NUMBERS and out is None and not (axis or return_counts or async_op)
+    if has_shortcut and (numbers := shortcuts.gather_number(comm, "gather", x, root)) is not DECLINED:
+        return numbers if comm.rank == root else None
     return collective("gather", async_op, _gather, comm, x, root, out, axis, pad, return_counts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from collectives.comm._api.base import Communicator, UsageError, checked_int, named
-from collectives.comm._api.group import JointHandle, WorkItem, WorkQueue, wait_all
+from collectives.comm._api.group import JointHandle, WorkItem, WorkQueue
 
 from .containers import is_constant, is_container, leaves_of
 from .halos import Halos
@@ -85,26 +85,14 @@ def exchange_halos(grid: Grid, x: Any, width: int = 1, *, async_op: bool = False
     """
     if not isinstance(grid, Grid):
         raise UsageError(f"exchange_halos: the first argument must be a Grid, not {type(grid).__name__}")
-    halos = grid._halos
-    if is_container(x):
-        return _exchange_leaves(halos, x, width, async_op)
-    if async_op:
-        return halos.start(x, width)
-    halos.exchange(x, width)
-    return x
-
-
-def _exchange_leaves(halos: Halos, x: Any, width: Any, async_op: bool) -> Any:
+    if type(x) is np.ndarray or not is_container(x):
+        return grid._halos.exchange(x, width, async_op)
     try:
         fields = [leaf for leaf in leaves_of(x).values() if not is_constant(leaf)]
     except UsageError as error:
-        raise halos.refuse(error) from None
-    if not async_op:
-        for field in fields:
-            halos.exchange(field, width)
-        return x
-    handles = [halos.start(field, width) for field in fields]
-    return JointHandle(handles, lambda: (wait_all(handles), x)[1])
+        raise grid._halos.refuse(error) from None
+    results = [grid._halos.exchange(field, width, async_op) for field in fields]
+    return JointHandle(results, x) if async_op else x
 
 
 def _split(comm: Communicator, color: int) -> Communicator:

@@ -17,13 +17,14 @@ from collectives.comm._api.base import (
     dtype_of,
     in_call,
 )
-from collectives.comm._api.group import Handle, JointHandle
+from collectives.comm._api.group import Handle, JointHandle, queue_of
 
 from .messages import NO_RANK, Peer, recv, send, send_recv
 from .object_messages import recv_object, send_object
 from .rows import Shape
 
 _CALL = "exchange_halos"
+_SHORT_BYTES = 3 << 10  # every transport takes such a message at once
 
 
 class _Flow(NamedTuple):
@@ -41,106 +42,150 @@ class Halos:
     """A grid's halo exchanges. `comm` is theirs alone, so no receive of the user's can take a halo."""
 
     def __init__(self, comm: Communicator, axes: int, neighbour: Callable[[Sequence[int]], Peer]) -> None:
-        self._comm = comm
+        self._comm, self._has_requests = comm, queue_of(comm).messages.has_requests
         directions = [steps for steps in product((-1, 0, 1), repeat=axes) if any(steps)]
-        flows = (
+        flows = [
             _Flow(number, steps, neighbour([-step for step in steps]), neighbour(steps))
             for number, steps in enumerate(directions)
-        )
-        self._flows = [flow for flow in flows if (flow.source, flow.dest) != (NO_RANK, NO_RANK)]
-        self._flows_for = lru_cache(maxsize=64)(partial(_with_slices, self._flows, axes))
+        ]
+        # Along a periodic axis of one rank, a tensor wraps round by itself. That is done first, and the
+        # messages then span that whole axis, which saves those for the corners.
+        own = [flow for flow in flows if flow.dest == comm.rank and sum(map(abs, flow.steps)) == 1]
+        wrapped = {axis for flow in own for axis, step in enumerate(flow.steps) if step}
+        self._flows = [
+            flow
+            for flow in flows
+            if (flow.source, flow.dest) != (NO_RANK, NO_RANK)
+            and not any(flow.steps[axis] for axis in wrapped)
+        ]
+        self._plan_for = lru_cache(maxsize=64)(partial(_plan, own, self._flows, wrapped, axes))
         # Each exchange has tags of its own, so that a halo which does not fit cannot reach a later one.
         self._first_tags, self._tags = count(0, len(directions)), LAST_TAG - LAST_TAG % len(directions)
 
-    def exchange(self, x: Any, width: Any) -> None:
-        comm, errors = self._comm, []
-        x, flows, first_tag = self._begin(x, width)
-        for number, _, source, dest, edge, halo in flows:
-            try:
-                if dest == comm.rank:
-                    x[halo] = x[edge]
-                else:
-                    send_recv(comm, x[edge], dest, source, first_tag + number, out=x[halo])
-            except MismatchError:
-                errors.append(self._misfit(source, first_tag + number, x[halo]))
-        if errors:
-            raise errors[0]
-
-    def start(self, given: Any, width: Any) -> Handle[Any]:
-        comm, sends, receives, errors = self._comm, [], [], list[MismatchError]()
-        x, flows, first_tag = self._begin(given, width)
-        for number, _, source, dest, edge, halo in flows:
-            tag = first_tag + number
-            if dest == comm.rank:
-                x[halo] = x[edge]
-                continue
-            if dest is not NO_RANK:
-                sends.append(send(comm, x[edge], dest, tag, async_op=True))
-            if source is not NO_RANK:
-                receives.append((recv(comm, source, tag, out=x[halo], async_op=True), source, tag, halo))
-
-        def wait() -> Any:
-            while receives:
-                handle, source, tag, halo = receives[0]
-                try:
-                    handle.wait()
-                except MismatchError:
-                    errors.append(self._misfit(source, tag, x[halo]))
-                del receives[0]
-            for handle in sends:
-                handle.wait()
-            if errors:
-                raise errors[0]
-            return given
-
-        return JointHandle([*sends, *(receive[0] for receive in receives)], wait)
+    def exchange(self, x: Any, width: Any, async_op: bool) -> Any:
+        try:
+            cells = _writable(x)
+            own, flows, longest = self._plan_for(
+                cells.shape, width if type(width) is int else checked_int("width", width)
+            )
+        except UsageError as error:
+            raise self.refuse(error) from None
+        for flow in own:
+            cells[flow.halo] = cells[flow.edge]
+        exchange = _Exchange(self._comm, x, cells, flows, next(self._first_tags) % self._tags)
+        if async_op or (self._has_requests and longest * cells.itemsize <= _SHORT_BYTES):
+            exchange.start()
+            return exchange if async_op else exchange.wait()
+        return exchange.run_in_turns()
 
     def refuse(self, error: UsageError) -> UsageError:
         """In place of an exchange, if this rank's arguments are wrong. The neighbours quote the error."""
         comm, first_tag = self._comm, next(self._first_tags) % self._tags
-        remote = [flow for flow in self._flows if flow.dest != comm.rank]
-        for flow in remote:
+        for flow in self._flows:
             send_object(comm, str(error), flow.dest, first_tag + flow.number)
-        for flow in remote:
-            self._take(flow.source, first_tag + flow.number)
+        for flow in self._flows:
+            _take(comm, flow.source, first_tag + flow.number)
         return in_call(_CALL, error)
 
-    def _begin(self, x: Any, width: Any) -> tuple[Any, list[_Flow], int]:
-        try:
-            if type(x) is not np.ndarray or not x.flags.writeable:
-                wrap(x).check_writable("x")
-                x = x.detach() if is_torch(x) else x
-            else:
-                dtype_of(x.dtype)
-            flows = self._flows_for(x.shape, width if type(width) is int else checked_int("width", width))
-        except UsageError as error:
-            raise self.refuse(error) from None
-        return x, flows, next(self._first_tags) % self._tags
 
-    def _take(self, source: Peer, tag: int) -> Any:
-        """A neighbour's edge, or else the text of its error."""
-        try:
-            return recv(self._comm, source, tag)
-        except MismatchError:
-            return recv_object(self._comm, source, tag)
+class _Exchange(JointHandle[Any]):
+    """One call's messages. `cells` is `x` as plain data."""
 
-    def _misfit(self, source: Peer, tag: int, halo: Any) -> MismatchError:
-        sent = self._take(source, tag)
+    def __init__(self, comm: Communicator, x: Any, cells: Any, flows: list[_Flow], first_tag: int) -> None:
+        self._comm, self._x, self._cells, self._flows, self._first_tag = comm, x, cells, flows, first_tag
+        self._sends: list[Handle[None]] = []
+        self._awaited: dict[int, tuple[_Flow, Handle[Any] | None]] = {}  # by tag; a handle if it is posted
+        self._error: MismatchError | None = None
+
+    def run_in_turns(self) -> Any:
+        """With blocking calls only, one direction after another."""
+        for flow in self._flows:
+            tag = self._first_tag + flow.number
+            try:
+                edge, halo = self._cells[flow.edge], self._cells[flow.halo]
+                send_recv(self._comm, edge, flow.dest, flow.source, tag, out=halo)
+            except MismatchError:
+                self._note_misfit(flow, tag)
+        return self.wait()
+
+    def start(self) -> None:
+        """An edge that has left at once waits for its receiver at no cost. Only if one has not are the
+        receives posted, which sets a thread to work."""
+        comm, cells = self._comm, self._cells
+        for flow in self._flows:
+            tag = self._first_tag + flow.number
+            if (
+                flow.dest is not NO_RANK
+                and not (sent := send(comm, cells[flow.edge], flow.dest, tag, async_op=True)).done()
+            ):
+                self._sends.append(sent)
+            if flow.source is not NO_RANK:
+                self._awaited[tag] = flow, None
+        if self._sends:
+            self._parts()
+
+    def _parts(self) -> list[Handle[Any]]:
+        parts = self._sends[:]
+        for tag, (flow, handle) in self._awaited.items():
+            handle = handle or recv(self._comm, flow.source, tag, out=self._cells[flow.halo], async_op=True)
+            self._awaited[tag] = flow, handle
+            parts.append(handle)
+        return parts
+
+    def wait(self) -> Any:
+        for tag, (flow, handle) in list(self._awaited.items()):
+            try:
+                if handle:
+                    handle.wait()
+                else:
+                    recv(self._comm, flow.source, tag, out=self._cells[flow.halo])
+            except MismatchError:
+                self._note_misfit(flow, tag)
+            del self._awaited[tag]
+        for sent in self._sends:
+            sent.wait()
+        if self._error:
+            raise self._error
+        return self._x
+
+    def _note_misfit(self, flow: _Flow, tag: int) -> None:
+        sent = _take(self._comm, flow.source, tag)
         if isinstance(sent, str):
-            return in_call(_CALL, MismatchError(f"rank {source} passed invalid arguments: {sent}"))
-        text = (
-            f"rank {source} sent {wrap(sent)} for a halo that is {wrap(halo)} on rank {self._comm.rank}. "
-            "Neighbours must agree on the dtype, the width, and the lengths of the side that they share"
-        )
-        return in_call(_CALL, MismatchError(text))
+            text = f"rank {flow.source} passed invalid arguments: {sent}"
+        else:
+            text = (
+                f"rank {flow.source} sent {wrap(sent)} for a halo that is {wrap(self._cells[flow.halo])} on "
+                f"rank {self._comm.rank}. Neighbours must agree on the dtype, the width, and the lengths of "
+                "the side that they share"
+            )
+        self._error = self._error or in_call(_CALL, MismatchError(text))
 
 
-def _with_slices(flows: list[_Flow], axes: int, shape: Shape, width: int) -> list[_Flow]:
+def _take(comm: Communicator, source: Peer, tag: int) -> Any:
+    """A neighbour's edge, or else the text of its error."""
+    try:
+        return recv(comm, source, tag)
+    except MismatchError:
+        return recv_object(comm, source, tag)
+
+
+def _writable(x: Any) -> Any:
+    if type(x) is np.ndarray and x.flags.carray:
+        dtype_of(x.dtype)
+        return x
+    wrap(x).check_writable("x")
+    return x.detach() if is_torch(x) else x
+
+
+def _plan(
+    own: list[_Flow], flows: list[_Flow], wrapped: set[int], axes: int, shape: Shape, width: int
+) -> tuple[list[_Flow], list[_Flow], int]:
+    """Both lists of flows with their slices, and the most elements in a message."""
     checked_int("width", width, 0)
     if len(shape) < axes:
         raise UsageError(f"x has {len(shape)} axes, but the grid has {axes}")
     for axis, length in enumerate(shape[:axes]):
-        least = width * (3 if any(flow.steps[axis] for flow in flows) else 2)
+        least = width * (3 if any(flow.steps[axis] for flow in own + flows) else 2)
         if length < least:
             raise UsageError(
                 f"x has {length} cells along axis {axis}, but halos of width {width} and the cells that fill "
@@ -149,10 +194,13 @@ def _with_slices(flows: list[_Flow], axes: int, shape: Shape, width: int) -> lis
 
     def placed(flow: _Flow) -> _Flow:
         edge, halo = [], []
-        for step, length in zip(flow.steps, shape, strict=False):
-            inner, end = slice(width, length - width), length - width
-            edge.append({-1: slice(width, 2 * width), 0: inner, 1: slice(end - width, end)}[step])
-            halo.append({-1: slice(end, length), 0: inner, 1: slice(0, width)}[step])
+        for axis, step in enumerate(flow.steps):
+            end = shape[axis] - width
+            across = slice(None) if axis in wrapped else slice(width, end)
+            edge.append({-1: slice(width, 2 * width), 0: across, 1: slice(end - width, end)}[step])
+            halo.append({-1: slice(end, None), 0: across, 1: slice(width)}[step])
         return flow._replace(edge=tuple(edge), halo=tuple(halo))
 
-    return [placed(flow) for flow in flows]
+    flows = [placed(flow) for flow in flows]
+    longest = max((np.broadcast_to(0, shape)[flow.edge].size for flow in flows), default=0)
+    return [placed(flow) for flow in own], flows, longest

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from enum import Enum
 from functools import cache, partial
+from pickle import dumps
 from time import perf_counter
 from typing import Any, Final, Literal, TypeAlias, overload
 
@@ -26,16 +27,16 @@ from collectives.comm._api.group import (
     JointHandle,
     WorkQueue,
     queue_of,
-    wait_all,
 )
 
+from . import pickling
 from .containers import leaves_of, tensors_among
-from .header import Header
+from .header import CONTAINER, Header
 from .parcels import Piece, pieces_of_container
-from .pickling import is_from_unpickling
 from .placement import DEVICE, placement
 from .receiving import Landing, Status
-from .recipes import Fields, prototype, with_fast_path
+from .recipes import DECLINED, Fields, fast_path_of, prototype, with_fast_path
+from .scalars import PLAIN_NUMBERS
 
 
 class _Nobody(Enum):
@@ -51,6 +52,7 @@ class _Nobody(Enum):
 
 NO_RANK: Final = _Nobody.NO_RANK
 Peer: TypeAlias = int | _Nobody
+_NUMBER_HEADER = Header.of_parcel((), CONTAINER, b"")  # that of any container without tensors
 #: Gives the messages that carry a call's value, for its checked tag.
 Pack = Callable[[WorkQueue, int], list[Piece]]
 
@@ -69,6 +71,11 @@ def send(comm: Communicator, x: Any, dest: Peer, tag: int = 0, *, async_op: bool
     """Send `x` with its shape, dtype and library. It may be reused on return, or once its handle is done."""
     if dest is NO_RANK:
         return EndedHandle() if async_op else None
+    if (
+        type(x) in PLAIN_NUMBERS
+        and (sent := _send_number(comm, dumps(x), dest, tag, async_op)) is not DECLINED
+    ):
+        return sent
     return send_pieces("send", comm, partial(_pieces_of, x), dest, tag, async_op)
 
 
@@ -107,6 +114,10 @@ def send_recv(
     if dest is NO_RANK:
         return recv(comm, source, tag, out=out, return_status=return_status)
     queue = queue_of(comm, "send_recv")
+    if type(x) in PLAIN_NUMBERS:
+        result = _send_recv_number(comm, dumps(x), dest, source, tag, out, return_status)
+        if result is not DECLINED:
+            return result
     return queue.messages.run("send_recv", _send_recv, comm, queue, x, dest, source, tag, out, return_status)
 
 
@@ -171,7 +182,7 @@ def _start_send(
     handles: list[Handle[None]] = [
         queue.messages.isend(attempt, header, data, dest, tag) for header, data, tag in pieces
     ]
-    return handles[0] if len(handles) == 1 else JointHandle(handles, lambda: wait_all(handles)[0])
+    return handles[0] if len(handles) == 1 else JointHandle(handles, None)
 
 
 def receive(
@@ -232,11 +243,7 @@ def _receive(
             raise
 
     comm.recv(source, tag, accept, timeout)
-    try:
-        return landing.finish()
-    except Exception as error:
-        attempt.has_effect = not is_from_unpickling(error)  # that leaves the communicator as it should be
-        raise
+    return landing.finish()
 
 
 def _start_recv(
@@ -317,8 +324,13 @@ def _sending(comm: Communicator, queue: WorkQueue, x: Any) -> Fields:
 
 def _receiving(comm: Communicator, queue: WorkQueue, out: Any, timeout: Any = ...) -> Fields | None:
     target = Landing(comm, queue, out, False).out
-    fields = {"out_header": Header.without_shape(target)} if target else {"prototype": prototype}
-    return fields | {"status_type": Status, "make_handle": _make_handle} if timeout in (..., None) else None
+    fields: Fields = {"out_header": Header.without_shape(target)} if target else {"prototype": _prototype}
+    fields |= {"status_type": Status, "make_handle": _make_handle, **pickling.FOR_RECIPES}
+    return fields if timeout in (..., None) else None
+
+
+def _prototype(header: bytes) -> Any:
+    return b"" if header == _NUMBER_HEADER else prototype(header)
 
 
 def _make_handle(
@@ -336,7 +348,11 @@ def _make_handle(
 
 
 def _sending_and_receiving(comm: Communicator, queue: WorkQueue, x: Any, out: Any) -> Fields:
-    return _sending(comm, queue, x) | (_receiving(comm, queue, out) or {}) | {"receive": _finish_send_recv}
+    return _sending(comm, queue, x) | _exchanging(comm, queue, out)
+
+
+def _exchanging(comm: Communicator, queue: WorkQueue, out: Any) -> Fields:
+    return (_receiving(comm, queue, out) or {}) | {"receive": _finish_send_recv}
 
 
 def _finish_send_recv(
@@ -360,6 +376,23 @@ def _finish_send_recv(
         return result, nbytes + sent
 
     return queue.messages.run("send_recv", finish)
+
+
+# To the fast path, a number's pickle is a tensor of bytes.
+
+
+@fast_path_of("send", lambda comm, queue: {"header": _NUMBER_HEADER})
+def _send_number(comm: Communicator, x: bytes, dest: Any, tag: Any, async_op: bool) -> Any:
+    return DECLINED
+
+
+@fast_path_of(
+    "send_recv", lambda comm, queue, out: _exchanging(comm, queue, out) | {"header": _NUMBER_HEADER}
+)
+def _send_recv_number(
+    comm: Communicator, x: bytes, dest: Any, source: Any, tag: Any, out: Any, return_status: bool
+) -> Any:
+    return DECLINED
 
 
 send = with_fast_path(send, _sending)

@@ -1,17 +1,18 @@
-"""send_object and recv_object. On the fast path, a pickle is a tensor of bytes with an object's header."""
+"""send_object and recv_object."""
 
+from functools import partial
+from pickle import PickleBuffer, dumps
 from typing import Any, Literal, overload
 
-import numpy as np
+from collectives.comm._api.base import Communicator, Timeout, is_from_signal_handler
+from collectives.comm._api.group import EndedHandle, Handle, WorkQueue
 
-from collectives.comm._api.base import Bytes, Communicator, Timeout, UsageError, named
-from collectives.comm._api.group import EndedHandle, Handle, WorkQueue, queue_of
-
-from . import messages, parcels, pickling
+from . import pickling
 from .header import OBJECT, Header
-from .messages import NO_RANK, Peer
+from .messages import NO_RANK, Peer, receive, send_pieces
+from .parcels import LONG_BYTES, pieces_of_object, pieces_of_pickle
 from .receiving import Status
-from .recipes import Fields, fast_path_of
+from .recipes import DECLINED, Fields, fast_path_of, with_fast_path
 
 _HEADER = Header.of_parcel((), OBJECT, b"")
 
@@ -27,34 +28,25 @@ def send_object(
 def send_object(comm: Communicator, obj: object, dest: Peer, tag: int = 0, *, async_op: bool = False) -> Any:
     """Send `obj` as a pickle. Its long NumPy arrays are not copied into that, and may be reused on return,
     or once the handle is done."""
-    queue = queue_of(comm, "send_object")
     if dest is NO_RANK:
         return EndedHandle() if async_op else None
     try:
-        data, arrays = parcels.pickle_of(obj, queue)
-    except UsageError as error:
-        named("send_object", error)
-        raise
-    if arrays:
-        return _send_parcel(comm, data, arrays, dest, tag, async_op)
-    return _send_pickle(comm, np.frombuffer(data, np.uint8), dest, tag, async_op)
-
-
-def _send_parcel(
-    comm: Communicator, data: Any, arrays: list[memoryview], dest: Any, tag: Any, async_op: bool
-) -> Any:
-    return messages.send_pieces(
-        "send_object", comm, lambda queue, tag: parcels.pieces_of(data, arrays, tag), dest, tag, async_op
+        data = dumps(obj, 5, buffer_callback=_refuse_if_long)
+    except Exception as error:  # the general path pickles again, and says if something is wrong
+        if not isinstance(error, BufferError) and is_from_signal_handler(error):
+            raise
+        return send_pieces("send_object", comm, partial(pieces_of_object, obj), dest, tag, async_op)
+    if (sent := _send_short(comm, data, dest, tag, async_op)) is not DECLINED:
+        return sent
+    return send_pieces(
+        "send_object", comm, lambda queue, tag: pieces_of_pickle(data, [], tag), dest, tag, async_op
     )
 
 
-def _sending(comm: Communicator, queue: WorkQueue) -> Fields:
-    return {"header": _HEADER}
-
-
-@fast_path_of("send_object", _sending)
-def _send_pickle(comm: Communicator, x: Bytes, dest: Any, tag: Any, async_op: bool) -> Any:
-    return _send_parcel(comm, x, [], dest, tag, async_op)
+def _refuse_if_long(buffer: PickleBuffer) -> bool:
+    if buffer.raw().nbytes >= LONG_BYTES:
+        raise BufferError("the array is better sent from where it lies")
+    return True
 
 
 def recv_object(
@@ -67,26 +59,20 @@ def recv_object(
     return_status: bool = False,
 ) -> Any:
     """The oldest object from `source` with this tag. The options are those of `recv`."""
-    taken = None
-    try:
-        if not async_op and (taken := _take_pickle(comm, source, tag, timeout)):
-            data, status = taken
-            obj = pickling.loads(data, status.source)
-            return (obj, status) if return_status else obj
-    except BaseException as error:
-        if taken and not pickling.is_from_unpickling(error):  # an interrupt has lost the message
-            queue_of(comm).fail(error)
-        raise
-    return messages.receive("recv_object", comm, source, tag, None, timeout, async_op, return_status)
+    return receive("recv_object", comm, source, tag, None, timeout, async_op, return_status)
+
+
+# To the fast path, a pickle that leaves no array out is a tensor of bytes.
+
+
+@fast_path_of("send_object", lambda comm, queue: {"header": _HEADER})
+def _send_short(comm: Communicator, x: bytes, dest: Any, tag: Any, async_op: bool) -> Any:
+    return DECLINED
 
 
 def _receiving(comm: Communicator, queue: WorkQueue, timeout: Any) -> Fields | None:
-    prototypes = {_HEADER: np.empty((), np.uint8)}
-    return {"prototype": prototypes.get, "status_type": Status} if timeout in (..., None) else None
+    fields = {"prototype": {_HEADER: b""}.get, "status_type": Status, **pickling.FOR_RECIPES}
+    return fields if timeout in (..., None) else None
 
 
-@fast_path_of("recv_object", _receiving)
-def _take_pickle(
-    comm: Communicator, source: Any, tag: Any, timeout: Any, return_status: bool = True
-) -> tuple[Bytes, Status] | None:
-    return None
+recv_object = with_fast_path(recv_object, _receiving)

@@ -7,13 +7,12 @@ from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
 
-import numpy as np
-
-from collectives._arrays import is_tensor, wrap
+from collectives._arrays import is_tensor
 from collectives.comm._api.base import (
     UINT8,
     Bytes,
     Communicator,
+    DType,
     UsageError,
     bytes_buffer,
     checked_rank,
@@ -35,7 +34,7 @@ def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: b
     if not async_op and queue.is_fast_path_free and type(root) is int:
         mine = _pickled_now(queue, obj) if comm.rank == root else None
         if (data := _broadcast_pickle(comm, mine, root)) is not None:
-            return obj if comm.rank == root else pickling.loads(data.data, root)
+            return obj if comm.rank == root else pickling.loads(data, root)
     outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
     return _then(comm, outcome, lambda data: obj if data is None else pickling.loads(data, root))
 
@@ -69,13 +68,13 @@ def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bo
     if not async_op and queue.is_fast_path_free and type(root) is int:
         joined, lengths = _items_pickled_now(queue, objs, comm.size) if comm.rank == root else (None, None)
         if (data := _scatter_pickles(comm, joined, lengths, root)) is not None:
-            return pickling.loads(data.data, root)
+            return pickling.loads(data, root)
     outcome = collective("scatter_object", async_op, _scatter_object, comm, objs, root)
     return _then(comm, outcome, lambda data: pickling.loads(data, root))
 
 
-def _cut(joined: Bytes, lengths: list[int]) -> list[memoryview]:
-    memory = joined.data
+def _cut(joined: Any, lengths: list[int]) -> list[memoryview]:
+    memory = memoryview(joined)
     return [memory[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
@@ -197,10 +196,10 @@ def _checked_items(objs: Any, size: int) -> Any:
 # On the fast path, a pickle is a tensor of bytes.
 
 
-def _pickled_now(queue: WorkQueue, obj: object) -> Bytes | None:
+def _pickled_now(queue: WorkQueue, obj: object) -> bytes | None:
     """None, which the fast path declines, if `obj` cannot be pickled."""
     try:
-        return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), np.uint8)
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except BaseException as error:
         if isinstance(error, Exception) and not is_from_signal_handler(error):
             return None
@@ -208,55 +207,61 @@ def _pickled_now(queue: WorkQueue, obj: object) -> Bytes | None:
         raise
 
 
-def _items_pickled_now(queue: WorkQueue, objs: Any, size: int) -> tuple[Bytes | None, list[int] | None]:
+def _items_pickled_now(queue: WorkQueue, objs: Any, size: int) -> tuple[bytes | None, list[int] | None]:
     """The pickles together, and their lengths."""
     is_valid = type(objs) in (list, tuple) and len(objs) == size
     pickles: list[Any] = [_pickled_now(queue, obj) for obj in objs] if is_valid else [None]
     if any(data is None for data in pickles):
         return None, None
-    return np.concatenate(pickles), [len(data) for data in pickles]
+    return b"".join(pickles), [len(data) for data in pickles]
+
+
+def _dtype_of(x: bytes | None) -> DType:
+    if x is None:
+        raise UsageError("there is no pickle")
+    return UINT8
 
 
 def _check_broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
-    dtype = wrap(x).dtype if comm.rank == checked_rank("root", root, comm.size) else None
+    dtype = _dtype_of(x) if comm.rank == checked_rank("root", root, comm.size) else None
     return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root))
 
 
 def _check_scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
-    dtype = wrap(x).dtype if comm.rank == checked_rank("root", root, comm.size) else None
+    dtype = _dtype_of(x) if comm.rank == checked_rank("root", root, comm.size) else None
     return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root, is_cut=True))
 
 
 @fast_path_of("scatter_object", _check_scatter)
 def _scatter_pickles(
-    comm: Communicator, x: Bytes | None, counts: list[int] | None, root: int
+    comm: Communicator, x: bytes | None, counts: list[int] | None, root: int
 ) -> Bytes | None:
     return None
 
 
 def _check_gather(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
     root = checked_rank("root", root, comm.size)
-    return WorkItem({"the root": root}, list, pattern=Pattern(wrap(x).dtype, receiver=root))
+    return WorkItem({"the root": root}, list, pattern=Pattern(_dtype_of(x), receiver=root))
 
 
 @fast_path_of("gather_object", _check_gather)
 def _gather_pickles(
-    comm: Communicator, x: Bytes | None, root: int, return_counts: bool = True
-) -> tuple[Bytes, list[int]] | None:
+    comm: Communicator, x: bytes | None, root: int, return_counts: bool = True
+) -> tuple[bytes, list[int]] | None:
     return None
 
 
 @fast_path_of("broadcast_object", _check_broadcast)
-def _broadcast_pickle(comm: Communicator, x: Bytes | None, root: int) -> Bytes | None:
+def _broadcast_pickle(comm: Communicator, x: bytes | None, root: int) -> Bytes | None:
     return None
 
 
 def _check_all_gather(comm: Communicator, queue: WorkQueue, x: Any) -> WorkItem:
-    return WorkItem({}, list, pattern=Pattern(wrap(x).dtype))
+    return WorkItem({}, list, pattern=Pattern(_dtype_of(x)))
 
 
 @fast_path_of("all_gather_object", _check_all_gather)
 def _all_gather_pickles(
-    comm: Communicator, x: Bytes | None, return_counts: bool = True
-) -> tuple[Bytes, list[int]] | None:
+    comm: Communicator, x: bytes | None, return_counts: bool = True
+) -> tuple[bytes, list[int]] | None:
     return None

@@ -1,8 +1,8 @@
 """A message that is not one tensor is a parcel: a pickle, followed by the long arrays that it leaves out.
 
 The arrays are messages of their own, sent from where they lie, under a tag that only this parcel has. The
-description in the pickle's header is a run of words: the digest of a container's structure, that tag, and
-the arrays' lengths. It is empty if all those would be 0.
+description in the pickle's header is a run of words: the digest of a container that has tensors, that tag,
+and the arrays' lengths. It is empty if all those would be 0.
 """
 
 import struct
@@ -24,7 +24,7 @@ from . import pickling
 from .containers import leaves_of, tensors_among, with_leaves
 from .header import CONTAINER, OBJECT, Header
 
-_LONG_BYTES = 1 << 19  # a shorter array is quicker to copy into the pickle
+LONG_BYTES = 1 << 19  # a shorter array is quicker to copy into the pickle
 _MOST_ARRAYS = 256
 _FIRST_TAG, _TAGS = 3 << 29, 1 << 28  # above those of users and of GPU messages
 _serials = count()
@@ -38,22 +38,24 @@ class Piece(NamedTuple):
     tag: int
 
 
-def pickle_of(obj: object, queue: WorkQueue, name: str = "obj") -> tuple[bytes, list[memoryview]]:
-    """The pickle, and the memory of the arrays that it leaves out."""
+def pieces_of_object(
+    obj: object, queue: WorkQueue, tag: int, kind: int = OBJECT, digest: int = 0
+) -> list[Piece]:
     arrays: list[memoryview] = []
 
     def keeps_in_band(buffer: Any) -> bool:
         memory = buffer.raw()
         # A user's own communicator cannot post receives, and has no tags to spare.
-        if memory.nbytes < _LONG_BYTES or len(arrays) == _MOST_ARRAYS or not queue.messages.has_requests:
+        if memory.nbytes < LONG_BYTES or len(arrays) == _MOST_ARRAYS or not queue.messages.has_requests:
             return True
         arrays.append(memory)
         return False
 
-    return pickling.dumps(obj, name, keeps_in_band), arrays
+    data = pickling.dumps(obj, "obj" if kind == OBJECT else "the container x", keeps_in_band)
+    return pieces_of_pickle(data, arrays, tag, kind, digest)
 
 
-def pieces_of(
+def pieces_of_pickle(
     data: bytes, arrays: list[memoryview], tag: int, kind: int = OBJECT, digest: int = 0
 ) -> list[Piece]:
     own_tag = _FIRST_TAG + next(_serials) % _TAGS if arrays else 0
@@ -68,10 +70,11 @@ def pieces_of(
 def pieces_of_container(x: Any, queue: WorkQueue, tag: int) -> list[Piece]:
     """Only the container is pickled. Each of its tensors is a header and plain bytes."""
     leaves = leaves_of(x)
-    tensors = tensors_among(leaves)
+    if not (tensors := tensors_among(leaves)):
+        return pieces_of_object(x, queue, tag, CONTAINER)
     contents = {path: (Header.pack(tensor), tensor.read().memory()) for path, tensor in tensors.items()}
-    data, arrays = pickle_of((with_leaves(x, dict.fromkeys(tensors)), contents), queue, "the container x")
-    return pieces_of(data, arrays, tag, CONTAINER, digest_of(leaves, tensors))
+    frame = with_leaves(x, dict.fromkeys(tensors))
+    return pieces_of_object((frame, contents), queue, tag, CONTAINER, digest_of(leaves, tensors))
 
 
 def digest_of(leaves: dict[str, Any], tensors: dict[str, Tensor]) -> int:
@@ -89,6 +92,7 @@ class Arrival:
 
     def __init__(self, queue: WorkQueue, envelope: Envelope, header: Header) -> None:
         self._queue, self._source = queue, envelope.source
+        self._has_tensors = bool(digest_in(header))
         _, tag, *lengths = struct.unpack(f"<{len(header.description) // 8}Q", header.description) or (0, 0)
         self.buffer, *self._arrays = (host_scratch(nbytes, UINT8) for nbytes in (envelope.nbytes, *lengths))
         self.nbytes = envelope.nbytes + sum(lengths)
@@ -104,6 +108,8 @@ class Arrival:
 
     def open_container(self, comm: Communicator, out: Any, targets: dict[str, Tensor]) -> Any:
         """`targets` are the tensors of `out`, unless that is None."""
+        if not self._has_tensors:
+            return self.open()
         frame, contents = self.open()
         results = {}
         for path, (packed, memory) in contents.items():

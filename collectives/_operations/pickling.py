@@ -1,10 +1,10 @@
 """Pickling and unpickling, with errors that say whose object it was."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from collectives.comm._api.base import UsageError, format_error, is_from_signal_handler
+from collectives.comm._api.base import UsageError, format_error, is_from_signal_handler, mark_as_outcome
 
 
 def dumps(obj: object, name: str = "obj", keeps_in_band: Callable[[Any], object] | None = None) -> bytes:
@@ -20,16 +20,20 @@ def cannot_pickle(name: str, error: Exception) -> Exception:
     return UsageError(f"{name} cannot be pickled: {format_error(error)}")
 
 
-def loads(data: Any, source: int, buffers: Iterable[Any] = ()) -> Any:
+def loads(data: Any, source: int, buffers: Sequence[Any] = ()) -> Any:
     """It raises whatever unpickling does. By then the data has moved, so the ranks are still in step."""
     try:
         return pickle.loads(data, buffers=buffers)
     except Exception as error:
-        if not is_from_signal_handler(error):
-            error.add_note(f"This was in unpickling an object from rank {source}.")
-            vars(error)["_is_from_unpickling"] = True
+        _note_failure(error, source)
         raise
 
 
-def is_from_unpickling(error: BaseException) -> bool:
-    return "_is_from_unpickling" in vars(error)
+def _note_failure(error: BaseException, source: int) -> None:
+    if isinstance(error, Exception) and not is_from_signal_handler(error):
+        error.add_note(f"This was in unpickling an object from rank {source}.")
+        mark_as_outcome(error)
+
+
+#: The fields of a recipe with which the fast path does as `loads` does.
+FOR_RECIPES = {"unpickle": pickle.loads, "note_failure": _note_failure}

@@ -4,7 +4,15 @@ from typing import Any, NamedTuple
 
 from collectives._arrays import is_tensor
 from collectives._arrays.tensor import Tensor
-from collectives.comm._api.base import Buffer, Communicator, Envelope, MismatchError, host_scratch, in_call
+from collectives.comm._api.base import (
+    Buffer,
+    Communicator,
+    Envelope,
+    MismatchError,
+    UsageError,
+    host_scratch,
+    in_call,
+)
 from collectives.comm._api.group import WorkQueue, format_tensor
 
 from .containers import is_container, leaves_of, tensors_among
@@ -43,6 +51,8 @@ class Landing:
         self.targets: dict[str, Tensor] = {}  # all the tensors of `out`, by their paths
         if out is not None and not is_tensor(out) and is_container(out):
             self._container, self.targets = out, tensors_among(leaves := leaves_of(out, "out"))
+            if not self.targets:
+                raise UsageError("out must be a tensor, or a container that has one to fill")
             self._digest = digest_of(leaves, self.targets)
             for path, tensor in self.targets.items():
                 tensor.check_writable(f"out{path}")

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache, update_wrapper
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from collectives._arrays import wrap
 from collectives.comm._api.base import (
     HAVE_CORE,
@@ -16,7 +18,7 @@ from collectives.comm._api.base import (
     core,
     is_from_signal_handler,
 )
-from collectives.comm._api.group import COUNTS, SHAPE, Backend, WorkItem, fingerprint_of, queue_of
+from collectives.comm._api.group import COUNTS, DTYPE, SHAPE, Backend, WorkItem, fingerprint_of, queue_of
 
 from . import scalars
 from .header import ON_HOST, Header
@@ -24,6 +26,8 @@ from .header import ON_HOST, Header
 F = TypeVar("F", bound=Callable[..., Any])
 Fields = dict[str, Any]  # of a `core.Recipe`
 Check = Callable[..., WorkItem | Fields | None]
+
+DECLINED: Any = object()  # what Python's ways onto the fast path return if the call must take the general one
 
 
 def with_fast_path(function: F, check: Check) -> F:
@@ -63,15 +67,16 @@ def _behind_fast_path(function: F, name: str, check: Check, extra: Fields) -> F:
             return NotImplemented
         if isinstance(verdict, WorkItem):
             del verdict.run  # as after running it: it may refer to the item, and so keep the tensors alive
-            verdict = _collective_fields(name, verdict, given.get("x"), values[0].size)
+            verdict = _collective_fields(name, verdict, given)
         return None if verdict is None else core.Recipe(**verdict, **extra)
 
     entry = core.FastFunction(function, name, parameters, defaults, code.co_argcount, judge, prepare, Backend)
     return cast(F, update_wrapper(entry, function))
 
 
-def _collective_fields(call: str, item: WorkItem, x: Any, size: int) -> Fields | None:
+def _collective_fields(call: str, item: WorkItem, given: dict[str, Any]) -> Fields | None:
     pattern, fields = item.pattern, Fields()
+    x, rank, size = given.get("x"), given["comm"].rank, given["comm"].size
     if pattern is None:
         return None
     signature = {
@@ -86,7 +91,14 @@ def _collective_fields(call: str, item: WorkItem, x: Any, size: int) -> Fields |
         fields = {"carrier": carrier.dtype.numpy, "largest_integer": carrier.largest_integer}
         fields |= {"number_type": carrier.python_type} if carrier.python_type else {}
     elif pattern.sender is not None and not pattern.in_place:
-        fields = {"header": Header.without_shape(wrap(x))} if pattern.dtype else {"prototype": prototype}
+        like = np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x  # a pickle
+        fields = (
+            {"header": Header.without_shape(wrap(like))}
+            if pattern.sender == rank
+            else {"prototype": prototype}
+        )
+        if given.get("out") is not None:  # no rank then looks at the root's header
+            signature[DTYPE] = str(pattern.dtype)
     numbers = {
         "sender": pattern.sender,
         "receiver": pattern.receiver,

@@ -16,14 +16,15 @@ from collectives.comm._api.base import (
 )
 from collectives.comm._api.group import Pattern, WorkItem, WorkQueue, move
 
-from . import autograd, folds, in_place, ops, scalars
+from . import autograd, folds, in_place, ops, scalars, shortcuts
 from .containers import is_container, with_leaves
 from .leaf_by_leaf import leaf_by_leaf
 from .ops import Op, OpLike
 from .outs import checked_out, refuse_for_number, target_for
 from .placement import DEVICE, apart_from, everywhere, placement
-from .recipes import with_fast_path
+from .recipes import DECLINED, with_fast_path
 from .runner import collective
+from .scalars import PLAIN_NUMBERS
 
 
 def all_reduce(
@@ -44,6 +45,11 @@ def all_reduce(
     if differentiable:
         autograd.check("all_reduce", comm, x, op, out, async_op, return_ranks=return_ranks)
         return _differentiable_all_reduce(comm, x, op, algorithm)
+    is_usual = type(x) in PLAIN_NUMBERS and out is algorithm is None and not async_op
+    if return_ranks and is_usual and op in ("min", "max"):
+        pair = shortcuts.fold_number(comm, "all_reduce", x, op, scalars.best_and_rank)
+        if pair is not DECLINED:
+            return pair
     return collective("all_reduce", async_op, prepare_all_reduce, comm, x, op, out, algorithm, return_ranks)
 
 
@@ -57,11 +63,14 @@ def prepare_all_reduce(
     if has_engine and is_in_place and not is_tensor(x):
         return in_place.all_reduce(comm, queue, x, op, algorithm)
 
+    def finish(numbers: list[Any]) -> Any:
+        if return_ranks:
+            return scalars.best_and_rank(numbers, ReduceOp(str(op)))
+        return folds.accumulate_numbers(comm, queue, op, numbers, len(numbers))
+
     def prepare_leaf(leaf: Any, out: Any) -> WorkItem:
         if not is_tensor(leaf):
-            return on_numbers(
-                queue, leaf, op, out, lambda all: _fold_numbers(comm, queue, op, all, return_ranks)
-            )
+            return on_numbers(queue, leaf, op, out, finish)
         target = source = wrap(leaf)
         ops.check_tensor(op, source)
         if not is_in_place:
@@ -137,16 +146,6 @@ def on_numbers(queue: WorkQueue, x: Any, op: Op, out: Any, finish: Callable[[lis
     return WorkItem({"x": scalars.A_SCALAR}, run, pickle.dumps(x))
 
 
-def _fold_numbers(
-    comm: Communicator, queue: WorkQueue, op: Op, numbers: list[Any], return_ranks: bool
-) -> Any:
-    total = folds.accumulate_numbers(comm, queue, op, numbers, len(numbers))
-    if not return_ranks:
-        return total
-    nans = [rank for rank, number in enumerate(numbers) if number != number]
-    return total, nans[0] if nans else numbers.index((min if op is ReduceOp.MIN else max)(numbers))
-
-
 def _differentiable_all_reduce(comm: Communicator, x: Any, op: Any, algorithm: Any) -> Any:
     return autograd.apply(
         comm,
@@ -160,6 +159,12 @@ def reduce(
     comm: Communicator, x: Any, op: OpLike = "sum", root: int = 0, *, out: Any = None, async_op: bool = False
 ) -> Any:
     """Every rank's `x` combined, in a new result or in `out`, on `root`; None on the other ranks."""
+    has_shortcut = type(x) in PLAIN_NUMBERS and out is None and not async_op
+    if (
+        has_shortcut
+        and (total := shortcuts.fold_number(comm, "reduce", x, op, scalars.reduce, root)) is not DECLINED
+    ):
+        return total if comm.rank == root else None
     return collective("reduce", async_op, _reduce, comm, x, op, root, out)
 
 

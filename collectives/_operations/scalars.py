@@ -19,6 +19,8 @@ from collectives.comm._api.base import (
     reduce_into,
 )
 
+#: The types that the shortcuts take. Every `ReduceOp` is defined for them.
+PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_})
 A_SCALAR = "a scalar"  # all that a signature says of one
 
 
@@ -64,11 +66,19 @@ def _no_common_type(values: Sequence[Any], error: Exception) -> UsageError:
 def reduce(values: Sequence[Any], op: ReduceOp) -> Any:
     """Combine one value from each rank, in the type that holds them all. Python's integers stay exact."""
     try:
+        if op is ReduceOp.SUM and set(map(type, values)) in ({int}, {float}):  # the usual case, at once
+            return functools.reduce(operator.add, values)
         if any(isinstance(value, np.generic) for value in values):
             return _reduce_numpy(values, op)
         return _reduce_python(values, op)
     except (OverflowError, TypeError) as error:
         raise _no_common_type(values, error) from None
+
+
+def best_and_rank(values: Sequence[Any], op: ReduceOp) -> tuple[Any, int]:
+    """The minimum or the maximum, and the first rank that has it. Any NaN is that."""
+    nans = [rank for rank, value in enumerate(values) if value != value]
+    return reduce(values, op), nans[0] if nans else values.index((min if op is ReduceOp.MIN else max)(values))
 
 
 def _reduce_python(values: Sequence[Any], op: ReduceOp) -> Any:

@@ -10,12 +10,14 @@ from collectives._arrays.host import buffer_of
 from collectives.comm._api.base import Communicator, ReduceOp
 from collectives.comm._api.group import WorkItem, WorkQueue
 
-from . import folds, ops, scalars
+from . import folds, ops, scalars, shortcuts
 from .leaf_by_leaf import leaf_by_leaf
 from .ops import Op, OpLike
 from .outs import target_for
+from .recipes import DECLINED
 from .reductions import on_numbers
 from .runner import collective
+from .scalars import PLAIN_NUMBERS
 
 
 def scan(
@@ -31,6 +33,16 @@ def scan(
 
     `exclusive` leaves this rank out. Rank 0 then gets the op's identity, or None if it has none.
     """
+    if type(x) in PLAIN_NUMBERS and out is None and not async_op:
+
+        def fold(numbers: list[Any], op: ReduceOp) -> Any:
+            earlier = numbers[: comm.rank + (not exclusive)]
+            return scalars.reduce(earlier, op) if earlier else _identity_for(x, op)
+
+        if (
+            total := shortcuts.fold_number(comm, "scan", x, op, fold, exclusive=bool(exclusive))
+        ) is not DECLINED:
+            return total
     return collective("scan", async_op, _scan, comm, x, op, bool(exclusive), out)
 
 

@@ -43,7 +43,8 @@ def _scatter(
     for path, tensor in outs.items():
         tensor.check_writable(f"out{path}")
     streams = None if sources else current_streams(device_of(comm))
-    pattern = Pattern(sources[""].dtype if "" in sources else None, sender=root, is_cut=True)
+    dtypes = {tensor.dtype for tensor in (*sources.values(), *outs.values())}
+    pattern = Pattern(next(iter(dtypes), None), sender=root, is_cut=True)
 
     def run(piggybacks: list[bytes]) -> Any:
         told = [marshal.loads(piggyback[1:]) for piggyback in piggybacks]
@@ -74,7 +75,7 @@ def _scatter(
     forms = None if out is None else {path: form_of(tensor) for path, tensor in outs.items()}
     piggyback = placement(queue, *sources.values(), *outs.values()) + marshal.dumps((offers, frame, forms))
     nbytes = sum(source.nbytes for source in sources.values())
-    is_plain = out is None and not axis
+    is_plain = len(dtypes) < 2 and not axis
     return WorkItem(
         {"the root": root, AXIS: axis}, run, piggyback, nbytes, pattern=pattern if is_plain else None
     )

@@ -17,9 +17,10 @@ from .leaf_by_leaf import leaf_by_leaf
 from .ops import OpLike
 from .outs import target_for
 from .placement import DEVICE, apart_from, everywhere, placement
-from .recipes import with_fast_path
+from .recipes import DECLINED, with_fast_path
 from .rows import AXIS, checked_axis, cut_rows, elements, read_parts, with_length
 from .runner import collective
+from .scalars import PLAIN_NUMBERS
 
 
 def all_gather(
@@ -42,9 +43,14 @@ def all_gather(
         [axis] = autograd.check("all_gather", comm, x, ReduceOp.SUM, out, async_op, axis, pad=pad is not None)
         result, rows = _differentiable_all_gather(comm, x, axis, algorithm)
         return (result, rows[:]) if return_counts else result
-    has_shortcut = axis and pad is None and algorithm is None and not (return_counts or async_op)
-    if has_shortcut and (result := shortcuts.all_gather(comm, x, out, axis)) is not None:
-        return result
+    if pad is None and algorithm is None and not (return_counts or async_op):
+        result = DECLINED
+        if axis:
+            result = shortcuts.join(comm, "all_gather", x, out, 0, axis)
+        elif type(x) in PLAIN_NUMBERS and out is None:
+            result = shortcuts.gather_number(comm, "all_gather", x)
+        if result is not DECLINED:
+            return result
     return collective("all_gather", async_op, _all_gather, comm, x, out, axis, pad, return_counts, algorithm)
 
 

@@ -1,83 +1,127 @@
-"""The fast path for joins along other axes than the first.
+"""The fast path for calls that are not plain exchanges along axis 0, but can be put as one.
 
-If all parts are equally long, a NumPy array can be seen as a stack of them, and the call is then one along
-axis 0. Each function returns None if the call must take the general path, which raises every error.
+Each function takes only the usual case, and otherwise returns `DECLINED`. The call then takes the general
+path, which raises every error. A rank's `form`, a text, stands for all that the ranks must agree on besides
+the dtype and the shape.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collectives._arrays import wrap
-from collectives.comm._api.base import Communicator
+from collectives.comm._api.base import Communicator, ReduceOp
 from collectives.comm._api.group import DTYPE, Pattern, WorkItem, WorkQueue, queue_of
 
 from .outs import checked_out
-from .recipes import fast_path_of
-from .rows import with_length
+from .recipes import DECLINED, fast_path_of
+from .rows import Shape, with_length
+
+_OPS: dict[Any, ReduceOp] = {op: op for op in ReduceOp}
 
 
-def all_gather(comm: Communicator, x: Any, out: Any, axis: Any) -> NDArray[Any] | None:
-    if not _applies(comm, "all_gather", x, axis):
+def _exchange(call: str) -> Callable[..., NDArray[Any] | None]:
+    """A join along axis 0 that counts as `call`. It gives None to decline."""
+
+    def check(comm: Communicator, queue: WorkQueue, x: Any, form: str, out: Any) -> WorkItem:
+        source = wrap(x)
+        if out is not None:
+            checked_out(out, source, out.shape)
+        pattern = Pattern(source.dtype, is_cut=call == "all_to_all")
+        return WorkItem({DTYPE: source.dtype.name, "the form": form}, list, pattern=pattern)
+
+    @fast_path_of(call, check)
+    def exchange(comm: Communicator, x: Any, form: str, out: Any = None) -> Any:
         return None
-    return _join(_all_gather_stacks, comm, x[None], out, 0, axis % x.ndim)
+
+    return exchange
 
 
-def all_to_all(
-    comm: Communicator, x: Any, out: Any, split_axis: Any, concat_axis: Any
-) -> NDArray[Any] | None:
-    if not _applies(comm, "all_to_all", x, split_axis, concat_axis) or x.shape[split_axis] % comm.size:
+_EXCHANGES = {
+    call: _exchange(call) for call in ("all_gather", "gather", "all_to_all", "all_reduce", "reduce", "scan")
+}
+
+
+# Numbers. If all ranks' have one type, they are gathered as an array.
+
+
+def gather_number(comm: Communicator, call: str, x: Any, root: Any = 0, detail: object = "") -> Any:
+    """All ranks' numbers as an array, on every rank."""
+    if not (queue_of(comm, call).is_fast_path_free and type(root) is int and 0 <= root < comm.size):
+        return DECLINED
+    numbers = _EXCHANGES[call](comm, np.array(x), f"{isinstance(x, np.generic)} {root} {detail}")
+    return DECLINED if numbers is None else numbers
+
+
+def fold_number(
+    comm: Communicator,
+    call: str,
+    x: Any,
+    op: Any,
+    fold: Callable[[list[Any], ReduceOp], Any],
+    root: Any = 0,
+    exclusive: bool = False,
+) -> Any:
+    """`fold(all ranks' numbers, op)`."""
+    if not (isinstance(op, str) and op in _OPS):
+        return DECLINED
+    numbers = DECLINED
+    try:
+        if (numbers := gather_number(comm, call, x, root, op + " exclusive" * exclusive)) is DECLINED:
+            return DECLINED
+        return fold(list(numbers) if isinstance(x, np.generic) else numbers.tolist(), _OPS[op])
+    except BaseException as error:
+        if numbers is not DECLINED:  # the call is made, so repeating it would put the ranks out of step
+            queue_of(comm).fail(error)
+        raise
+
+
+# Other axes. If all parts are equally long, an array can be seen as a stack of them.
+
+
+class _Stacking(NamedTuple):
+    """`x.reshape(shape).transpose(axes)` is a view in which item r is the part that belongs to rank r."""
+
+    shape: Shape
+    axes: Shape
+
+    @staticmethod
+    def of(shape: Shape, axis: int, parts: int) -> "_Stacking":
+        split = (*shape[:axis], parts, shape[axis] // parts, *shape[axis + 1 :])
+        return _Stacking(split, (axis, *range(axis), *range(axis + 1, len(split))))
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    shape: Shape, split_axis: int, axis: int, parts: int, size: int
+) -> tuple[_Stacking, _Stacking, Shape, str] | None:
+    """How x and the result are stacked, the result's shape, and the form."""
+    ndim = len(shape)
+    if not (-ndim <= split_axis < ndim and -ndim <= axis < ndim) or shape[split_axis] % parts:
         return None
-    split_axis, concat_axis = split_axis % x.ndim, concat_axis % x.ndim
-    return _join(_all_to_all_stacks, comm, _stack(x, split_axis, comm.size), out, split_axis, concat_axis)
+    split_axis, axis = split_axis % ndim, axis % ndim
+    part = with_length(shape, split_axis, shape[split_axis] // parts)
+    joined = with_length(part, axis, part[axis] * size)
+    form = f"cut along {split_axis}, joined along {axis}"
+    return _Stacking.of(shape, split_axis, parts), _Stacking.of(joined, axis, size), joined, form
 
 
-def _applies(comm: Communicator, call: str, x: Any, *axes: Any) -> bool:
-    if type(x) is not np.ndarray or not queue_of(comm, call).is_fast_path_free:
-        return False
-    return all(type(axis) is int and -x.ndim <= axis < x.ndim for axis in axes)
-
-
-def _stack(x: NDArray[Any], axis: int, size: int) -> NDArray[Any]:
-    """A view in which item r is the part that belongs to rank r."""
-    shape = x.shape
-    parts = x.reshape(*shape[:axis], size, shape[axis] // size, *shape[axis + 1 :])
-    return parts.transpose(axis, *range(axis), *range(axis + 1, parts.ndim))
-
-
-def _join(
-    exchange: Any, comm: Communicator, parts: NDArray[Any], out: Any, split_axis: int, axis: int
-) -> NDArray[Any] | None:
-    part = parts.shape[1:]
-    shape = with_length(part, axis, part[axis] * comm.size)
-    result = np.empty(shape, parts.dtype) if out is None else out
+def join(comm: Communicator, call: str, x: Any, out: Any, split_axis: Any, axis: Any) -> Any:
+    """all_to_all, or all_gather."""
+    are_usual = type(x) is np.ndarray and type(split_axis) is type(axis) is int
+    if not (are_usual and queue_of(comm, call).is_fast_path_free):
+        return DECLINED
+    if not (plan := _plan(x.shape, split_axis, axis, comm.size if call == "all_to_all" else 1, comm.size)):
+        return DECLINED
+    parts, places, shape, form = plan
+    result = np.empty(shape, x.dtype) if out is None else out
     if type(result) is not np.ndarray or result.shape != shape:
-        return None
-    joined = exchange(comm, parts, _stack(result, axis, comm.size), split_axis, axis)
-    return None if joined is None else result
-
-
-def _item(x: Any, out: Any, split_axis: int, axis: int, is_cut: bool) -> WorkItem:
-    source = wrap(x)
-    checked_out(out, source, out.shape)
-    signature = {DTYPE: source.dtype.name, "the axes of stacks": (split_axis, axis)}
-    return WorkItem(signature, list, pattern=Pattern(source.dtype, is_cut=is_cut))
-
-
-def _check_all_gather(comm: Any, queue: WorkQueue, x: Any, out: Any, split_axis: int, axis: int) -> WorkItem:
-    return _item(x, out, split_axis, axis, is_cut=False)
-
-
-def _check_all_to_all(comm: Any, queue: WorkQueue, x: Any, out: Any, split_axis: int, axis: int) -> WorkItem:
-    return _item(x, out, split_axis, axis, is_cut=True)
-
-
-@fast_path_of("all_gather", _check_all_gather)
-def _all_gather_stacks(comm: Communicator, x: Any, out: Any, split_axis: int, axis: int) -> Any:
-    return None
-
-
-@fast_path_of("all_to_all", _check_all_to_all)
-def _all_to_all_stacks(comm: Communicator, x: Any, out: Any, split_axis: int, axis: int) -> Any:
-    return None
+        return DECLINED
+    source, target = (
+        x.reshape(parts.shape).transpose(parts.axes),
+        result.reshape(places.shape).transpose(places.axes),
+    )
+    return DECLINED if _EXCHANGES[call](comm, source, form, target) is None else result

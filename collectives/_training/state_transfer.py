@@ -82,7 +82,12 @@ def _is_plain(tensor: Tensor) -> bool:
     """Whether an outline says all about it. Pickle keeps an array's class, or that a tensor is trainable."""
     x = tensor.source
     if tensor.library == NUMPY:
-        return type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative
+        return (
+            type(x) is np.ndarray
+            and x.flags.c_contiguous
+            and x.dtype.isnative
+            and tensor.dtype.name in DTYPES
+        )
     return tensor.library == CUPY or not (x.requires_grad or isinstance(x, sys.modules["torch"].nn.Parameter))
 
 

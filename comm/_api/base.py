@@ -47,6 +47,7 @@ from collectives.comm._base.errors import (
     format_error,
     in_call,
     is_from_signal_handler,
+    mark_as_outcome,
     name_ranks,
     named,
     say_of_ranks,

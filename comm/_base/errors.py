@@ -73,6 +73,16 @@ def is_from_call(error: BaseException, call_id: int) -> bool:
     return bool(vars(error).setdefault("_call_id", call_id) == call_id)
 
 
+def mark_as_outcome(error: BaseException) -> None:
+    """Say that the error stands for the result of a call that has run to its end, as one of unpickling does."""
+    vars(error)["_is_outcome"] = True
+
+
+def is_outcome_of(error: BaseException, call_id: int) -> bool:
+    """If so, the communicator is as it should be."""
+    return "_is_outcome" in vars(error) and is_from_call(error, call_id)
+
+
 def has_passed_a_guard(error: BaseException) -> bool:
     """Whether a call has claimed it, and so has dealt with it."""
     return bool(vars(error).get("_call_id"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from collectives.comm._base.arguments import LAST_TAG
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.dtypes import UINT8
-from collectives.comm._base.errors import has_passed_a_guard, tensor_has_moved
+from collectives.comm._base.errors import has_passed_a_guard, is_outcome_of, tensor_has_moved
 from collectives.comm._base.extension import core
 from collectives.comm._base.pool import Bytes
 from collectives.comm._engines.engine_set import EngineSet
@@ -98,7 +98,7 @@ class Hooks:
         raise tensor_has_moved()
 
     def fail(self, error: BaseException) -> None:
-        if not has_passed_a_guard(error):
+        if not (has_passed_a_guard(error) or is_outcome_of(error, id(self))):
             self.queue.guard.release_locks(is_collective=False)
             self.queue.counters.fail(None, error)
             self._control.fail(error)

@@ -18,6 +18,7 @@ from collectives.comm._base.errors import (
     MismatchError,
     UsageError,
     is_from_call,
+    is_outcome_of,
     refuse_reentry,
 )
 
@@ -104,7 +105,7 @@ class Guard:
         self.release_locks(is_collective)
         is_own = isinstance(error, DistributedError) and is_from_call(error, id(attempt))  # not a handler's
         leaves_ranks_in_step = is_own and isinstance(error, UsageError | MismatchError)
-        if attempt.has_effect and not leaves_ranks_in_step:
+        if attempt.has_effect and not (leaves_ranks_in_step or is_outcome_of(error, id(attempt))):
             self._control.fail(error)
         self.attempts.discard(attempt)
         if self._progress.deferred:

@@ -1,6 +1,6 @@
 """What a call with `async_op=True` returns, and waiting for several of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -65,25 +65,29 @@ class EndedHandle(Handle[Any]):
 
 
 class JointHandle(Handle[T]):
-    """That of a call which is several messages. `wait` waits for all of them, and gives the result."""
+    """That of a call which is several messages."""
 
-    def __init__(self, messages: list[Handle[Any]], wait: Callable[[], T]) -> None:
-        self._messages, self._wait = messages, wait
+    def __init__(self, messages: list[Handle[Any]], result: T) -> None:
+        self._messages, self._result = messages, result
+
+    def _parts(self) -> list[Handle[Any]]:
+        return self._messages
 
     def wait(self) -> T:
-        return self._wait()
+        wait_all(self._messages)
+        return self._result
 
     def done(self) -> bool:
-        return all(each.done() for each in self._messages)
+        return all(each.done() for each in self._parts())
 
     def _is_over(self) -> bool:
-        return all(each._is_over() for each in self._messages)
+        return all(each._is_over() for each in self._parts())
 
     def _urgency(self) -> tuple[int, float]:
-        return min((each._urgency() for each in self._messages if not each._is_over()), default=(0, 0))
+        return min((each._urgency() for each in self._parts() if not each._is_over()), default=(0, 0))
 
     def _wait_until(self, others: list[Handle[Any]]) -> None:
-        if open_ones := [each for each in self._messages if not each._is_over()]:
+        if open_ones := [each for each in self._parts() if not each._is_over()]:
             open_ones[0]._wait_until([open_ones[0], *others])
 
 

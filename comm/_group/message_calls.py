@@ -14,7 +14,7 @@ from collectives.comm._base.errors import (
     UsageError,
     in_call,
     is_from_call,
-    is_from_signal_handler,
+    is_outcome_of,
     name_ranks,
     named,
 )
@@ -231,8 +231,9 @@ class MessageHandle(Handle[T]):
             entry.met = perf_counter()
         try:
             self._result, nbytes = finish()
-        except Exception as error:  # unpickling can raise anything
-            if not is_from_call(error, id(attempt)) or is_from_signal_handler(error):
+        except Exception as error:
+            is_own = isinstance(error, DistributedError) and is_from_call(error, id(attempt))
+            if not (is_own or is_outcome_of(error, id(attempt))):
                 raise
             self._calls.errors.add(error)
             return self._end(entry, error)

@@ -92,7 +92,7 @@ def test_the_wrong_kind_of_receive_leaves_the_message(comm):
 
         for obj in ("text", np.zeros(100_000)):
             sent = cc.send_object(comm, obj, dest, async_op=True)
-            for out in (None, np.zeros(19, np.uint8), [1]):
+            for out in (None, np.zeros(19, np.uint8), [np.zeros(1)]):
                 with pytest.raises(cc.MismatchError, match=r"sent an object.*still there: use recv_object"):
                     call(cc.recv, out=out)
             assert np.array_equal(call(cc.recv_object), obj)
@@ -102,7 +102,7 @@ def test_the_wrong_kind_of_receive_leaves_the_message(comm):
             with pytest.raises(cc.MismatchError, match=r"recv_object: .*expects an object.*use recv$"):
                 call(cc.recv_object)
             with pytest.raises(cc.MismatchError, match="other leaves"):
-                call(cc.recv, out=[0, 0])
+                call(cc.recv, out=[np.zeros(3)])
             assert np.array_equal(call(cc.recv), x)
 
 

@@ -108,6 +108,19 @@ static bool parts_fill_outs(const Exchange *exchange) {
     return true;
 }
 
+/* Where one rank sends, all ranks must have outs of one shape, or none. The root sees to it that its parts fit. */
+static bool check_equal_outs(const Call *call, Exchange *exchange, const Rows *rows) {
+    const Operand *out = &call->out;
+    Rows out_rows = rows_of_operand(out);
+    exchange->fingerprint = mix_words(exchange->fingerprint, out->layout.shape, out->layout.ndim);
+    bool fits = out->layout.ndim && can_write(out);
+    if (!sends(exchange, exchange->rank))
+        return fits;
+    for (int rank = 0; rank < exchange->size; rank++)
+        fits = fits && exchange->cuts && exchange->cuts[rank + 1] - exchange->cuts[rank] == out->nbytes;
+    return fits && row_digest(&out_rows) == row_digest(rows) && !may_overlap(&call->x, out);
+}
+
 /* Describes what this rank sends. False if Python must look at it. */
 static bool describe_source(const Call *call, Exchange *exchange, Rows *rows, uint64_t *cuts, uint64_t *header) {
     const Operand *x = &call->x;
@@ -141,7 +154,7 @@ static bool new_rows(const Operand *like, const Rows *rows, size_t nbytes, Opera
     return new_like(like, rows->ndim + 1, shape, result);
 }
 
-static bool new_rows_from_header(const Recipe *recipe, const Exchange *exchange, Operand *result) {
+static bool new_rows_from_header(Recipe *recipe, const Exchange *exchange, Operand *result) {
     int root = exchange->pattern.sender;
     Header header;
     Operand prototype;
@@ -189,6 +202,8 @@ static PyObject *run_into_result(FastPath *fast, Call *call) {
     uint64_t cuts[fast->size + 1], header[MOST_HEADER_WORDS];
     bool has_source = call->x.kind && sends(&exchange, fast->rank);
     if (has_source && !describe_source(call, &exchange, &rows, cuts, header))
+        return NULL;
+    if (call->out.kind && exchange.pattern.sender != EVERY_RANK && !check_equal_outs(call, &exchange, &rows))
         return NULL;
     if (call->mode == CHECK_ONLY) /* what a root sends may be for a GPU, whose current stream Python must note */
         return sends(&exchange, fast->rank) ? Py_NewRef(Py_None) : NULL;

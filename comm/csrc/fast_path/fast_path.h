@@ -39,7 +39,8 @@ typedef struct {
     PyObject *carrier, *number_type;
     long long largest_integer;
     PyObject *header, *out_header;
-    PyObject *prototype, *status_type, *receive, *make_handle;
+    PyObject *prototype, *status_type, *receive, *make_handle, *unpickle, *note_failure;
+    PyObject *last_header, *last_answer; /* what `prototype` was last asked, and has said; owned */
 } Recipe;
 
 /* The parameters whose values differ between calls of one kind. The others are options. */
@@ -67,7 +68,7 @@ typedef struct {
     FastFunction *function;
     PyObject *values[MOST_PARAMETERS]; /* borrowed; the communicator is the first */
     Operand x, out;                    /* `kind` is 0 unless it is a tensor */
-    const Recipe *recipe;
+    Recipe *recipe;
     Mode mode;
     Dense source;    /* what this rank sends */
     bool has_effect; /* an exception from now on fails the communicator */
@@ -184,7 +185,7 @@ extern PyObject *function_names; /* a list, by their numbers */
  * `leaf_recipe` is that of the call with one leaf of a container in place of x. */
 bool read_operands(Call *call);
 bool find_recipe(FastPath *fast, Call *call);
-const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind);
+Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind);
 
 /* header.c. `shapeless` is the header of a 0-d tensor, as bytes. `write_header` returns 0 if it is too long. */
 size_t write_header(PyObject *shapeless, const Layout *layout, uint64_t *words);
@@ -194,7 +195,7 @@ bool read_header(const uint64_t *words, size_t nbytes, Header *header);
 bool has_dtype_of(PyObject *shapeless, const Header *header);
 /* Finds a tensor of the header's kind. The caller owns `*answer`: that tensor, or the reason why Python has
  * none, or NULL if it raised. */
-bool find_prototype(const Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer);
+bool find_prototype(Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer);
 
 /* fast_path.c */
 void count_call(FastPath *fast, const Call *call, size_t nbytes);

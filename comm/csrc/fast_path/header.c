@@ -32,18 +32,31 @@ bool read_header(const uint64_t *words, size_t nbytes, Header *header) {
     return nbytes >= before_tail + BEFORE_DESCRIPTION;
 }
 
-bool has_dtype_of(PyObject *shapeless, const Header *header) {
-    Header wanted = header_in(shapeless);
-    return header->version == wanted.version && header->tail[0] == wanted.tail[0] &&
-           header->tail_bytes == wanted.tail_bytes &&
-           !memcmp(header->tail + 3, wanted.tail + 3, wanted.tail_bytes - BEFORE_DESCRIPTION);
+/* Whether they are equal in the version, and from the tail's byte `start` on. */
+static bool ends_like(PyObject *shapeless, const Header *header, size_t start) {
+    Header other = header_in(shapeless);
+    return header->version == other.version && header->tail_bytes == other.tail_bytes &&
+           !memcmp((const char *)header->tail + start, (const char *)other.tail + start, other.tail_bytes - start);
 }
 
-bool find_prototype(const Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer) {
+bool has_dtype_of(PyObject *shapeless, const Header *header) {
+    return header->tail[0] == header_in(shapeless).tail[0] && ends_like(shapeless, header, BEFORE_DESCRIPTION);
+}
+
+static PyObject *ask_for_prototype(Recipe *recipe, const Header *header) {
     PyObject *shapeless = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(BEFORE_SHAPE + header->tail_bytes));
-    if (shapeless)
-        put_words(header, 0, NULL, (uint64_t *)PyBytes_AS_STRING(shapeless));
-    *answer = shapeless ? PyObject_CallOneArg(recipe->prototype, shapeless) : NULL;
-    Py_XDECREF(shapeless);
+    if (!shapeless)
+        return NULL;
+    put_words(header, 0, NULL, (uint64_t *)PyBytes_AS_STRING(shapeless));
+    PyObject *answer = PyObject_CallOneArg(recipe->prototype, shapeless);
+    Py_XSETREF(recipe->last_header, answer ? Py_NewRef(shapeless) : NULL);
+    Py_XSETREF(recipe->last_answer, Py_XNewRef(answer));
+    Py_DECREF(shapeless);
+    return answer;
+}
+
+bool find_prototype(Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer) {
+    bool is_as_before = recipe->last_header && ends_like(recipe->last_header, header, 0);
+    *answer = is_as_before ? Py_NewRef(recipe->last_answer) : ask_for_prototype(recipe, header);
     return *answer && parse(*answer, prototype);
 }

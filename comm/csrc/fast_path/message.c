@@ -25,7 +25,12 @@ bool poll_network(FastPath *fast) {
 }
 
 PyObject *status_of(const Call *call, const Front *front) {
-    return PyObject_CallFunction(call->recipe->status_type, "ii", front->source, front->tag);
+    PyTypeObject *type = (PyTypeObject *)call->recipe->status_type; /* a named tuple, whose `__new__` is slow */
+    PyObject *status = type->tp_alloc(type, 2);
+    for (int i = 0; status && i < 2; i++)
+        if (PyTuple_SetItem(status, i, PyLong_FromLong(i ? front->tag : front->source)) || PyErr_Occurred())
+            Py_CLEAR(status);
+    return status;
 }
 
 PyObject *adopt(FastPath *fast, Moving *moving, const char *hook) {
@@ -82,6 +87,20 @@ static PyObject *receive_in_python(FastPath *fast, Call *call, Moving *sending) 
                 : NULL;
 }
 
+static PyObject *unpickle(const Call *call, PyObject *pickle, const Front *front) {
+    PyObject *value = PyObject_CallOneArg(call->recipe->unpickle, pickle);
+    if (!value) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        PyErr_NormalizeException(&type, &error, &traceback);
+        if (traceback)
+            PyException_SetTraceback(error, traceback);
+        Py_XDECREF(PyObject_CallFunction(call->recipe->note_failure, "Oi", error, front->source));
+        PyErr_Restore(type, error, traceback);
+    }
+    return value;
+}
+
 static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int tag, Moving *sending) {
     Front front;
     PyObject *tensor = receive(fast, call, source, tag, sending, &front);
@@ -92,7 +111,16 @@ static PyObject *finish_receiving(FastPath *fast, Call *call, int source, int ta
         return NULL;
     }
     count_call(fast, call, call->x.nbytes + front.nbytes);
-    return argument(call, RETURNS_MORE) == Py_True ? Py_BuildValue("NN", tensor, status_of(call, &front)) : tensor;
+    if (PyBytes_CheckExact(tensor))
+        Py_SETREF(tensor, unpickle(call, tensor, &front));
+    if (!tensor)
+        return NULL;
+    if (argument(call, RETURNS_MORE) == Py_True) {
+        PyObject *status = status_of(call, &front);
+        Py_SETREF(tensor, status ? PyTuple_Pack(2, tensor, status) : NULL);
+        Py_XDECREF(status);
+    }
+    return tensor;
 }
 
 static PyObject *send_and_receive(FastPath *fast, Call *call, int source, Moving *sending) {
@@ -132,7 +160,7 @@ PyObject *run_message(FastPath *fast, Call *call) {
     if (does_receive && (call->out.kind ? !can_write(&call->out) : tracks_gradients(&call->x)))
         return NULL;
     if (does_receive && argument(call, ASYNC_OP) == Py_True)
-        return defer_receive(fast, call, source, sending.tag);
+        return call->recipe->make_handle ? defer_receive(fast, call, source, sending.tag) : NULL;
     PyObject *queues = Py_XNewRef(fast->queues); /* another thread may close the communicator during a wait */
     fast->sends_under_way += does_send;
     PyObject *result = send_and_receive(fast, call, source, &sending);

@@ -24,7 +24,8 @@ typedef struct {
 } DLExchange;
 
 enum { DL_CPU = 1, DL_COMPLEX = 5 };
-enum { ARRAY_KIND = 1 << 20, TENSOR_KIND = 2 << 20, OPAQUE_KIND = 3 << 20 }; /* to which the dtype's number is added */
+enum { ARRAY_KIND = 1 << 20, TENSOR_KIND = 2 << 20, OPAQUE_KIND = 3 << 20 }; /* plus the dtype's number */
+enum { BYTES_KIND = 1 };
 
 static struct {
     PyObject *tensor, *parameter, *is_neg, *is_conj, *requires_grad, *bump_versions, *new_tensor, *new_plain_tensor;
@@ -113,7 +114,16 @@ static bool parse_tensor(PyObject *object, Operand *operand) {
            (tensor.code != DL_COMPLEX || is_false(torch.is_conj, object));
 }
 
+static bool parse_bytes(PyObject *object, Operand *operand) {
+    static const int64_t stride = 1;
+    Layout layout = {PyBytes_AS_STRING(object), 1, 1, (const int64_t *)&((PyVarObject *)object)->ob_size, &stride, 1};
+    *operand = (Operand){object, layout, (size_t)PyBytes_GET_SIZE(object), BYTES_KIND, .is_dense = true};
+    return true;
+}
+
 bool parse(PyObject *object, Operand *operand) {
+    if (PyBytes_CheckExact(object))
+        return parse_bytes(object, operand);
     PyObject *type = (PyObject *)Py_TYPE(object);
     operand->object = object;
     operand->is_torch = torch.exchange && (type == torch.tensor || type == torch.parameter);
@@ -155,6 +165,8 @@ static bool adopt(PyObject *object, Operand *made) {
 }
 
 bool new_like(const Operand *like, int ndim, const int64_t *shape, Operand *made) {
+    if (like->kind == BYTES_KIND)
+        return adopt(ndim == 1 ? PyBytes_FromStringAndSize(NULL, shape[0]) : NULL, made);
     if (!like->is_torch) {
         PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR((PyArrayObject *)like->object));
         return adopt(PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, NULL, 0, NULL), made);

@@ -6,7 +6,7 @@
 
 #include "exchange/strided.h"
 
-/* A NumPy array or a torch tensor in host memory. */
+/* A NumPy array or a torch tensor in host memory, or the bytes of a pickle. */
 typedef struct {
     PyObject *object; /* borrowed */
     Layout layout;

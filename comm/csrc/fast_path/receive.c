@@ -59,7 +59,8 @@ static bool find_target(const Call *call, const Head *head, Operand *target) {
     }
     Operand prototype;
     PyObject *answer;
-    bool made = find_prototype(call->recipe, &header, &prototype, &answer) &&
+    bool may_unpickle = argument(call, ASYNC_OP) != Py_True; /* a deferred receive ends with the lock held */
+    bool made = find_prototype(call->recipe, &header, &prototype, &answer) && (may_unpickle || !PyBytes_Check(answer)) &&
                 fills(head->front.nbytes, prototype.layout.item_bytes, &header) &&
                 new_like(&prototype, header.ndim, header.shape, target);
     Py_XDECREF(answer);
@@ -163,10 +164,22 @@ static bool is_overtaken(const FastPath *fast, const Call *call) {
     return argument(call, ASYNC_OP) == Py_True && !PyList_GET_SIZE(fast->deferred_receives);
 }
 
+/* False if that is certain without the lock, as it is when only the queues can bring one. */
+static bool may_have_packet(const FastPath *fast, int source) {
+    if (buffered(fast)->kind != NO_PACKET || (source == ANY && !fast->segment))
+        return true;
+    int first = source == ANY ? 0 : source, last = source == ANY ? fast->size - 1 : source;
+    for (int rank = first; rank <= last; rank++) {
+        Peer *peer = peer_of(fast, rank);
+        if (rank != fast->rank && (!peer || packet_length(peer)))
+            return true;
+    }
+    return false;
+}
+
 bool await_message(FastPath *fast, const Call *call, int source, int tag, Moving *sending, Packet *packet) {
-    Peer *peer = source == ANY ? NULL : peer_of(fast, source);
     for (ShortWait wait = short_wait_for(fast, source); !python_comes_first(fast, source, tag);) {
-        if (!peer || packet_length(peer) || buffered(fast)->kind != NO_PACKET) {
+        if (may_have_packet(fast, source)) {
             /* A handler that raises for a signal that came while we waited must find the message untaken. */
             if ((!call->has_effect && PyErr_CheckSignals()) || !lock(fast))
                 return false;

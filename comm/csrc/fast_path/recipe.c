@@ -38,7 +38,7 @@ static PyObject *judge(FastPath *fast, const Call *call, PyObject *x, PyObject *
     return kept;
 }
 
-const Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind) {
+Recipe *leaf_recipe(FastPath *fast, const Call *call, PyObject *leaf, uint64_t leaf_kind) {
     const FastFunction *function = call->function;
     Py_ssize_t total = PyTuple_GET_SIZE(function->parameters), required = total - PyTuple_GET_SIZE(function->defaults);
     bool is_own_out = leaf == argument(call, OUT);
@@ -73,18 +73,20 @@ bool find_recipe(FastPath *fast, Call *call) {
 static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *fields[] = {"fingerprint", "sender", "receiver", "dtype", "op", "is_cut", "in_place", "keeps_version",
                              "for_engines", "carrier", "number_type", "largest_integer", "header", "out_header",
-                             "prototype", "status_type", "receive", "make_handle", NULL};
+                             "prototype", "status_type", "receive", "make_handle", "unpickle", "note_failure",
+                             NULL};
     Recipe *self = (Recipe *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     Pattern *pattern = &self->pattern;
     *pattern = (Pattern){EVERY_RANK, EVERY_RANK, UINT8, JOIN};
     self->given = Py_XNewRef(keywords); /* it owns the objects among the fields */
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLSSOOOO", fields, &self->fingerprint,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLSSOOOOOO", fields, &self->fingerprint,
                                      &pattern->sender, &pattern->receiver, &pattern->dtype, &pattern->op, &self->is_cut,
                                      &self->in_place, &self->keeps_version, &self->for_engines, &self->carrier,
                                      &self->number_type, &self->largest_integer, &self->header, &self->out_header,
-                                     &self->prototype, &self->status_type, &self->receive, &self->make_handle))
+                                     &self->prototype, &self->status_type, &self->receive, &self->make_handle,
+                                     &self->unpickle, &self->note_failure))
         Py_CLEAR(self);
     else if (pattern->op != JOIN && !can_reduce(pattern->dtype, pattern->op))
         Py_SETREF(self, (Recipe *)PyErr_Format(PyExc_ValueError, "no kernel has this dtype and op"));
@@ -93,6 +95,8 @@ static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void recipe_dealloc(Recipe *self) {
     Py_XDECREF(self->given);
+    Py_XDECREF(self->last_header);
+    Py_XDECREF(self->last_answer);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -3,7 +3,7 @@
 enum { NETWORK_SPINS = 64 }; /* each is a call of the transport: enough for a round trip on a local network */
 
 ShortWait short_wait_for(const FastPath *fast, int rank) {
-    bool is_near = rank != ANY && peer_of(fast, rank);
+    bool is_near = rank == ANY ? fast->segment != NULL : peer_of(fast, rank) != NULL;
     return (ShortWait){.spins = core_is_wanted() ? 0 : is_near ? fast->spins : NETWORK_SPINS};
 }
 
