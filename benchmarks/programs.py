@@ -3,8 +3,8 @@
     mpirun -n 2 python benchmarks/programs.py
     mpirun -n 4 python benchmarks/programs.py --only heat --small --seconds 0.2
 
-A ratio is mpi4py's time over ours, so above 1 we are faster. Set-up, such as making a grid of ranks, is not
-timed. The lines of code leave out that set-up, and the numerical code that both versions call.
+A ratio is the median of mpi4py's time over ours, so above 1 we are faster. Set-up, such as making a grid of
+ranks, is not timed. The lines of code leave out that set-up, and the numerical code that both call.
 """
 
 import argparse
@@ -12,13 +12,22 @@ import ast
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from statistics import median
+from time import perf_counter
 from typing import Any
 
 import numpy as np
-from comparisons import conjugate_gradients, heat_stencil, manager_and_workers, particle_migration, slab_fft
+from comparisons import (
+    Run,
+    conjugate_gradients,
+    heat_stencil,
+    manager_and_workers,
+    particle_migration,
+    slab_fft,
+)
 
 import collectives as cc
-from collectives._cli import timing, units
+from collectives._cli import units
 from collectives.comm._api.group import Backend
 
 PROGRAMS = {
@@ -53,6 +62,23 @@ def same(ours: Any, twin: Any, tolerance: float) -> bool:
     return np.array_equal(ours, twin)
 
 
+def time_in_pairs(comm: Backend, ours: Run, twin: Run, seconds: float) -> list[tuple[float, float]]:
+    """Collective: both times on the slowest rank, from runs that follow each other. The machine's speed
+    drifts by more than the two differ, so only such neighbours can be compared."""
+
+    def time(run: Run) -> float:
+        cc.barrier(comm)
+        start = perf_counter()
+        run()
+        return float(cc.all_reduce(comm, perf_counter() - start, "max"))
+
+    pairs: list[tuple[float, float]] = []
+    while sum(map(min, pairs)) <= seconds:
+        pairs.append((time(ours), time(twin)))
+        pairs.append((time(twin), time(ours))[::-1])
+    return pairs
+
+
 def compare(comm: Backend, name: str, size: int, seconds: float) -> str:
     """Collective: one row of the table."""
     program = PROGRAMS[name]
@@ -61,13 +87,13 @@ def compare(comm: Backend, name: str, size: int, seconds: float) -> str:
     cc.barrier(comm)  # neither library moves the other's messages while it waits
     if not cc.all_reduce(comm, same(our_result, twin(), program.tolerance), "min"):
         raise SystemExit(f"The two versions of {name} give different results with {size:,} {program.unit}.")
-    times = timing.race(comm, {"ours": ours, "twin": twin}, seconds)
+    pairs = time_in_pairs(comm, ours, twin, seconds)
     return ROW.format(
         name,
         f"{size:,} {program.unit}",
-        units.time(times["ours"]),
-        units.time(times["twin"]),
-        f"{times['twin'] / times['ours']:.2f}",
+        units.time(median(ours for ours, _ in pairs)),
+        units.time(median(twin for _, twin in pairs)),
+        f"{median(twin / ours for ours, twin in pairs):.2f}",
         lines_of_code(program.ours),
         lines_of_code(program.twin),
     )
@@ -77,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time whole programs against their twins in mpi4py.")
     parser.add_argument("--only", action="append", choices=PROGRAMS, help="run this one; may be repeated")
     parser.add_argument("--small", action="store_true", help="leave out the larger sizes")
-    parser.add_argument("--seconds", type=float, default=1.0, help="time each version for about this long")
+    parser.add_argument("--seconds", type=float, default=2.0, help="time each version for about this long")
     arguments = parser.parse_args()
     if not 0 <= arguments.seconds < math.inf:
         parser.error("--seconds must be finite, and at least 0")

@@ -64,6 +64,14 @@ class Halos:
 
     def exchange(self, x: Any, width: Any, async_op: bool) -> Any:
         try:
+            return self._exchange(x, width, async_op)
+        except BaseException as error:  # half an exchange cannot be repeated
+            if not isinstance(error, UsageError | MismatchError):
+                queue_of(self._comm).fail(error)
+            raise
+
+    def _exchange(self, x: Any, width: Any, async_op: bool) -> Any:
+        try:
             cells = _writable(x)
             own, flows, longest = self._plan_for(
                 cells.shape, width if type(width) is int else checked_int("width", width)

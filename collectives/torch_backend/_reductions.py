@@ -24,16 +24,13 @@ _OURS = {
     ReduceOp.MAX: "max",
     ReduceOp.AVG: "mean",
 }
+_BITWISE = {ReduceOp.BAND: "band", ReduceOp.BOR: "bor", ReduceOp.BXOR: "bxor"}
 _OURS_FOR_BOOL = {
+    ReduceOp.BXOR: "bxor",
     **dict.fromkeys((ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BOR), "max"),
     **dict.fromkeys((ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.BAND), "min"),
 }
-_OURS_FOR_INTEGERS = {kind: name for kind, name in _OURS.items() if name != "mean"}
-_BITWISE = {
-    ReduceOp.BAND: torch.bitwise_and,
-    ReduceOp.BOR: torch.bitwise_or,
-    ReduceOp.BXOR: torch.bitwise_xor,
-}
+_OURS_FOR_INTEGERS = {kind: name for kind, name in _OURS.items() if name != "mean"} | _BITWISE
 
 
 def _kind(op: Any) -> Any:
@@ -72,14 +69,12 @@ def _composed(comm: Backend, call: str, x: Tensor, op: Any, signature: Signature
     kind, inexact = _kind(op), _inexact(x.dtype)
     if kind == ReduceOp.PREMUL_SUM and inexact:
         factor = torch.as_tensor(_factor(op), dtype=torch.float64, device=x.device).detach().reshape(())
-    elif inexact or not (kind in _BITWISE or (kind == ReduceOp.AVG and x.dtype is not torch.bool)):
+    elif inexact or kind != ReduceOp.AVG or x.dtype is torch.bool:
         refuse(comm, call, f"{kind.name} is not defined for {dtype_name(x)} tensors. Convert the tensor")
     agree(comm, call, signature_of(x) | {"the op": kind.name.lower()} | signature)
-    if kind in _BITWISE:
-        result: Tensor = functools.reduce(_BITWISE[kind], shards.all_gather(comm, x[None]))
-    elif kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
+    if kind == ReduceOp.AVG:  # rounds towards zero, as NCCL does
         total = reductions.all_reduce(comm, x.to(torch.int64, copy=True))
-        result = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
+        result: Tensor = total.div_(comm.size, rounding_mode="trunc").to(x.dtype)
     else:
         result = reductions.all_reduce(comm, (x * factor).to(x.dtype))
     return result

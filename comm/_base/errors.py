@@ -74,7 +74,7 @@ def is_from_call(error: BaseException, call_id: int) -> bool:
 
 
 def mark_as_outcome(error: BaseException) -> None:
-    """Say that the error stands for the result of a call that has run to its end, as one of unpickling does."""
+    """Say that the error is the result of a call that has run to its end, as one of unpickling is."""
     vars(error)["_is_outcome"] = True
 
 

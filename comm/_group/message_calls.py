@@ -114,9 +114,9 @@ class MessageCalls:
         attempt.has_effect = True
         return self._track("recv", messages.irecv(source, tag, accept, self.errors.add), timeout, finish)
 
-    def defer(self, receive: DeferredReceive) -> bool:
+    def defer(self, receive: DeferredReceive, is_short: bool) -> bool:
         """False if it must take the general path. So it must when a sweep of the open handles is due."""
-        return len(self._open) <= self._sweep_at and self.messages.defer(receive)
+        return len(self._open) <= self._sweep_at and self.messages.defer(receive, is_short)
 
     def make_handle(
         self, source: int | None, tag: int | None, accept: Accept, finish: Finish[T], timeout: Timeout

@@ -118,9 +118,10 @@ class Messages:
             self.endpoint.fail(error)
             raise
 
-    def defer(self, receive: DeferredReceive) -> bool:
-        """The fast path calls it, with the lock held."""
-        if self.endpoint.transport.thread_safe:
+    def defer(self, receive: DeferredReceive, is_short: bool) -> bool:
+        """The fast path calls it, with the lock held. A short message holds no sender up, so it is not worth
+        a thread, which would take turns with the user's code on the rank's core."""
+        if not is_short and self.endpoint.transport.thread_safe:
             self.endpoint.progress.poll_in_background()
         return self._point_to_point.matcher.defer(receive)
 

@@ -353,3 +353,28 @@ def test_poll_and_background_messages_are_refused(comm, make):
         with pytest.raises(cc.UsageError, match="needs a built-in communicator"):
             call()
     assert_same(cc.send_recv(comm, make(values(comm.rank)), after, before), make(values(before)))
+
+
+@on_ranks
+def test_objects_records_and_folds(comm):
+    dest, source = neighbours(comm)
+    ranks, long = range(comm.size), np.arange(100_000.0)
+    assert cc.scatter_object(comm, cc.gather_object(comm, str(comm.rank))) == str(comm.rank)
+    assert_same(cc.send_recv(comm, {"x": long + comm.rank}, dest, source)["x"], long + source)
+    if comm.rank == 0:
+        cc.send_object(comm, [long], comm.size - 1)
+    if comm.rank == comm.size - 1:
+        assert_same(cc.recv_object(comm, 0)[0], long)
+    records = np.array([(rank, "r") for rank in ranks], "i4,U1")
+    assert_same(cc.all_gather(comm, records[comm.rank : comm.rank + 1]), records)
+    assert_same(cc.all_gather(comm, values(comm.rank), axis=1), np.hstack(list(everyones(comm))))
+    assert_same(
+        cc.scan(comm, values(comm.rank), np.subtract), np.subtract.accumulate(everyones(comm))[comm.rank]
+    )
+
+
+@on_ranks
+def test_halos(comm):
+    grid, x = cc.Grid(comm, -1, periodic=True), np.array([-1, comm.rank, -1])
+    dest, source = neighbours(comm)
+    assert cc.exchange_halos(grid, x).tolist() == [source, comm.rank, dest]

@@ -51,6 +51,14 @@ def send_recv(comm, do, length):
     assert_same(do(cc.send_recv, comm, counting(comm.rank, length), peer, peer), counting(peer, length))
 
 
+def objects(comm, do, length):
+    """A long one is a pickle and an array that follows it."""
+    peer = 1 - comm.rank
+    sent = do(cc.send_object, comm, [counting(comm.rank, 3 * length)], peer, async_op=True)
+    assert_same(do(cc.recv_object, comm, peer)[0], counting(peer, 3 * length))
+    do(sent.wait)
+
+
 def collective(comm, do, length):
     if comm.rank == 1:
         be_late()
@@ -112,6 +120,7 @@ PROGRAMS = [
     send,
     recv,
     send_recv,
+    objects,
     collective,
     collective_with_messages_arriving,
     background_collective,

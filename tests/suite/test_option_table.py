@@ -5,11 +5,13 @@ An operation's model computes its result from all ranks' arrays with NumPy alone
 
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 from support.libraries import LIBRARIES
+from support.paths import assert_expected_path, first_call
 from support.values import assert_same, counting
 
 import collectives as cc
@@ -315,3 +317,19 @@ def test_gradients_along_other_axes(comm):
         x = torch.tensor(xs[comm.rank], requires_grad=True)
         (call(x).square().sum() / 2).backward()
         assert_same(x.grad.numpy(), wants[name])
+
+
+def test_the_usual_options_stay_off_the_general_path(comm):
+    x, row = counting(comm.rank, (12, 12)), np.zeros(12 // comm.size)
+    calls = [
+        lambda: cc.all_to_all(comm, x, out=np.zeros_like(x)),
+        lambda: cc.all_to_all(comm, x, split_axis=1),
+        lambda: cc.all_gather(comm, x, axis=-1),
+        lambda: cc.gather(comm, row, out=np.zeros(12), return_counts=True),
+        lambda: cc.scatter(comm, x[0], out=row),
+        lambda: cc.reduce(comm, x, out=np.zeros_like(x)),
+        lambda: cc.all_reduce(comm, 0.5, "min", return_ranks=True),
+        *(partial(call, comm, 0.5) for call in (cc.reduce, cc.scan, cc.gather, cc.all_gather)),
+    ]
+    for call in calls:
+        assert_expected_path(comm, call, watch=lambda: first_call(lambda f: f.f_code.co_name == "collective"))

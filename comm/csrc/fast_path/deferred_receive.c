@@ -5,6 +5,13 @@
  * payload is left to Python, because an interrupted wait must have no effect. */
 #include "fast_path/message.h"
 
+/* Whether its message ends at the sender with no help from this rank, even beside many others like it. */
+static bool is_short(const FastPath *fast, const Call *call, int source) {
+    const Peer *peer = source == ANY ? NULL : peer_of(fast, source);
+    size_t most = peer && longest_packet(peer) / 64 > fast->eager_bytes ? longest_packet(peer) / 64 : fast->eager_bytes;
+    return call->out.kind && call->out.nbytes <= most;
+}
+
 PyObject *defer_receive(FastPath *fast, Call *call, int source, int tag) {
     Deferred *self = new_deferred(fast, call, fast->receive_handle_type);
     if (!self || !lock(fast)) {
@@ -14,7 +21,8 @@ PyObject *defer_receive(FastPath *fast, Call *call, int source, int tag) {
     self->source = source;
     self->tag = tag;
     call->has_effect = true;
-    PyObject *is_listed = PyObject_CallMethodOneArg(fast->hooks, names.defer_receive, (PyObject *)self);
+    PyObject *args[] = {fast->hooks, (PyObject *)self, is_short(fast, call, source) ? Py_True : Py_False};
+    PyObject *is_listed = PyObject_VectorcallMethod(names.defer_receive, args, Py_ARRAY_LENGTH(args), NULL);
     unlock(fast);
     Py_XDECREF(is_listed);
     if (is_listed != Py_True)
