@@ -155,7 +155,7 @@ class Recipe:
         receive: Callable[..., Any] = ...,  # finishes a send_recv whose send has begun
         make_handle: Callable[..., Any] = ...,  # given a deferred receive's arguments: its handle in Python
         unpickle: Callable[[bytes], Any] = ...,  # for a message whose prototype is bytes
-        note_failure: Callable[[BaseException, int], None] = ...,  # given the error of that, and the source
+        note_failure: Callable[[BaseException, int], object] = ...,  # given the error of that, and the source
     ) -> None: ...
 
 class FastPath:

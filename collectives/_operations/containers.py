@@ -5,7 +5,8 @@ every rank.
 """
 
 import dataclasses
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
+from collections.abc import Iterable, Iterator, MutableMapping
 from copy import copy
 from itertools import pairwise
 from operator import itemgetter
@@ -67,6 +68,9 @@ def matching_leaves(out: Any, leaves: dict[str, Any]) -> dict[str, Any]:
     if odd := sorted(outs.keys() ^ leaves.keys(), key=lambda path: path in outs):
         owner = "out" if odd[0] in outs else "x"
         raise UsageError(f"out= needs the same structure as x, but only {owner} has the leaf {owner}{odd[0]}")
+    for path, leaf in leaves.items():
+        if is_tensor(leaf):
+            wrap(outs[path], f"out{path}")
     return outs
 
 
@@ -80,13 +84,32 @@ def with_leaves(node: Any, leaves: dict[str, Any], in_place: bool = False, path:
     if in_place and all(child is old for child, (*_, old) in zip(new, children, strict=True)):
         return node
     if isinstance(node, tuple):
-        return getattr(type(node), "_make", type(node))(new)
+        try:
+            return getattr(type(node), "_make", type(node))(new)
+        except TypeError:  # such as a `torch.Size`, which holds only integers
+            return tuple(new)
     has_items = isinstance(node, list | MutableMapping)
     if not (in_place and (has_items or not node.__dataclass_params__.frozen)):
-        node = node.copy() if has_items and hasattr(node, "copy") else copy(node)
+        # A copy of any other mapping might share its items with the original.
+        node = dict(node) if has_items and not isinstance(node, list | dict | UserDict) else copy(node)
     for (key, *_), child in zip(children, new, strict=True):
         (type(node).__setitem__ if has_items else object.__setattr__)(node, key, child)
     return node
+
+
+class _Slot(str):
+    """Stands in a frame for a tensor, and is its path. Once unpickled, a key may print differently."""
+
+
+def frame_of(x: Any, paths: Iterable[str]) -> Any:
+    """`x` without the tensors at those paths, so that it can be pickled."""
+    return with_leaves(x, {path: _Slot(path) for path in paths})
+
+
+def filled(frame: Any, tensors: dict[str, Any], out: Any = None) -> Any:
+    """The container that a frame stands for. An `out` has those tensors already, and gets the rest."""
+    leaves = {path: tensors[leaf] if type(leaf) is _Slot else leaf for path, leaf in leaves_of(frame).items()}
+    return with_leaves(frame if out is None else out, leaves, in_place=True)
 
 
 def _children(node: Any) -> list[tuple[Any, str, Any]]:

@@ -1,6 +1,5 @@
 """broadcast and barrier."""
 
-from collections.abc import Callable
 from typing import Any
 
 from collectives._arrays import try_wrap
@@ -8,8 +7,8 @@ from collectives.comm._api.base import Communicator, Timeout, checked_algorithm,
 from collectives.comm._api.group import Pattern, WorkItem, WorkQueue
 
 from . import in_place
-from .containers import leaves_of, matching_leaves, tensors_among, with_leaves
-from .outs import checked_out
+from .containers import is_container, leaves_of, matching_leaves, tensors_among, with_leaves
+from .outs import checked_out, refuse_for_number
 from .placement import DEVICE, everywhere, placement
 from .recipes import with_fast_path
 from .runner import collective
@@ -33,26 +32,34 @@ def _broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any, out: Any
     root, algorithm = checked_rank("root", root, comm.size), checked_algorithm(algorithm)
     if out is None or out is x:
         return _in_place(comm, queue, x, root, algorithm)
-    item = _in_place(comm, queue, x if comm.rank == root else out, root, algorithm)
+    item = (
+        _from_copy(comm, queue, x, out, algorithm)
+        if comm.rank == root
+        else _in_place(comm, queue, out, root, algorithm)
+    )
     item.pattern = None
-    if comm.rank == root:
-        broadcast_x, fill_out = item.run, _prepare_copy(x, out)
-        item.run = lambda piggybacks: (broadcast_x(piggybacks), fill_out())[1]
     return item
 
 
-def _prepare_copy(x: Any, out: Any) -> Callable[[], Any]:
-    """What gives `out` the values of `x`, and returns it."""
+def _from_copy(comm: Communicator, queue: WorkQueue, x: Any, out: Any, algorithm: str | None) -> WorkItem:
+    """The root copies its tensors to `out`, and broadcasts from there."""
     leaves = leaves_of(x)
     outs, sources = matching_leaves(out, leaves), tensors_among(leaves)
+    if not (sources or is_container(x)):
+        refuse_for_number(out)
     targets = {path: checked_out(outs[path], source, source.shape) for path, source in sources.items()}
+    leaves |= {path: outs[path] for path in targets}
+    item = _in_place(comm, queue, with_leaves(x, leaves), comm.rank, algorithm)
+    broadcast_copy = item.run
 
-    def copy() -> Any:
+    def run(piggybacks: list[bytes]) -> Any:
         for path, data in [(path, source.read().copy()) for path, source in sources.items()]:
             targets[path].commit(data)
-        return with_leaves(out, leaves | {path: outs[path] for path in targets}, in_place=True)
+        broadcast_copy(piggybacks)
+        return with_leaves(out, leaves, in_place=True)
 
-    return copy
+    item.run = run
+    return item
 
 
 def _in_place(comm: Communicator, queue: WorkQueue, x: Any, root: int, algorithm: str | None) -> WorkItem:

@@ -102,7 +102,8 @@ def accumulate(comm: Communicator, queue: WorkQueue, op: Op, stack: Stack, like:
         if is_from_signal_handler(error):
             raise
         cause = error
-    problems = all_gather_values(queue.all_gather, cause and f"{op} failed with {format_error(cause)}")
+    mine = "" if cause is None else f"{op} failed with {format_error(cause)}"
+    problems = all_gather_values(queue.all_gather, mine)
     failed = {rank: problem for rank, problem in enumerate(problems) if problem}
     raise_on_all_ranks(comm, queue, failed, "could not reduce", cause)
     return stack

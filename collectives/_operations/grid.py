@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from collectives.comm._api.base import Communicator, UsageError, checked_int, named
-from collectives.comm._api.group import JointHandle, WorkItem, WorkQueue
+from collectives.comm._api.group import WorkItem, WorkQueue
 
-from .containers import is_constant, is_container, leaves_of
 from .halos import Halos
 from .messages import NO_RANK, Peer
 from .rows import Shape, checked_axis, with_length
@@ -85,14 +84,7 @@ def exchange_halos(grid: Grid, x: Any, width: int = 1, *, async_op: bool = False
     """
     if not isinstance(grid, Grid):
         raise UsageError(f"exchange_halos: the first argument must be a Grid, not {type(grid).__name__}")
-    if type(x) is np.ndarray or not is_container(x):
-        return grid._halos.exchange(x, width, async_op)
-    try:
-        fields = [leaf for leaf in leaves_of(x).values() if not is_constant(leaf)]
-    except UsageError as error:
-        raise grid._halos.refuse(error) from None
-    results = [grid._halos.exchange(field, width, async_op) for field in fields]
-    return JointHandle(results, x) if async_op else x
+    return grid._halos.exchange(x, width, async_op)
 
 
 def _split(comm: Communicator, color: int) -> Communicator:

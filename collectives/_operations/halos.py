@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives._arrays import is_torch, wrap
+from collectives._arrays import is_tensor, is_torch, wrap
 from collectives.comm._api.base import (
     LAST_TAG,
     Communicator,
@@ -19,12 +19,15 @@ from collectives.comm._api.base import (
 )
 from collectives.comm._api.group import Handle, JointHandle, queue_of
 
+from .containers import is_constant, is_container, leaves_of
 from .messages import NO_RANK, Peer, recv, send, send_recv
 from .object_messages import recv_object, send_object
 from .rows import Shape
 
 _CALL = "exchange_halos"
 _SHORT_BYTES = 3 << 10  # every transport takes such a message at once
+
+Slices = tuple[slice, ...]
 
 
 class _Flow(NamedTuple):
@@ -34,8 +37,17 @@ class _Flow(NamedTuple):
     steps: tuple[int, ...]  # -1, 0 or 1 along each axis
     source: Peer
     dest: Peer
-    edge: tuple[slice, ...] = ()
-    halo: tuple[slice, ...] = ()
+    edge: Slices = ()
+    halo: Slices = ()
+
+
+class _Plan(NamedTuple):
+    """Along a periodic axis of one rank, a tensor wraps round by itself: those are its `own` flows. They come
+    first, and the messages then span that whole axis, which saves those for the corners."""
+
+    own: list[_Flow]
+    flows: list[_Flow]
+    longest: int = 0  # the most elements in a message
 
 
 class Halos:
@@ -48,52 +60,65 @@ class Halos:
             _Flow(number, steps, neighbour([-step for step in steps]), neighbour(steps))
             for number, steps in enumerate(directions)
         ]
-        # Along a periodic axis of one rank, a tensor wraps round by itself. That is done first, and the
-        # messages then span that whole axis, which saves those for the corners.
         own = [flow for flow in flows if flow.dest == comm.rank and sum(map(abs, flow.steps)) == 1]
         wrapped = {axis for flow in own for axis, step in enumerate(flow.steps) if step}
-        self._flows = [
-            flow
-            for flow in flows
-            if (flow.source, flow.dest) != (NO_RANK, NO_RANK)
-            and not any(flow.steps[axis] for axis in wrapped)
-        ]
-        self._plan_for = lru_cache(maxsize=64)(partial(_plan, own, self._flows, wrapped, axes))
+        flows = [flow for flow in flows if (flow.source, flow.dest) != (NO_RANK, NO_RANK)]
+        self._flows = [flow for flow in flows if not any(flow.steps[axis] for axis in wrapped)]
+        self._plan_for = lru_cache(maxsize=64)(partial(_placed, _Plan(own, self._flows), wrapped, axes))
         # Each exchange has tags of its own, so that a halo which does not fit cannot reach a later one.
         self._first_tags, self._tags = count(0, len(directions)), LAST_TAG - LAST_TAG % len(directions)
 
     def exchange(self, x: Any, width: Any, async_op: bool) -> Any:
         try:
-            return self._exchange(x, width, async_op)
+            return self._exchange(x, width, async_op, next(self._first_tags) % self._tags)
         except BaseException as error:  # half an exchange cannot be repeated
             if not isinstance(error, UsageError | MismatchError):
                 queue_of(self._comm).fail(error)
             raise
 
-    def _exchange(self, x: Any, width: Any, async_op: bool) -> Any:
+    def _exchange(self, x: Any, width: Any, async_op: bool, first_tag: int) -> Any:
         try:
-            cells = _writable(x)
-            own, flows, longest = self._plan_for(
-                cells.shape, width if type(width) is int else checked_int("width", width)
-            )
+            width = width if type(width) is int else checked_int("width", width)
+            is_one = type(x) is np.ndarray or not is_container(x)
+            cells: Any = _writable(x, "x") if is_one else _Fields(x)
+            nbytes = 0
+            for field in (cells,) if is_one else cells.by_name.values():
+                plan = self._plan_for(field.shape, width)
+                nbytes += plan.longest * field.itemsize
         except UsageError as error:
-            raise self.refuse(error) from None
-        for flow in own:
+            self._refuse(str(error), first_tag)
+            raise in_call(_CALL, error) from None
+        for flow in plan.own:
             cells[flow.halo] = cells[flow.edge]
-        exchange = _Exchange(self._comm, x, cells, flows, next(self._first_tags) % self._tags)
-        if async_op or (self._has_requests and longest * cells.itemsize <= _SHORT_BYTES):
+        exchange = _Exchange(self._comm, x, cells, plan.flows, first_tag)
+        if async_op or (self._has_requests and nbytes <= _SHORT_BYTES):
             exchange.start()
             return exchange if async_op else exchange.wait()
         return exchange.run_in_turns()
 
-    def refuse(self, error: UsageError) -> UsageError:
-        """In place of an exchange, if this rank's arguments are wrong. The neighbours quote the error."""
-        comm, first_tag = self._comm, next(self._first_tags) % self._tags
+    def _refuse(self, problem: str, first_tag: int) -> None:
+        """In place of an exchange, if this rank's arguments are wrong. The neighbours quote the problem."""
         for flow in self._flows:
-            send_object(comm, str(error), flow.dest, first_tag + flow.number)
+            send_object(self._comm, problem, flow.dest, first_tag + flow.number)
         for flow in self._flows:
-            _take(comm, flow.source, first_tag + flow.number)
-        return in_call(_CALL, error)
+            _take(self._comm, flow.source, first_tag + flow.number)
+
+
+class _Fields:
+    """A container's tensors, which are sliced together, and travel in one message."""
+
+    def __init__(self, x: Any) -> None:
+        leaves = {f"x{path}": leaf for path, leaf in leaves_of(x).items() if not is_constant(leaf)}
+        self.by_name = {name: _writable(leaf, name) for name, leaf in leaves.items()}
+        if not leaves:
+            raise UsageError("x has no tensor")
+
+    def __getitem__(self, slices: Slices) -> dict[str, Any]:
+        return {name: field[slices] for name, field in self.by_name.items()}
+
+    def __setitem__(self, slices: Slices, values: dict[str, Any]) -> None:
+        for name, field in self.by_name.items():
+            field[slices] = values[name]
 
 
 class _Exchange(JointHandle[Any]):
@@ -119,14 +144,12 @@ class _Exchange(JointHandle[Any]):
     def start(self) -> None:
         """An edge that has left at once waits for its receiver at no cost. Only if one has not are the
         receives posted, which sets a thread to work."""
-        comm, cells = self._comm, self._cells
         for flow in self._flows:
             tag = self._first_tag + flow.number
-            if (
-                flow.dest is not NO_RANK
-                and not (sent := send(comm, cells[flow.edge], flow.dest, tag, async_op=True)).done()
-            ):
-                self._sends.append(sent)
+            if flow.dest is not NO_RANK:
+                sent = send(self._comm, self._cells[flow.edge], flow.dest, tag, async_op=True)
+                if not sent.done():
+                    self._sends.append(sent)
             if flow.source is not NO_RANK:
                 self._awaited[tag] = flow, None
         if self._sends:
@@ -162,9 +185,9 @@ class _Exchange(JointHandle[Any]):
             text = f"rank {flow.source} passed invalid arguments: {sent}"
         else:
             text = (
-                f"rank {flow.source} sent {wrap(sent)} for a halo that is {wrap(self._cells[flow.halo])} on "
-                f"rank {self._comm.rank}. Neighbours must agree on the dtype, the width, and the lengths of "
-                "the side that they share"
+                f"rank {flow.source} sent {_describe(sent)} for a halo that is "
+                f"{_describe(self._cells[flow.halo])} on rank {self._comm.rank}. Neighbours must agree on "
+                "the dtype, the width, and the lengths of the side that they share"
             )
         self._error = self._error or in_call(_CALL, MismatchError(text))
 
@@ -177,38 +200,40 @@ def _take(comm: Communicator, source: Peer, tag: int) -> Any:
         return recv_object(comm, source, tag)
 
 
-def _writable(x: Any) -> Any:
+def _describe(cells: Any) -> str:
+    if is_tensor(cells):
+        return str(wrap(cells))
+    return f"({', '.join(f'{name}: {wrap(field)}' for name, field in cells.items())})"
+
+
+def _writable(x: Any, name: str) -> Any:
     if type(x) is np.ndarray and x.flags.carray:
         dtype_of(x.dtype)
         return x
-    wrap(x).check_writable("x")
+    wrap(x, name).check_writable(name)
     return x.detach() if is_torch(x) else x
 
 
-def _plan(
-    own: list[_Flow], flows: list[_Flow], wrapped: set[int], axes: int, shape: Shape, width: int
-) -> tuple[list[_Flow], list[_Flow], int]:
-    """Both lists of flows with their slices, and the most elements in a message."""
+def _placed(plan: _Plan, wrapped: set[int], axes: int, shape: Shape, width: int) -> _Plan:
+    """The plan with its slices, which are the same for every shape that has room for that width."""
     checked_int("width", width, 0)
     if len(shape) < axes:
         raise UsageError(f"x has {len(shape)} axes, but the grid has {axes}")
     for axis, length in enumerate(shape[:axes]):
-        least = width * (3 if any(flow.steps[axis] for flow in own + flows) else 2)
+        least = width * (3 if any(flow.steps[axis] for flow in plan.own + plan.flows) else 2)
         if length < least:
             raise UsageError(
                 f"x has {length} cells along axis {axis}, but halos of width {width} and the cells that fill "
                 f"the neighbours' take {least}"
             )
+    edges = {-1: slice(width, 2 * width), 1: slice(-2 * width, -width)}
+    halos = {-1: slice(-width, None if width else 0), 1: slice(width)}
 
-    def placed(flow: _Flow) -> _Flow:
-        edge, halo = [], []
-        for axis, step in enumerate(flow.steps):
-            end = shape[axis] - width
-            across = slice(None) if axis in wrapped else slice(width, end)
-            edge.append({-1: slice(width, 2 * width), 0: across, 1: slice(end - width, end)}[step])
-            halo.append({-1: slice(end, None), 0: across, 1: slice(width)}[step])
-        return flow._replace(edge=tuple(edge), halo=tuple(halo))
+    def place(flow: _Flow) -> _Flow:
+        across = [slice(None) if axis in wrapped else slice(width, -width or None) for axis in range(axes)]
+        edge, halo = (tuple(map(sides.get, flow.steps, across)) for sides in (edges, halos))
+        return flow._replace(edge=edge, halo=halo)
 
-    flows = [placed(flow) for flow in flows]
+    flows = list(map(place, plan.flows))
     longest = max((np.broadcast_to(0, shape)[flow.edge].size for flow in flows), default=0)
-    return [placed(flow) for flow in own], flows, longest
+    return _Plan(list(map(place, plan.own)), flows, longest)

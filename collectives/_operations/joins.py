@@ -141,7 +141,7 @@ def _checked_pad(value: Any, dtype: DType) -> NDArray[Any]:
             pad = np.array(value, dtype.numpy)
     except (TypeError, ValueError, ArithmeticError):
         pad = None
-    if pad is None or pad.ndim or (dtype.kind in ("int", "bool") and pad != value):
+    if pad is None or pad.ndim or (pad.dtype.kind in "iubSU" and pad.item() != value):
         raise UsageError(f"pad must be one value that {dtype} can hold, not {value!r}")
     return pad
 

@@ -72,7 +72,7 @@ def _prepare_each(
             continue
         out = outs.get(path)
         try:
-            items[path] = item = prepare(leaf, out if is_tensor(leaf) or is_tensor(out) else None)
+            items[path] = item = prepare(leaf, out if is_tensor(out) else None)
         except UsageError as error:
             raise UsageError(f"in x{path}: {error}") from None
         for subject, value in item.signature.items():

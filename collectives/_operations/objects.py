@@ -3,6 +3,7 @@
 import marshal
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
@@ -22,7 +23,7 @@ from collectives.comm._api.base import (
 from collectives.comm._api.group import Handle, Pattern, WorkItem, WorkQueue, move, only, queue_of
 
 from . import pickling
-from .recipes import fast_path_of
+from .recipes import DECLINED, Check, fast_path_of
 from .runner import collective
 
 T = TypeVar("T")
@@ -33,10 +34,10 @@ def broadcast_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: b
     queue = queue_of(comm, "broadcast_object")
     if not async_op and queue.is_fast_path_free and type(root) is int:
         mine = _pickled_now(queue, obj) if comm.rank == root else None
-        if (data := _broadcast_pickle(comm, mine, root)) is not None:
-            return obj if comm.rank == root else pickling.loads(data, root)
+        if (data := _broadcast_pickle(comm, mine, root)) is not DECLINED:
+            return obj if comm.rank == root else pickling.loads(queue, data, root)
     outcome = collective("broadcast_object", async_op, _broadcast_object, comm, obj, root)
-    return _then(comm, outcome, lambda data: obj if data is None else pickling.loads(data, root))
+    return _then(comm, outcome, lambda data: obj if data is None else pickling.loads(queue, data, root))
 
 
 @overload
@@ -47,19 +48,26 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
     """A copy of every rank's `obj`, in rank order."""
     queue = queue_of(comm, "all_gather_object")
     tries_fast_path = not async_op and queue.is_fast_path_free
-    if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))):
-        return _unpickled(_cut(*gathered))
-    return _then(comm, collective("all_gather_object", async_op, _all_gather_object, comm, obj), _unpickled)
+    if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))) is not DECLINED:
+        return _unpickled(queue, _cut(*gathered))
+    return _then(
+        comm,
+        collective("all_gather_object", async_op, _all_gather_object, comm, obj),
+        partial(_unpickled, queue),
+    )
 
 
 def gather_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
     """A copy of every rank's `obj`, in rank order, on `root`; None on the other ranks."""
     queue = queue_of(comm, "gather_object")
     tries_fast_path = not async_op and queue.is_fast_path_free
-    if tries_fast_path and (gathered := _gather_pickles(comm, _pickled_now(queue, obj), root)):
-        return _unpickled(_cut(*gathered)) if comm.rank == root else None
+    if (
+        tries_fast_path
+        and (gathered := _gather_pickles(comm, _pickled_now(queue, obj), root)) is not DECLINED
+    ):
+        return _unpickled(queue, _cut(*gathered)) if comm.rank == root else None
     outcome = collective("gather_object", async_op, _gather_object, comm, obj, root)
-    return _then(comm, outcome, lambda pickles: pickles and _unpickled(pickles))
+    return _then(comm, outcome, lambda pickles: pickles and _unpickled(queue, pickles))
 
 
 def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -67,10 +75,10 @@ def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bo
     queue = queue_of(comm, "scatter_object")
     if not async_op and queue.is_fast_path_free and type(root) is int:
         joined, lengths = _items_pickled_now(queue, objs, comm.size) if comm.rank == root else (None, None)
-        if (data := _scatter_pickles(comm, joined, lengths, root)) is not None:
-            return pickling.loads(data, root)
+        if (data := _scatter_pickles(comm, joined, lengths, root)) is not DECLINED:
+            return pickling.loads(queue, data, root)
     outcome = collective("scatter_object", async_op, _scatter_object, comm, objs, root)
-    return _then(comm, outcome, lambda data: pickling.loads(data, root))
+    return _then(comm, outcome, lambda data: pickling.loads(queue, data, root))
 
 
 def _cut(joined: Any, lengths: list[int]) -> list[memoryview]:
@@ -78,8 +86,8 @@ def _cut(joined: Any, lengths: list[int]) -> list[memoryview]:
     return [memory[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
-def _unpickled(pickles: list[Any]) -> list[Any]:
-    return [pickling.loads(data, rank) for rank, data in enumerate(pickles)]
+def _unpickled(queue: WorkQueue, pickles: list[Any]) -> list[Any]:
+    return [pickling.loads(queue, data, rank) for rank, data in enumerate(pickles)]
 
 
 def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
@@ -216,52 +224,44 @@ def _items_pickled_now(queue: WorkQueue, objs: Any, size: int) -> tuple[bytes | 
     return b"".join(pickles), [len(data) for data in pickles]
 
 
+def _from_root(is_cut: bool) -> Check:
+    def check(comm: Communicator, queue: WorkQueue, x: bytes | None, root: Any) -> WorkItem:
+        dtype = _dtype_of(x) if comm.rank == checked_rank("root", root, comm.size) else None
+        return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root, is_cut=is_cut))
+
+    return check
+
+
+def _to_root(comm: Communicator, queue: WorkQueue, x: bytes | None, root: Any) -> WorkItem:
+    root = checked_rank("root", root, comm.size)
+    return WorkItem({"the root": root}, list, pattern=Pattern(_dtype_of(x), receiver=root))
+
+
+def _to_all(comm: Communicator, queue: WorkQueue, x: bytes | None) -> WorkItem:
+    return WorkItem({}, list, pattern=Pattern(_dtype_of(x)))
+
+
 def _dtype_of(x: bytes | None) -> DType:
     if x is None:
         raise UsageError("there is no pickle")
     return UINT8
 
 
-def _check_broadcast(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
-    dtype = _dtype_of(x) if comm.rank == checked_rank("root", root, comm.size) else None
-    return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root))
+@fast_path_of("broadcast_object", _from_root(is_cut=False))
+def _broadcast_pickle(comm: Communicator, x: bytes | None, root: int) -> Any:
+    return DECLINED
 
 
-def _check_scatter(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
-    dtype = _dtype_of(x) if comm.rank == checked_rank("root", root, comm.size) else None
-    return WorkItem({"the root": root}, list, pattern=Pattern(dtype, sender=root, is_cut=True))
+@fast_path_of("scatter_object", _from_root(is_cut=True))
+def _scatter_pickles(comm: Communicator, x: bytes | None, counts: list[int] | None, root: int) -> Any:
+    return DECLINED
 
 
-@fast_path_of("scatter_object", _check_scatter)
-def _scatter_pickles(
-    comm: Communicator, x: bytes | None, counts: list[int] | None, root: int
-) -> Bytes | None:
-    return None
+@fast_path_of("gather_object", _to_root)
+def _gather_pickles(comm: Communicator, x: bytes | None, root: int, return_counts: bool = True) -> Any:
+    return DECLINED
 
 
-def _check_gather(comm: Communicator, queue: WorkQueue, x: Any, root: Any) -> WorkItem:
-    root = checked_rank("root", root, comm.size)
-    return WorkItem({"the root": root}, list, pattern=Pattern(_dtype_of(x), receiver=root))
-
-
-@fast_path_of("gather_object", _check_gather)
-def _gather_pickles(
-    comm: Communicator, x: bytes | None, root: int, return_counts: bool = True
-) -> tuple[bytes, list[int]] | None:
-    return None
-
-
-@fast_path_of("broadcast_object", _check_broadcast)
-def _broadcast_pickle(comm: Communicator, x: bytes | None, root: int) -> Bytes | None:
-    return None
-
-
-def _check_all_gather(comm: Communicator, queue: WorkQueue, x: Any) -> WorkItem:
-    return WorkItem({}, list, pattern=Pattern(_dtype_of(x)))
-
-
-@fast_path_of("all_gather_object", _check_all_gather)
-def _all_gather_pickles(
-    comm: Communicator, x: bytes | None, return_counts: bool = True
-) -> tuple[bytes, list[int]] | None:
-    return None
+@fast_path_of("all_gather_object", _to_all)
+def _all_gather_pickles(comm: Communicator, x: bytes | None, return_counts: bool = True) -> Any:
+    return DECLINED

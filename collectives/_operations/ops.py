@@ -57,7 +57,7 @@ def identity(op: Op, dtype: DType) -> NDArray[Any] | None:
     """The value that changes no other, if the op is known to have one."""
     value: Any
     if isinstance(op, Function):
-        value = op.combine.identity if isinstance(op.combine, np.ufunc) else None
+        value = op.combine.identity if isinstance(op.combine, np.ufunc) and dtype.kind != "opaque" else None
     elif op in (ReduceOp.MIN, ReduceOp.MAX):
         value = _limits(dtype)[op is ReduceOp.MIN]
     else:

@@ -21,7 +21,7 @@ from collectives.comm._api.base import (
 from collectives.comm._api.group import WorkQueue, fingerprint_of
 
 from . import pickling
-from .containers import leaves_of, tensors_among, with_leaves
+from .containers import filled, frame_of, leaves_of, tensors_among
 from .header import CONTAINER, OBJECT, Header
 
 LONG_BYTES = 1 << 19  # a shorter array is quicker to copy into the pickle
@@ -73,8 +73,9 @@ def pieces_of_container(x: Any, queue: WorkQueue, tag: int) -> list[Piece]:
     if not (tensors := tensors_among(leaves)):
         return pieces_of_object(x, queue, tag, CONTAINER)
     contents = {path: (Header.pack(tensor), tensor.read().memory()) for path, tensor in tensors.items()}
-    frame = with_leaves(x, dict.fromkeys(tensors))
-    return pieces_of_object((frame, contents), queue, tag, CONTAINER, digest_of(leaves, tensors))
+    return pieces_of_object(
+        (frame_of(x, tensors), contents), queue, tag, CONTAINER, digest_of(leaves, tensors)
+    )
 
 
 def digest_of(leaves: dict[str, Any], tensors: dict[str, Tensor]) -> int:
@@ -104,7 +105,9 @@ class Arrival:
         """Wait for the arrays, and unpickle."""
         for request in self._requests:
             self._queue.messages.messages.wait_for_rest(request)
-        return pickling.loads(self.buffer.owner, self._source, [array.owner for array in self._arrays])
+        return pickling.loads(
+            self._queue, self.buffer.owner, self._source, [array.owner for array in self._arrays]
+        )
 
     def open_container(self, comm: Communicator, out: Any, targets: dict[str, Tensor]) -> Any:
         """`targets` are the tensors of `out`, unless that is None."""
@@ -117,6 +120,4 @@ class Arrival:
             target = targets.get(path) or header.allocate(comm)
             target.commit(Buffer(memory.view(header.dtype.carrier.numpy), header.dtype.carrier))
             results[path] = target.source
-        if out is None:
-            return with_leaves(frame, results, in_place=True)
-        return with_leaves(out, leaves_of(frame) | results, in_place=True)
+        return filled(frame, results, out)

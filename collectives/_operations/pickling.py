@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from collectives.comm._api.base import UsageError, format_error, is_from_signal_handler, mark_as_outcome
+from collectives.comm._api.group import WorkQueue
 
 
 def dumps(obj: object, name: str = "obj", keeps_in_band: Callable[[Any], object] | None = None) -> bytes:
@@ -20,19 +21,23 @@ def cannot_pickle(name: str, error: Exception) -> Exception:
     return UsageError(f"{name} cannot be pickled: {format_error(error)}")
 
 
-def loads(data: Any, source: int, buffers: Sequence[Any] = ()) -> Any:
+def loads(queue: WorkQueue, data: Any, source: int, buffers: Sequence[Any] = ()) -> Any:
     """It raises whatever unpickling does. By then the data has moved, so the ranks are still in step."""
     try:
         return pickle.loads(data, buffers=buffers)
-    except Exception as error:
-        _note_failure(error, source)
+    except BaseException as error:
+        if not _note_failure(error, source):  # the call has been made, and its result is lost
+            queue.fail(error)
         raise
 
 
-def _note_failure(error: BaseException, source: int) -> None:
-    if isinstance(error, Exception) and not is_from_signal_handler(error):
-        error.add_note(f"This was in unpickling an object from rank {source}.")
-        mark_as_outcome(error)
+def _note_failure(error: BaseException, source: int) -> bool:
+    """False for an interrupt."""
+    if not isinstance(error, Exception) or is_from_signal_handler(error):
+        return False
+    error.add_note(f"This was in unpickling an object from rank {source}.")
+    mark_as_outcome(error)
+    return True
 
 
 #: The fields of a recipe with which the fast path does as `loads` does.

@@ -10,7 +10,7 @@ from collectives.comm._api.base import Communicator, DistributedError, UsageErro
 from collectives.comm._api.group import NOTHING, Pattern, WorkItem, WorkQueue, move, only
 
 from . import pickling
-from .containers import is_constant, leaves_of, tensors_among, with_leaves
+from .containers import filled, frame_of, is_constant, leaves_of, tensors_among
 from .header import Header, device_of
 from .outs import Form, check_all_outs, form_of
 from .placement import DEVICE, apart_from, everywhere, placement
@@ -68,9 +68,7 @@ def _scatter(
             move(comm, pattern, data, result, sent, only(root, result.count, comm.size))
             target.commit(result)
             targets[path] = target.source
-        if out is not None:
-            return out
-        return with_leaves(pickling.loads(frame, root), targets) if frame else targets[""]
+        return filled(pickling.loads(queue, frame, root), targets, out) if frame else targets[""]
 
     forms = None if out is None else {path: form_of(tensor) for path, tensor in outs.items()}
     piggyback = placement(queue, *sources.values(), *outs.values()) + marshal.dumps((offers, frame, forms))
@@ -99,7 +97,7 @@ def _offer(x: Any, counts: Any, axis: int, size: int) -> tuple[dict[str, Tensor]
         source.check_detached(f"x{path}")
         rows = cut_rows(source, counts, size, checked_axis("axis", axis, len(source.shape)))
         offers[path] = Header.pack(source), rows
-    frame = b"" if is_tensor(x) else pickling.dumps(with_leaves(x, dict.fromkeys(sources)), "the container x")
+    frame = b"" if is_tensor(x) else pickling.dumps(frame_of(x, sources), "the container x")
     return sources, offers, frame
 
 

@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectives._arrays import wrap
 from collectives.comm._api.base import Communicator, ReduceOp
@@ -23,8 +22,8 @@ from .rows import Shape, with_length
 _OPS: dict[Any, ReduceOp] = {op: op for op in ReduceOp}
 
 
-def _exchange(call: str) -> Callable[..., NDArray[Any] | None]:
-    """A join along axis 0 that counts as `call`. It gives None to decline."""
+def _exchange(call: str) -> Callable[..., Any]:
+    """A join along axis 0 that counts as `call`."""
 
     def check(comm: Communicator, queue: WorkQueue, x: Any, form: str, out: Any) -> WorkItem:
         source = wrap(x)
@@ -35,7 +34,7 @@ def _exchange(call: str) -> Callable[..., NDArray[Any] | None]:
 
     @fast_path_of(call, check)
     def exchange(comm: Communicator, x: Any, form: str, out: Any = None) -> Any:
-        return None
+        return DECLINED
 
     return exchange
 
@@ -52,8 +51,9 @@ def gather_number(comm: Communicator, call: str, x: Any, root: Any = 0, detail: 
     """All ranks' numbers as an array, on every rank."""
     if not (queue_of(comm, call).is_fast_path_free and type(root) is int and 0 <= root < comm.size):
         return DECLINED
-    numbers = _EXCHANGES[call](comm, np.array(x), f"{isinstance(x, np.generic)} {root} {detail}")
-    return DECLINED if numbers is None else numbers
+    if (mine := np.array(x)).dtype.kind in "uO":  # an integer that int64 cannot hold
+        return DECLINED
+    return _EXCHANGES[call](comm, mine, f"{isinstance(x, np.generic)} {root} {detail}")
 
 
 def fold_number(
@@ -124,4 +124,4 @@ def join(comm: Communicator, call: str, x: Any, out: Any, split_axis: Any, axis:
         x.reshape(parts.shape).transpose(parts.axes),
         result.reshape(places.shape).transpose(places.axes),
     )
-    return DECLINED if _EXCHANGES[call](comm, source, form, target) is None else result
+    return DECLINED if _EXCHANGES[call](comm, source, form, target) is DECLINED else result

@@ -54,20 +54,27 @@ DTYPES = {
 FLOAT32, UINT8 = DTYPES["float32"], DTYPES["uint8"]
 OPAQUE_ID = 50
 
-#: For the C core: a number for each opaque dtype that has been met, which is odd if it has gaps.
+#: For the C core: the number of each opaque dtype that has been met. It is odd if the dtype has gaps.
 OPAQUE_NUMBERS: dict[np.dtype[Any], int] = {}
 _serials = count(1)
-_opaque: dict[np.dtype[Any], DType] = {}
 
 
 class OpaqueDType(DType):
     """Any other NumPy dtype that holds no objects, such as a record's. Back ends see only its bytes."""
 
-    def __init__(self, native: np.dtype[Any]) -> None:
-        super().__init__(descriptions.common_name(native), OPAQUE_ID, native.itemsize, "opaque")
-        self.numpy, self.carrier = native, UINT8
+    def __init__(self, name: str, native: np.dtype[Any]) -> None:
+        super().__init__(name, OPAQUE_ID, native.itemsize, "opaque")
+        self._native, self.carrier = native, UINT8
         self.description, self.has_gaps = descriptions.describe(native), descriptions.has_gaps(native)
-        OPAQUE_NUMBERS[native] = 2 * next(_serials) + self.has_gaps
+        self.number = 2 * next(_serials) + self.has_gaps
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """A copy, because a user can rename the fields of an array's dtype."""
+        return self._native.newbyteorder("=")
+
+
+_opaque: dict[str, OpaqueDType] = {}
 
 
 def dtype_named(name: str) -> DType:
@@ -89,9 +96,11 @@ def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
     if not numpy_dtype.itemsize or numpy_dtype.subdtype:
         raise UsageError(f"dtype {numpy_dtype} is not supported, because it is no array's element")
     native = numpy_dtype.newbyteorder("=")
-    if native != numpy_dtype:
-        return dtype_of(native)
-    return _opaque.setdefault(numpy_dtype, OpaqueDType(numpy_dtype))  # two threads may have come here
+    name = descriptions.common_name(native)
+    dtype = _opaque.setdefault(name, OpaqueDType(name, native))
+    if native == numpy_dtype:
+        OPAQUE_NUMBERS[numpy_dtype] = dtype.number
+    return dtype
 
 
 class ReduceOp(StrEnum):

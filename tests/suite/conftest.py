@@ -2,7 +2,7 @@
 
 A test takes `comm`, and `lib` if it is for every array library. In plain pytest it runs on the no-op
 communicator and on 2 to 4 threads. Under a launcher, `pytest --all-ranks` runs it on the job's ranks;
-test_real_ranks.py starts those jobs.
+test_real_ranks.py starts those jobs. A module's `SLOW_THREADS` are counts that are marked slow.
 """
 
 import inspect
@@ -19,7 +19,9 @@ def pytest_generate_tests(metafunc):
         names = metafunc.config.getoption("--libraries").split(",")
         metafunc.parametrize("lib", [LIBRARIES[name] for name in names], ids=names)
     if not on_real_ranks(metafunc.config):
-        metafunc.parametrize("threads", [0, 2, 3, 4], ids=["noop", "2", "3", "4"])
+        slow = getattr(metafunc.module, "SLOW_THREADS", ())
+        counts = [pytest.param(count, marks=[pytest.mark.slow] * (count in slow)) for count in (0, 2, 3, 4)]
+        metafunc.parametrize("threads", counts, ids=["noop", "2", "3", "4"])
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import math
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
+from collections.abc import MutableMapping
 
 import numpy as np
 import pytest
@@ -114,3 +115,59 @@ def test_a_conjugate_view_that_appears_twice(comm):
     x = torch.tensor([1 + 2j]) if comm.rank else torch.tensor([1 - 2j]).conj()
     cc.all_reduce(comm, [x, x])
     assert x.tolist() == [comm.size * (1 + 2j)]
+
+
+class Wrapper(MutableMapping):
+    """A copy of it shares its items."""
+
+    def __init__(self, items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class Key:
+    """A copy of it prints differently."""
+
+
+@pytest.mark.parametrize("kind", [Wrapper, OrderedDict, UserDict])
+def test_a_new_result_leaves_the_container_alone(comm, kind):
+    x = kind({"a": (tensor := counting(comm.rank, 12))})
+    dest, source = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for result in (cc.all_gather(comm, x), cc.scatter(comm, x), cc.send_recv(comm, x, dest, source)):
+        assert x["a"] is tensor and result["a"] is not tensor
+        assert type(result) is (dict if kind is Wrapper else kind)
+
+
+def test_keys_that_are_objects_keep_their_tensors(comm):
+    x = {Key(): counting(0, 12)}
+    [sent] = cc.send_recv(comm, x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size).values()
+    [scattered] = cc.scatter(comm, x).values()
+    assert_same(sent, counting(0, 12))
+    assert_same(scattered, np.array_split(sent, comm.size)[comm.rank])
+
+
+def test_a_tuple_that_cannot_hold_arrays(comm):
+    torch = pytest.importorskip("torch")
+    rows, columns = cc.all_gather(comm, torch.ones(comm.rank, 3).shape)
+    assert (rows.tolist(), columns.tolist()) == (list(range(comm.size)), [3] * comm.size)
+
+
+def test_a_broadcast_into_out_only_reads_x(comm):
+    torch = pytest.importorskip("torch")
+    x = torch.full((2,), comm.rank + 1.0)
+    assert cc.broadcast(comm, x, out=torch.zeros(2)).tolist() == [1, 1]
+    assert x._version == 0

@@ -10,12 +10,14 @@ from support.values import ALGORITHMS, DTYPES, assert_same, counting, ops_for, r
 
 import collectives as cc
 
+SLOW_THREADS = 2, 4
+
 SHORT_AND_LONG = [(), (0, 2), (5,), (4001, 3)]
 
 
 def digits(a, b):
     """It neither commutes nor associates."""
-    return a + a + a + b
+    return a + a + b
 
 
 def everyone(comm, shape, dtype="float64"):
@@ -33,7 +35,10 @@ def test_a_function_is_applied_in_rank_order(comm, lib, shape):
 
     def function(a, b):
         assert type(a) is type(b) is type(x) and a.ndim == 1 and a.shape == b.shape
-        return digits(a, b)
+        if lib.name != "cupy":
+            return digits(a, b)
+        add = pytest.importorskip("cupy").add  # the stand-in has kernels only for this form
+        return add(add(a, a, out=a), b, out=a)
 
     for algorithm in ALGORITHMS:
         result = cc.all_reduce(comm, lib.tensor(xs[comm.rank]), function, algorithm=algorithm)
@@ -67,6 +72,10 @@ def test_a_function_on_numbers_containers_and_records(comm):
     assert best.tolist() == [(0, "r1") if comm.size > 1 else (1, "r0")]
 
 
+def raises_a_falsy_error(a, b):
+    raise type("Hollow", (Exception,), {"__len__": lambda self: 0})
+
+
 def raises(a, b):
     raise KeyError("no such bin")
 
@@ -77,6 +86,7 @@ def test_a_function_that_fails_on_one_rank(comm, call, length):
     if comm.size == 1:
         pytest.skip("one rank has nothing to combine")
     faults = {
+        "Hollow": raises_a_falsy_error,
         "KeyError: 'no such bin'": raises,
         "returned NoneType": lambda a, b: None,
         r"returned int64\[0\]": lambda a, b: a[:0],
@@ -92,7 +102,11 @@ def test_a_function_that_fails_on_one_rank(comm, call, length):
         pair = [x, x.copy()] if comm.size == 2 else x  # the second call of the function fails
         with pytest.raises(cc.MismatchError if comm.rank else cc.UsageError, match=words) as caught:
             call(comm, pair, function)
-        assert "rank 0 could not reduce" in str(caught.value) if comm.rank else caught.value.__cause__
+        assert (
+            "rank 0 could not reduce" in str(caught.value)
+            if comm.rank
+            else caught.value.__cause__ is not None
+        )
         assert_same(x, counting(comm.rank, length, "int64"))
     assert cc.all_reduce(comm, 1) == comm.size
 

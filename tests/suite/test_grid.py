@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from itertools import product
 
 import numpy as np
@@ -5,6 +6,8 @@ import pytest
 from support.values import assert_same, counting
 
 import collectives as cc
+
+SLOW_THREADS = 2, 3
 
 
 def test_coordinates_shifts_and_lines(comm):
@@ -96,6 +99,7 @@ def test_neighbours_hear_of_a_mistake(comm, async_op):
     mistakes = [
         (cc.MismatchError, r"rank \d sent float64\[\d, 2\] for a halo", (np.ones((8, 2)), 2)),
         (cc.MismatchError, "float32", (np.ones((8, 2), "f4"),)),
+        (cc.MismatchError, r"x\['u'\]: float64", ({"u": np.ones((8, 2)), "v": np.ones((8, 2))},)),
         (cc.UsageError, "x has 2 cells along axis 0", (np.ones((2, 2)),)),
         (cc.UsageError, "width must be", (np.ones((8, 2)), 1.0)),
         (cc.UsageError, "x cannot be written", (np.broadcast_to(1.0, (8, 2)),)),
@@ -108,3 +112,27 @@ def test_neighbours_hear_of_a_mistake(comm, async_op):
             exchange(*((np.ones((8, 2)),) if comm.rank else arguments))
     x, want = block_and_result(grid, (3,), 1)
     assert_same(exchange(x), want)
+
+
+def test_fields_of_different_shapes_and_one_that_does_not_fit(comm, lib):
+    grid = cc.Grid(comm, -1)
+    (u, want_u), (v, want_v) = block_and_result(grid, (3,), 1), block_and_result(grid, (5,), 1, ())
+    odd = [lib.tensor(u.astype("f4" if comm.rank == 0 else "f8")), lib.tensor(v)]
+    with pytest.raises(cc.MismatchError) if comm.rank < 2 <= comm.size else nullcontext():
+        cc.exchange_halos(grid, odd)
+    fields = cc.exchange_halos(grid, [lib.tensor(u), lib.tensor(v), None])
+    assert_same(lib.numpy(fields[0]), want_u)
+    assert_same(lib.numpy(fields[1]), want_v)
+
+
+def test_an_interrupted_exchange_cannot_be_repeated(comm):
+    class Interrupting(np.ndarray):
+        def __getitem__(self, index):
+            raise KeyboardInterrupt
+
+    grid = cc.Grid(comm, -1, periodic=True)
+    with pytest.raises(KeyboardInterrupt):
+        cc.exchange_halos(grid, np.ones(3).view(Interrupting))
+    if comm.size > 1:
+        with pytest.raises(cc.DistributedError, match="KeyboardInterrupt"):
+            cc.exchange_halos(grid, np.ones(3))

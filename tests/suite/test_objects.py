@@ -9,6 +9,8 @@ from support.values import assert_same, counting
 
 import collectives as cc
 
+SLOW_THREADS = 2, 4
+
 
 def ring(comm):
     return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
@@ -138,6 +140,30 @@ def test_an_object_that_cannot_be_unpickled(comm):
             assert call(comm, items) == on_others
     comm.sync()
     assert cc.all_reduce(comm, 1) == comm.size
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+class Interrupting:
+    def __reduce__(self):
+        return interrupt, ()
+
+
+def test_an_interrupt_while_unpickling_fails_the_communicator(comm):
+    def exchange(comm):
+        dest, source = ring(comm)
+        cc.send_object(comm, Interrupting(), dest)
+        cc.recv_object(comm, source)
+
+    for call in (exchange, lambda comm: cc.all_gather_object(comm, Interrupting())):
+        other = comm.split(0)
+        cc.barrier(comm)
+        with pytest.raises((KeyboardInterrupt, cc.PeerLostError)):
+            call(other)
+        with pytest.raises(cc.DistributedError, match="KeyboardInterrupt"):
+            cc.barrier(other)
 
 
 @pytest.mark.parametrize("async_op", [False, True])

@@ -7,6 +7,8 @@ from support.paths import assert_expected_path
 
 import collectives as cc
 
+SLOW_THREADS = 2, 4
+
 PARTICLE = np.dtype([("id", "i8"), ("x", "f4")])
 DTYPES = {
     "packed": np.dtype([("flag", "?"), ("x", "f8", (2, 3)), ("inner", [("name", "S3"), ("n", "u2")])]),
@@ -118,3 +120,11 @@ def test_records_take_the_fast_path(comm):
         cc.send_recv(comm, x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size)
 
     assert_expected_path(comm, calls)
+
+
+def test_renaming_an_arrays_fields_changes_no_other_array(comm):
+    for names in (("a", "b"), ("p", "q"), ("a", "b"), ("a", "b")):
+        x = np.zeros(2, {"names": names, "formats": ["i2", "f8"]})
+        received = cc.send_recv(comm, x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size)
+        assert received.dtype.names == names
+        received.dtype.names = x.dtype.names = ("p", "q")

@@ -16,6 +16,8 @@ from support.values import assert_same, counting
 
 import collectives as cc
 
+SLOW_THREADS = 2, 4
+
 RECORD = np.dtype([("id", "i8"), ("at", "f4", 2), ("name", "U3"), ("born", "M8[s]")])
 
 
@@ -268,7 +270,7 @@ def test_gathered_numbers_take_the_type_that_holds_them_all(comm):
     numbers = [0.5, *range(1, comm.size)]
     assert_same(cc.all_gather(comm, numbers[comm.rank]), np.array(numbers))
     with pytest.raises(cc.UsageError, match="no common type"):
-        cc.all_gather(comm, 10**30)
+        cc.all_gather(comm, 2**63)
 
 
 def test_parts_of_different_lengths_along_another_axis(comm, lib):

@@ -50,6 +50,8 @@ MISTAKES = {
     "split_axis must be": lambda comm, x: cc.all_to_all(comm, x, split_axis=-2),
     "int64 can hold, not 0.5": lambda comm, x: cc.all_gather(comm, x.astype(int), pad=0.5),
     "uint8 can hold, not -1": lambda comm, x: cc.all_gather(comm, x.astype("u1"), pad=-1),
+    "U1 can hold": lambda comm, x: cc.all_gather(comm, x.astype("U1"), pad="none"),
+    r"out\['a'\] must be": lambda comm, x: cc.all_reduce(comm, {"a": x}, out={"a": None}),
     "gives one list": lambda comm, x: cc.all_gather(comm, [x, x[1:]], return_counts=True),
     "cannot form a grid": lambda comm, x: cc.Grid(comm, (5, -1)),
     "periodic must be": lambda comm, x: cc.Grid(comm, (-1, 1), [True]),

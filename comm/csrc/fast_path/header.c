@@ -58,5 +58,5 @@ static PyObject *ask_for_prototype(Recipe *recipe, const Header *header) {
 bool find_prototype(Recipe *recipe, const Header *header, Operand *prototype, PyObject **answer) {
     bool is_as_before = recipe->last_header && ends_like(recipe->last_header, header, 0);
     *answer = is_as_before ? Py_NewRef(recipe->last_answer) : ask_for_prototype(recipe, header);
-    return *answer && parse(*answer, prototype);
+    return prototype->is_prototype = *answer && parse(*answer, prototype);
 }

@@ -126,6 +126,7 @@ bool parse(PyObject *object, Operand *operand) {
         return parse_bytes(object, operand);
     PyObject *type = (PyObject *)Py_TYPE(object);
     operand->object = object;
+    operand->is_prototype = false;
     operand->is_torch = torch.exchange && (type == torch.tensor || type == torch.parameter);
     if (operand->is_torch ? !parse_tensor(object, operand)
                           : !PyArray_CheckExact(object) || !parse_array((PyArrayObject *)object, operand))
@@ -168,8 +169,10 @@ bool new_like(const Operand *like, int ndim, const int64_t *shape, Operand *made
     if (like->kind == BYTES_KIND)
         return adopt(ndim == 1 ? PyBytes_FromStringAndSize(NULL, shape[0]) : NULL, made);
     if (!like->is_torch) {
-        PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR((PyArrayObject *)like->object));
-        return adopt(PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, NULL, 0, NULL), made);
+        PyArray_Descr *dtype = PyArray_DESCR((PyArrayObject *)like->object);
+        bool is_copied = like->is_prototype && PyDataType_HASFIELDS(dtype); /* the user may rename the fields */
+        dtype = is_copied ? PyArray_DescrNew(dtype) : (PyArray_Descr *)Py_NewRef(dtype);
+        return adopt(dtype ? PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, NULL, 0, NULL) : NULL, made);
     }
     PyObject *lengths = PyArray_IntTupleFromIntp(ndim, shape), *args[] = {like->object, lengths};
     made->object = NULL;

@@ -13,6 +13,7 @@ typedef struct {
     size_t nbytes;
     uint64_t kind; /* stands for its library and dtype; never 0 */
     bool is_torch, is_dense, is_writable;
+    bool is_prototype; /* it is not the user's, and outlasts the call */
 } Operand;
 
 int import_numpy(void);
