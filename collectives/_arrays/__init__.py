@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.comm._api.base import HAVE_CORE, OPAQUE_NUMBERS, DType, UsageError, core
+from collectives.comm._api.base import DType, UsageError
 
 from .host import HostTensor, SubclassTensor, new_array
 from .tensor import CUPY, NUMPY, TORCH, USE_OBJECTS, Tensor
@@ -15,9 +15,6 @@ from .tensor import CUPY, NUMPY, TORCH, USE_OBJECTS, Tensor
 _Wrap = Callable[[Any], Tensor]
 _LIBRARIES = {TORCH: ("torch", "Tensor"), CUPY: ("cupy", "ndarray")}
 _wrappers: dict[type, _Wrap | None] = {np.ndarray: HostTensor}
-
-if HAVE_CORE:
-    core.register_opaque_dtypes(OPAQUE_NUMBERS)
 
 
 def _adapter(library: int) -> Any:

@@ -120,8 +120,6 @@ def join(comm: Communicator, call: str, x: Any, out: Any, split_axis: Any, axis:
     result = np.empty(shape, x.dtype) if out is None else out
     if type(result) is not np.ndarray or result.shape != shape:
         return DECLINED
-    source, target = (
-        x.reshape(parts.shape).transpose(parts.axes),
-        result.reshape(places.shape).transpose(places.axes),
-    )
+    source = x.reshape(parts.shape).transpose(parts.axes)
+    target = result.reshape(places.shape).transpose(places.axes)
     return DECLINED if _EXCHANGES[call](comm, source, form, target) is DECLINED else result

@@ -27,7 +27,6 @@ from collectives.comm._base.dtypes import (
     FLOAT32,
     OP_CODES,
     OPAQUE_ID,
-    OPAQUE_NUMBERS,
     UINT8,
     DType,
     ReduceOp,

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from collectives.comm._base.arguments import LAST_TAG
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import UINT8
+from collectives.comm._base.dtypes import OPAQUE_NUMBERS, UINT8
 from collectives.comm._base.errors import has_passed_a_guard, is_outcome_of, tensor_has_moved
 from collectives.comm._base.extension import core
-from collectives.comm._base.pool import Bytes
+from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._engines.shared_memory import spins_for
 from collectives.comm._runtime.control_plane import ControlPlane
@@ -26,6 +26,8 @@ from .guard import Attempt
 from .handles import EndedHandle, Handle
 from .patterns import Pattern, move, only
 from .work_queue import WorkQueue
+
+core.register_arrays(OPAQUE_NUMBERS, POOL.scratch)
 
 
 class Hooks:

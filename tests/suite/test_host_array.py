@@ -124,3 +124,9 @@ def test_a_users_own_communicator_can_share_only_with_itself(comm):
     if comm.size == 1:
         own_backend.run(2, several)
         own_backend.run(1, lambda own: cc.host_array(own, 3, float))
+
+
+def test_records(comm):
+    x = cc.host_array(comm, comm.size, [("id", "i8"), ("name", "U2")])
+    assert x.dtype.names == ("id", "name")
+    assert_shared(comm, x["id"])

@@ -100,14 +100,13 @@ def test_a_dtype_that_is_too_long_for_a_header(comm):
         cc.send(comm, np.zeros(1, [(f"field_{number}", "u1") for number in range(2000)]), 0)
 
 
-def test_single_values_and_shared_arrays(comm):
+def test_single_values_and_shared_zeros(comm):
     days = np.arange("2026-01-01", comm.size, dtype="M8[D]")
     assert_equal(cc.all_gather(comm, days[comm.rank]), days)
     assert cc.broadcast(comm, days[comm.rank]) == days[0]
     particles = np.array([(rank, 0.5) for rank in range(comm.size)], PARTICLE)
     assert_equal(cc.all_gather(comm, particles[comm.rank]), particles)
-    for make in (cc.host_array, cc.shared_zeros):
-        assert_equal(make(comm, 3, PARTICLE), np.zeros(3, PARTICLE))
+    assert_equal(cc.shared_zeros(comm, 3, PARTICLE), np.zeros(3, PARTICLE))
 
 
 def test_records_take_the_fast_path(comm):

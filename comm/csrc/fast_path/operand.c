@@ -34,11 +34,14 @@ static struct {
 } torch;
 
 static PyObject *opaque_numbers; /* as described in _base/dtypes.py */
+static PyObject *take_from_pool;
 
 int import_numpy(void) { return PyArray_ImportNumPyAPI(); }
 
-PyObject *register_opaque_dtypes(PyObject *Py_UNUSED(module), PyObject *numbers) {
-    Py_XSETREF(opaque_numbers, Py_NewRef(numbers));
+PyObject *register_arrays(PyObject *Py_UNUSED(module), PyObject *args) {
+    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &opaque_numbers, &take_from_pool))
+        return NULL;
+    Py_INCREF(args); /* keeps both for the life of the process */
     Py_RETURN_NONE;
 }
 
@@ -201,8 +204,13 @@ bool mark_written(const Operand *operand) {
 
 /* Dense memory */
 
+/* malloc may give such a block back to the system after each call. Faulting it in again takes longer than the call. */
+enum { POOLED_BYTES = 1 << 19 };
+
 bool allocate(size_t nbytes, Dense *dense) {
-    dense->owner = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)nbytes}, NPY_UINT8);
+    dense->owner = nbytes >= POOLED_BYTES && take_from_pool
+                       ? PyObject_CallFunction(take_from_pool, "k", nbytes)
+                       : PyArray_SimpleNew(1, &(npy_intp){(npy_intp)nbytes}, NPY_UINT8);
     dense->data = dense->owner ? PyArray_BYTES((PyArrayObject *)dense->owner) : NULL;
     return dense->owner;
 }

@@ -17,7 +17,7 @@ typedef struct {
 } Operand;
 
 int import_numpy(void);
-PyObject *register_opaque_dtypes(PyObject *module, PyObject *numbers);
+PyObject *register_arrays(PyObject *module, PyObject *args);
 PyObject *register_tensor_types(PyObject *module, PyObject *args);
 
 /* False, with no exception set, for what only Python can handle. */

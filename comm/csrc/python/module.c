@@ -104,7 +104,7 @@ static PyModuleDef definition = {
         {"queue_bytes", core_queue_bytes, METH_VARARGS, NULL},
         {"yield_if_cheap", core_yield_if_cheap, METH_NOARGS, NULL},
         {"set_least_wait", core_set_least_wait, METH_VARARGS, NULL},
-        {"register_opaque_dtypes", register_opaque_dtypes, METH_O, NULL},
+        {"register_arrays", register_arrays, METH_VARARGS, NULL},
         {"register_tensor_types", register_tensor_types, METH_VARARGS, NULL},
         {0},
     },
