@@ -24,9 +24,10 @@ _HOMES = {
     "._operations.copies": ("barrier", "broadcast"),
     "._operations.exchanges": ("all_to_all", "gather"),
     "._operations.grid": ("Grid", "exchange_halos"),
-    "._operations.messages": ("NO_RANK", "poll", "probe", "recv", "send", "send_recv"),
+    "._operations.messages": ("poll", "probe", "recv", "send", "send_recv"),
     "._operations.object_messages": ("recv_object", "send_object"),
     "._operations.objects": ("all_gather_object", "broadcast_object", "gather_object", "scatter_object"),
+    "._operations.peers": ("NO_RANK",),
     "._operations.reductions": ("all_reduce", "reduce"),
     "._operations.scan": ("scan",),
     "._operations.scatter": ("scatter",),
@@ -57,9 +58,10 @@ if TYPE_CHECKING:
     from ._operations.copies import barrier, broadcast
     from ._operations.exchanges import all_to_all, gather
     from ._operations.grid import Grid, exchange_halos
-    from ._operations.messages import NO_RANK, poll, probe, recv, send, send_recv
+    from ._operations.messages import poll, probe, recv, send, send_recv
     from ._operations.object_messages import recv_object, send_object
     from ._operations.objects import all_gather_object, broadcast_object, gather_object, scatter_object
+    from ._operations.peers import NO_RANK
     from ._operations.reductions import all_reduce, reduce
     from ._operations.scan import scan
     from ._operations.scatter import scatter

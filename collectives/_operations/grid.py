@@ -10,7 +10,7 @@ from collectives.comm._api.base import Communicator, UsageError, checked_int, na
 from collectives.comm._api.group import WorkItem, WorkQueue
 
 from .halos import Halos
-from .messages import NO_RANK, Peer
+from .peers import NO_RANK, Peer
 from .rows import Shape, checked_axis, with_length
 from .runner import collective
 

@@ -20,8 +20,9 @@ from collectives.comm._api.base import (
 from collectives.comm._api.group import Handle, JointHandle, queue_of
 
 from .containers import is_constant, is_container, leaves_of
-from .messages import NO_RANK, Peer, recv, send, send_recv
+from .messages import recv, send, send_recv
 from .object_messages import recv_object, send_object
+from .peers import NO_RANK, Peer
 from .rows import Shape
 
 _CALL = "exchange_halos"

@@ -8,9 +8,10 @@ from collectives.comm._api.base import Communicator, Timeout, is_from_signal_han
 from collectives.comm._api.group import EndedHandle, Handle, WorkQueue
 
 from . import pickling
+from .general_messages import receive, send_pieces
 from .header import OBJECT, Header
-from .messages import NO_RANK, Peer, receive, send_pieces
 from .parcels import LONG_BYTES, pieces_of_object, pieces_of_pickle
+from .peers import NO_RANK, Peer
 from .receiving import Status
 from .recipes import DECLINED, Fields, fast_path_of, with_fast_path
 

@@ -50,22 +50,17 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
     tries_fast_path = not async_op and queue.is_fast_path_free
     if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))) is not DECLINED:
         return _unpickled(queue, _cut(*gathered))
-    return _then(
-        comm,
-        collective("all_gather_object", async_op, _all_gather_object, comm, obj),
-        partial(_unpickled, queue),
-    )
+    outcome = collective("all_gather_object", async_op, _all_gather_object, comm, obj)
+    return _then(comm, outcome, partial(_unpickled, queue))
 
 
 def gather_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
     """A copy of every rank's `obj`, in rank order, on `root`; None on the other ranks."""
     queue = queue_of(comm, "gather_object")
-    tries_fast_path = not async_op and queue.is_fast_path_free
-    if (
-        tries_fast_path
-        and (gathered := _gather_pickles(comm, _pickled_now(queue, obj), root)) is not DECLINED
-    ):
-        return _unpickled(queue, _cut(*gathered)) if comm.rank == root else None
+    if not async_op and queue.is_fast_path_free:
+        gathered = _gather_pickles(comm, _pickled_now(queue, obj), root)
+        if gathered is not DECLINED:
+            return _unpickled(queue, _cut(*gathered)) if comm.rank == root else None
     outcome = collective("gather_object", async_op, _gather_object, comm, obj, root)
     return _then(comm, outcome, lambda pickles: pickles and _unpickled(queue, pickles))
 

@@ -83,9 +83,7 @@ def prepare_all_reduce(
             return _by_engine(comm, queue, source, target, op, algorithm)
         return _by_folding(comm, queue, source, target, op, return_ranks)
 
-    options = {"the op": str(op), "the algorithm": algorithm} | (
-        {"return_ranks": True} if return_ranks else {}
-    )
+    options = {"the op": str(op), "the algorithm": algorithm, "return_ranks": bool(return_ranks)}
     return leaf_by_leaf(
         prepare_leaf,
         x,

@@ -102,7 +102,8 @@ static bool parts_fill_outs(const Exchange *exchange) {
         bool is_own = rank == exchange->rank;
         if (!(is_own ? exchange->header_bytes : exchange->posts[rank]->header_bytes) || !receives(exchange, rank))
             continue;
-        if (*(const uint64_t *)(is_own ? exchange->header : posted_header(exchange, rank)) != joined_bytes(exchange, rank))
+        const char *length = is_own ? exchange->header : posted_header(exchange, rank);
+        if (*(const uint64_t *)length != joined_bytes(exchange, rank))
             return false;
     }
     return true;

@@ -5,11 +5,13 @@
  * payload is left to Python, because an interrupted wait must have no effect. */
 #include "fast_path/message.h"
 
+enum { MANY = 64 };
+
 /* Whether its message ends at the sender with no help from this rank, even beside many others like it. */
 static bool is_short(const FastPath *fast, const Call *call, int source) {
     const Peer *peer = source == ANY ? NULL : peer_of(fast, source);
-    size_t most = peer && longest_packet(peer) / 64 > fast->eager_bytes ? longest_packet(peer) / 64 : fast->eager_bytes;
-    return call->out.kind && call->out.nbytes <= most;
+    size_t nbytes = call->out.nbytes;
+    return call->out.kind && (nbytes <= fast->eager_bytes || (peer && MANY * nbytes <= longest_packet(peer)));
 }
 
 PyObject *defer_receive(FastPath *fast, Call *call, int source, int tag) {

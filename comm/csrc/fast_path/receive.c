@@ -60,7 +60,8 @@ static bool find_target(const Call *call, const Head *head, Operand *target) {
     Operand prototype;
     PyObject *answer;
     bool may_unpickle = argument(call, ASYNC_OP) != Py_True; /* a deferred receive ends with the lock held */
-    bool made = find_prototype(call->recipe, &header, &prototype, &answer) && (may_unpickle || !PyBytes_Check(answer)) &&
+    bool made = find_prototype(call->recipe, &header, &prototype, &answer) &&
+                (may_unpickle || !PyBytes_Check(answer)) &&
                 fills(head->front.nbytes, prototype.layout.item_bytes, &header) &&
                 new_like(&prototype, header.ndim, header.shape, target);
     Py_XDECREF(answer);
