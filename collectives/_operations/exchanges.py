@@ -31,12 +31,10 @@ def all_to_all(
         axes = autograd.check("all_to_all", comm, x, ReduceOp.SUM, out, async_op, split_axis, concat_axis)
         result, received = _differentiable_all_to_all(comm, x, counts, *axes)
         return (result, received[:]) if return_counts else result
-    has_shortcut = (split_axis or concat_axis) and counts is None and not (return_counts or async_op)
-    if (
-        has_shortcut
-        and (y := shortcuts.join(comm, "all_to_all", x, out, split_axis, concat_axis)) is not DECLINED
-    ):
-        return y
+    if (split_axis or concat_axis) and counts is None and not (return_counts or async_op):
+        result = shortcuts.join(comm, "all_to_all", x, out, split_axis, concat_axis)
+        if result is not DECLINED:
+            return result
     return collective(
         "all_to_all", async_op, _all_to_all, comm, x, out, counts, split_axis, concat_axis, return_counts
     )

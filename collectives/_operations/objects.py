@@ -3,9 +3,7 @@
 import marshal
 import pickle
 from collections.abc import Callable, Sequence
-from functools import partial
 from io import BytesIO
-from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar, overload
 
 from collectives._arrays import is_tensor
@@ -49,9 +47,9 @@ def all_gather_object(comm: Communicator, obj: Any, *, async_op: bool = False) -
     queue = queue_of(comm, "all_gather_object")
     tries_fast_path = not async_op and queue.is_fast_path_free
     if tries_fast_path and (gathered := _all_gather_pickles(comm, _pickled_now(queue, obj))) is not DECLINED:
-        return _unpickled(queue, _cut(*gathered))
+        return pickling.loads_each(queue, *gathered)
     outcome = collective("all_gather_object", async_op, _all_gather_object, comm, obj)
-    return _then(comm, outcome, partial(_unpickled, queue))
+    return _then(comm, outcome, lambda gathered: pickling.loads_each(queue, *gathered))
 
 
 def gather_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -60,9 +58,9 @@ def gather_object(comm: Communicator, obj: Any, root: int = 0, *, async_op: bool
     if not async_op and queue.is_fast_path_free:
         gathered = _gather_pickles(comm, _pickled_now(queue, obj), root)
         if gathered is not DECLINED:
-            return _unpickled(queue, _cut(*gathered)) if comm.rank == root else None
+            return pickling.loads_each(queue, *gathered) if comm.rank == root else None
     outcome = collective("gather_object", async_op, _gather_object, comm, obj, root)
-    return _then(comm, outcome, lambda pickles: pickles and _unpickled(queue, pickles))
+    return _then(comm, outcome, lambda gathered: gathered and pickling.loads_each(queue, *gathered))
 
 
 def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bool = False) -> Any:
@@ -74,15 +72,6 @@ def scatter_object(comm: Communicator, objs: Any, root: int = 0, *, async_op: bo
             return pickling.loads(queue, data, root)
     outcome = collective("scatter_object", async_op, _scatter_object, comm, objs, root)
     return _then(comm, outcome, lambda data: pickling.loads(queue, data, root))
-
-
-def _cut(joined: Any, lengths: list[int]) -> list[memoryview]:
-    memory = memoryview(joined)
-    return [memory[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
-
-
-def _unpickled(queue: WorkQueue, pickles: list[Any]) -> list[Any]:
-    return [pickling.loads(queue, data, rank) for rank, data in enumerate(pickles)]
 
 
 def _then(comm: Communicator, outcome: Any, unpickle: Callable[[Any], Any]) -> Any:
@@ -149,17 +138,17 @@ def _join_pickles(comm: Communicator, queue: WorkQueue, obj: Any, root: int | No
     data, may_be_stale = _pickled(queue, obj)
     gets_result = root in (None, comm.rank)
 
-    def run(piggybacks: list[bytes]) -> list[Any] | None:
+    def run(piggybacks: list[bytes]) -> tuple[Any, list[int]] | None:
         told = [marshal.loads(piggyback) for piggyback in piggybacks]
         lengths = [item if isinstance(item, int) else len(item) for item in told]
         item.nbytes = sum(lengths)
         if not any(isinstance(item, int) for item in told):
             queue.counters.took(queue.inline_path)
-            return told if gets_result else None
+            return (b"".join(told), lengths) if gets_result else None
         received = lengths if gets_result else [0] * comm.size
         joined, sent = host_scratch(sum(received), UINT8), only(root or 0, len(data), comm.size)
         move(comm, Pattern(receiver=root), bytes_buffer(data), joined, sent, received)
-        return _cut(joined.owner, lengths) if gets_result else None
+        return (joined.owner, lengths) if gets_result else None
 
     item = WorkItem({} if root is None else {"the root": root}, run, _piggyback(queue, data))
     item.may_be_stale = may_be_stale

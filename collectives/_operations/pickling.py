@@ -24,11 +24,28 @@ def cannot_pickle(name: str, error: Exception) -> Exception:
 def loads(queue: WorkQueue, data: Any, source: int, buffers: Sequence[Any] = ()) -> Any:
     """It raises whatever unpickling does. By then the data has moved, so the ranks are still in step."""
     try:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
     except BaseException as error:
-        if not _note_failure(error, source):  # the call has been made, and its result is lost
-            queue.fail(error)
+        _fail_if_interrupted(queue, error, source)
         raise
+
+
+def loads_each(queue: WorkQueue, joined: Any, lengths: list[int]) -> list[Any]:
+    """The same for one pickle from each rank, which follow each other."""
+    objects: list[Any] = []
+    memory, at = memoryview(joined), 0
+    try:
+        for length in lengths:
+            objects.append(pickle.loads(memory[at : (at := at + length)]))
+    except BaseException as error:
+        _fail_if_interrupted(queue, error, len(objects))
+        raise
+    return objects
+
+
+def _fail_if_interrupted(queue: WorkQueue, error: BaseException, source: int) -> None:
+    if not _note_failure(error, source):  # the call has been made, and its result is lost
+        queue.fail(error)
 
 
 def _note_failure(error: BaseException, source: int) -> bool:

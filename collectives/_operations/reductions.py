@@ -157,12 +157,10 @@ def reduce(
     comm: Communicator, x: Any, op: OpLike = "sum", root: int = 0, *, out: Any = None, async_op: bool = False
 ) -> Any:
     """Every rank's `x` combined, in a new result or in `out`, on `root`; None on the other ranks."""
-    has_shortcut = type(x) in PLAIN_NUMBERS and out is None and not async_op
-    if (
-        has_shortcut
-        and (total := shortcuts.fold_number(comm, "reduce", x, op, scalars.reduce, root)) is not DECLINED
-    ):
-        return total if comm.rank == root else None
+    if type(x) in PLAIN_NUMBERS and out is None and not async_op:
+        total = shortcuts.fold_number(comm, "reduce", x, op, scalars.reduce, root)
+        if total is not DECLINED:
+            return total if comm.rank == root else None
     return collective("reduce", async_op, _reduce, comm, x, op, root, out)
 
 
