@@ -52,9 +52,9 @@ def leaf_by_leaf(
         seconds = {path: pair[1] for path, pair in results.items()} if join_seconds else {}
         results |= {path: results[path][0] for path in seconds}
         for path, target in targets.items():
-            if results.get(path) is not None:
+            if results.get(path) is not None:  # an exclusive scan may have none for rank 0
                 target.commit(wrap(results[path]).read())
-                results[path] = target.source
+            results[path] = target.source
         result = with_leaves(x, results) if out is None else with_leaves(out, leaves | results, in_place=True)
         return (result, join_seconds(seconds)) if join_seconds else result
 

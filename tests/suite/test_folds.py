@@ -167,6 +167,9 @@ def test_exclusive_scans_of_numbers(comm):
         got, want = cc.scan(comm, number, op, exclusive=True), on_others if comm.rank else on_first
         assert (type(got), got) == (type(want), want)
     assert (cc.scan(comm, np.ones(2), digits, exclusive=True) is None) == (comm.rank == 0)
+    out = [np.zeros(2)]
+    cc.scan(comm, [np.ones(2)], np.maximum, exclusive=True, out=out)
+    assert out[0].tolist() == [min(comm.rank, 1)] * 2
 
 
 @pytest.mark.parametrize("op", ["min", "max"])
