@@ -1,6 +1,7 @@
 """CuPy arrays. Imported when the first one turns up."""
 
 from contextlib import AbstractContextManager
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +20,12 @@ from collectives.comm._api.cuda import (
 from .tensor import CUPY, Tensor, check_distinct_elements
 
 
+@cache
+def _numeric_dtype(dtype: Any) -> DType:
+    """Unlike `dtype_of`, it refuses the opaque ones. NumPy works a dtype's name out anew each time."""
+    return dtype_named(dtype.name)
+
+
 class CuPyTensor(Tensor):
     __slots__ = ("_device_stream", "_own", "device")
     library = CUPY
@@ -27,7 +34,7 @@ class CuPyTensor(Tensor):
         if not x.dtype.isnative:
             raise UsageError(f"a CuPy array must be in native byte order, not {x.dtype.str}")
         self.source, self.shape = x, x.shape
-        self.dtype = dtype = dtype_named(x.dtype.name)
+        self.dtype = dtype = _numeric_dtype(x.dtype)
         data = x.data
         self._device_stream = device_stream = device_stream or cupy_stream(data.device_id)
         self.device = device_stream.device

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from collectives._arrays import try_wrap
+from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import (
     Buffer,
     Communicator,
@@ -47,9 +48,12 @@ def send_pieces(call: str, comm: Communicator, pack: Pack, dest: Any, tag: Any, 
 
 
 def pieces_of(x: Any, queue: WorkQueue, tag: int) -> list[Piece]:
-    if not (tensor := try_wrap(x)):
-        return pieces_of_container(x, queue, tag)
-    return [Piece(Header.pack(tensor), tensor.read(placement(queue, tensor) == DEVICE), tag)]
+    tensor = try_wrap(x)
+    return [_piece_of(tensor, queue, tag)] if tensor else pieces_of_container(x, queue, tag)
+
+
+def _piece_of(tensor: Tensor, queue: WorkQueue, tag: int) -> Piece:
+    return Piece(Header.pack(tensor), tensor.read(placement(queue, tensor) == DEVICE), tag)
 
 
 def _send(
@@ -178,8 +182,9 @@ def run_send_recv(
     dest, (source, _) = checked_rank("dest", dest, comm.size), checked_pattern(comm, source, tag)
     for path, tensor in tensors.items() if out is None else ():
         tensor.check_detached(f"x{path}")
-    pieces = pieces_of(x, queue, tag := checked_tag(tag))
-    if "" in tensors and any(target.may_overlap(tensors[""]) for target in landing.targets.values()):
+    tag, alone = checked_tag(tag), tensors.get("")
+    pieces = [_piece_of(alone, queue, tag)] if alone else pieces_of_container(x, queue, tag)
+    if alone and any(target.may_overlap(alone) for target in landing.targets.values()):
         pieces = [pieces[0]._replace(data=pieces[0].data.copy())]
     received: list[tuple[Any, int]] = []
 

@@ -61,10 +61,7 @@ class Grid:
         return self._rank_at(coords)
 
     def _rank_at(self, coords: Sequence[int]) -> int:
-        rank = 0
-        for at, length in zip(coords, self.shape, strict=True):
-            rank = rank * length + at
-        return rank
+        return int(np.ravel_multi_index(tuple(coords), self.shape))
 
     def _checked_axis(self, call: str, axis: Any) -> int:
         try:

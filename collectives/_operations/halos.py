@@ -17,7 +17,7 @@ from collectives.comm._api.base import (
     dtype_of,
     in_call,
 )
-from collectives.comm._api.group import Handle, JointHandle, queue_of
+from collectives.comm._api.group import EAGER_BYTES, Handle, JointHandle, queue_of
 
 from .containers import is_constant, is_container, leaves_of
 from .messages import recv, send, send_recv
@@ -26,7 +26,6 @@ from .peers import NO_RANK, Peer
 from .rows import Shape
 
 _CALL = "exchange_halos"
-_SHORT_BYTES = 3 << 10  # every transport takes such a message at once
 
 Slices = tuple[slice, ...]
 
@@ -92,7 +91,7 @@ class Halos:
         for flow in plan.own:
             cells[flow.halo] = cells[flow.edge]
         exchange = _Exchange(self._comm, x, cells, plan.flows, first_tag)
-        if async_op or (self._has_requests and nbytes <= _SHORT_BYTES):
+        if async_op or (self._has_requests and nbytes <= EAGER_BYTES):
             exchange.start()
             return exchange if async_op else exchange.wait()
         return exchange.run_in_turns()

@@ -45,7 +45,7 @@ def leaf_by_leaf(
     def run(piggybacks: list[bytes]) -> Any:
         columns = zip(*map(marshal.loads, piggybacks), strict=True)
         results = {
-            path: _run(item, list(each)) for (path, item), each in zip(items.items(), columns, strict=True)
+            path: item.run_once(list(each)) for (path, item), each in zip(items.items(), columns, strict=True)
         }
         if not gets_result:
             return (None, None) if join_seconds else None
@@ -78,9 +78,3 @@ def _prepare_each(
         for subject, value in item.signature.items():
             signature[f"x{path}" if subject == "x" else f"{subject} of x{path}"] = value
     return items, signature
-
-
-def _run(item: WorkItem, piggybacks: list[bytes]) -> Any:
-    run = item.run
-    del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
-    return run(piggybacks)

@@ -19,4 +19,5 @@ from collectives.comm._group.patterns import NOTHING, Pattern, move, only
 from collectives.comm._group.stats import own_gpu
 from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm._group.worker import Worker
+from collectives.comm._runtime.packets import EAGER_BYTES
 from collectives.comm._runtime.progress import PROGRESS, Polled

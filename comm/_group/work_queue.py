@@ -55,6 +55,11 @@ class WorkItem:
         #: prepared again when its turn comes.
         self.may_be_stale = False
 
+    def run_once(self, piggybacks: list[bytes]) -> Any:
+        run = self.run
+        del self.run  # it may refer to the item, and that cycle would keep the user's tensors alive
+        return run(piggybacks)
+
 
 Prepare = Callable[..., WorkItem]
 
@@ -166,9 +171,7 @@ class WorkQueue:
                 )
                 if entry:
                     entry.met = time.perf_counter()
-                run = item.run
-                del item.run  # it may refer to the item, and that cycle would keep the user's tensors alive
-                result = run(piggybacks)
+                result = item.run_once(piggybacks)
             except BaseException as error:
                 counters.fail(entry, named(call, error))
                 raise
