@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import BackendUnavailableError, UsageError, name_ranks
 from collectives.comm._base.gather import AllGather, all_gather_values
-from collectives.comm._system import inventory, nvml
+from collectives.comm._system import inventory, launchers, nvml
 from collectives.comm._system.rank_info import RankInfo, RankTable
 
 #: The label of the link between two GPUs of a host, by their ranks' ids.
@@ -90,6 +91,25 @@ def survey(all_gather: AllGather, ranks: RankTable, report: Report) -> Links:
             rows = nvml.links([reports[rank].pci_id for rank in ranks.neighbours])
             links = {(a, b): rows[i][j].label for i, a in enumerate(ids) for j, b in enumerate(ids)}
     return {pair: label for found in all_gather_values(all_gather, links) for pair, label in found.items()}
+
+
+def slurm_hint() -> str:
+    """A sentence with the remedy if Slurm has bound GPUs to this job's tasks, or else ""."""
+
+    def option(name: str) -> str:
+        return os.environ.get(f"SLURM_{name}", "")
+
+    launcher = launchers.detect()
+    if not launcher or launcher.name != launchers.SRUN or not launcher.started_several:
+        return ""
+    binding = option("GPU_BIND") or "".join(re.findall(r"gpu:([^+]*)", option("TRES_BIND")))
+    is_implied = option("GPUS_PER_TASK") or option("NTASKS_PER_GPU") or "gpu" in option("TRES_PER_TASK")
+    if not (binding or is_implied) or "none" in binding or "allow-task-sharing" in option("GRES_FLAGS"):
+        return ""
+    return (
+        "Slurm has bound GPUs to tasks, which can hide a rank's GPU from its neighbours and make NCCL fail "
+        'with "invalid device ordinal": give srun --gpu-bind=none, or --gres-flags=allow-task-sharing.'
+    )
 
 
 def make_current(device: Device) -> None:
