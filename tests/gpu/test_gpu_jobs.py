@@ -1,7 +1,6 @@
-"""Starts the jobs that use GPUs: on the stand-in, and (marked `gpu`) on real ones."""
+"""Starts the jobs that use the stand-in's GPUs. test_hardware.py has those for real ones."""
 
 import re
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -169,36 +168,3 @@ def test_auto_under_a_launcher_never_hides_a_broken_mpi(tmp_path):
     assert done.returncode != 0
     assert "BackendUnavailableError: init: no back end could start" in done.stderr
     assert "mpi: no MPI library could be loaded" in done.stderr
-
-
-@cache
-def count_real_gpus(library):
-    """In a child, since a process that has loaded CuPy cannot install the stand-in."""
-    source = {
-        "cupy": "import cupy; print(cupy.cuda.runtime.getDeviceCount())",
-        "torch-cuda": "import torch; print(torch.cuda.device_count())",
-    }[library]
-    done = jobs.run(None, "-c", source, check=False)
-    return 0 if done.returncode else int(done.stdout)
-
-
-def real_gpus(library):
-    from collectives.comm._backends.nccl.startup import has_gpu
-
-    if not (has_gpu() and count_real_gpus(library)):
-        pytest.skip(f"needs an NVIDIA GPU that {library.removesuffix('-cuda')} can use")
-    return min(count_real_gpus(library), 4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "library"), [("nccl", "cupy"), ("nccl", "torch-cuda"), ("mpi", "cupy")])
-def test_the_common_suite_on_real_gpus(backend, library):
-    first = ["-p", "torch"] * (library == "torch-cuda")  # so that its NCCL is the one that gets loaded
-    run_tests(real_gpus(library), backend, library, *first, SUITE, "-k", library)
-
-
-@pytest.mark.gpu
-def test_the_benchmark_on_real_gpus():
-    done = jobs.run(real_gpus("cupy"), BENCHMARK, timeout=600)
-    print(done.stdout)
-    assert "collectives, CuPy" in done.stdout
