@@ -19,7 +19,8 @@ AN_HOUR = str(3600 * 10**6)
 PRELUDE = """
 import standin
 machine = standin.install()
-import ctypes, os, time
+import ctypes, os, threading, time
+from concurrent.futures import ThreadPoolExecutor
 import cupy, ml_dtypes, numpy as np
 from cupy.cuda import Stream, nccl, runtime
 from numpy.testing import assert_array_equal as same
@@ -40,6 +41,10 @@ def status_of(call, *arguments):
     except (nccl.NcclError, runtime.CUDARuntimeError) as error:
         return error.status
     return 0
+
+def on_new_thread(call, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call, *arguments).result()
 """
 
 JOIN = """
@@ -209,6 +214,8 @@ def test_a_missing_wait_gives_stale_data():
             cupy.copyto(y, x)
             same(y.get(stream=Stream.null), [6])
         same(y.get(stream=side), [1])
+        with np.testing.assert_raises(AssertionError), standin.hold(side, timeout=0.01):
+            side.synchronize()
         """,
         STANDIN_DELAY_US=AN_HOUR,
     )
@@ -310,6 +317,178 @@ def test_visible_devices():
         STANDIN_DEVICES="4",
         CUDA_VISIBLE_DEVICES=f"0,{cards[1].uuid[:12]},9,1",
     )
+
+
+def test_contexts_open_on_the_current_gpu_of_the_calling_thread():
+    run("""
+        assert (runtime.getDevice(), runtime.getDeviceCount(), cupy.cuda.Device(5).id) == (0, 8, 5)
+        runtime.getDeviceProperties(1), runtime.deviceGetPCIBusId(1)
+        assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        assert standin.contexts() == set()
+
+        runtime.setDevice(3)
+        event, arrays = Stream.null.record(), [floats(1).copy()]
+        assert on_new_thread(runtime.getDevice) == 0
+        on_new_thread(arrays.clear)  # back to the pool, which is no call to CUDA
+        on_new_thread(lambda: (runtime.setDevice(3), event.done))
+        assert standin.contexts() == {3}
+        on_new_thread(lambda: event.done)
+        assert standin.contexts() == {0, 3}
+    """)
+
+
+def test_the_driver_does_not_start_without_gpus():
+    run('assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 100', CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_device_side_assert_is_sticky():
+    run("""
+        comm = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
+        x, first, second = floats(1), Stream(non_blocking=True), Stream(non_blocking=True)
+        ran = []
+        with standin.hold(first):
+            standin.kernels.launch(lambda: ran.append("before"), first)
+            standin.device_side_assert(first)
+            standin.kernels.launch(lambda: ran.append("after"), first)
+            event = first.record()
+            second.wait_event(event)
+            standin.kernels.launch(lambda: ran.append("elsewhere"), second)
+            assert runtime.eventQuery(event.ptr) == runtime.streamQuery(first.ptr) == 600
+        assert status_of(second.synchronize) == 710
+        time.sleep(0.05)
+        assert ran == ["before"]
+        assert runtime.eventQuery(event.ptr) == runtime.streamQuery(0) == 710
+        assert not event.done and not second.done
+        for call in (
+            *(event.synchronize, runtime.deviceSynchronize, event.record, first.is_capturing, x.get),
+            *(lambda: runtime.malloc(8), lambda: x.fill(1), lambda: first.priority),
+            *(lambda: first.wait_event(event), runtime.streamCreate),
+        ):
+            assert status_of(call) == 710
+        assert status_of(comm.allReduce, x.data.ptr, x.data.ptr, 1, F32, SUM, 0) == 1
+        comm.check_async_error()
+        comm.abort()
+        assert runtime.getDevice() == 0
+        os._exit(0)  # CuPy's destructors would complain
+    """)
+
+
+def test_which_thread_may_make_an_unsafe_call_during_a_capture():
+    run("""
+        GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+        stream, other, event = Stream(non_blocking=True), Stream(non_blocking=True), Stream.null.record()
+
+        def exchange(mode):
+            mode = ctypes.c_int(mode)
+            assert ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)) == 0
+            return mode.value
+
+        def query_in(mode):
+            assert exchange(mode) == GLOBAL
+            status = runtime.eventQuery(event.ptr)
+            assert exchange(GLOBAL) == mode
+            return status
+
+        for capture_mode in range(3):
+            for mode in range(3):
+                for call, is_forbidden in (
+                    (lambda: query_in(mode), RELAXED not in (capture_mode, mode)),
+                    (lambda: on_new_thread(query_in, mode), capture_mode == mode == GLOBAL),
+                ):
+                    stream.begin_capture(capture_mode)
+                    assert (call(), status_of(stream.end_capture)) == ((900, 901) if is_forbidden else (0, 0))
+
+        block = runtime.malloc(8)
+        for call in (
+            *(other.synchronize, event.synchronize, lambda: runtime.malloc(8), lambda: runtime.free(block)),
+            lambda: runtime.hostAlloc(8, 0),
+        ):
+            runtime.streamBeginCapture(stream.ptr, GLOBAL)
+            assert on_new_thread(status_of, call) == 900
+            np.testing.assert_raises_regex(RuntimeError, "invalidated", stream.is_capturing)
+            assert status_of(stream.record) == status_of(stream.end_capture) == 901
+            assert not stream.is_capturing()
+    """)
+
+
+def test_captured_work_does_not_run_and_cannot_be_waited_for():
+    run("""
+        comm = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
+        x, y, earlier = floats(1), floats(0), Stream.null.record()
+        stream, other, blocking = Stream(non_blocking=True), Stream(non_blocking=True), Stream()
+        with stream:
+            stream.begin_capture(runtime.streamCaptureModeGlobal)
+            assert stream.is_capturing() and not other.is_capturing() and not Stream.null.is_capturing()
+            cupy.copyto(y, x), y.fill(2)
+            comm.allReduce(x.data.ptr, y.data.ptr, 1, F32, SUM, stream.ptr)
+            other.wait_event(inside := stream.record())
+            assert other.is_capturing()
+            y.data.memset_async(1, 4, other)
+            stream.wait_event(other.record())
+            assert on_new_thread(status_of, runtime.streamEndCapture, stream.ptr) == 908
+            stream.end_capture()
+            same(y.get(), [0])
+        assert runtime.eventQuery(inside.ptr) == 907 and not other.is_capturing()
+        inside.record(stream)
+        inside.synchronize()
+
+        # Not even a relaxed capture survives these.
+        for captured, call, status in (
+            (stream, stream.synchronize, 900),
+            (stream, runtime.deviceSynchronize, 900),
+            (stream, lambda: stream.record().synchronize(), 907),
+            (stream, lambda: stream.wait_event(earlier), 905),
+            (blocking, Stream.null.record, 906),
+        ):
+            captured.begin_capture()
+            assert (status_of(call), status_of(captured.end_capture)) == (status, 901)
+
+        blocking.begin_capture()
+        assert (status_of(Stream.null.is_capturing), status_of(blocking.end_capture)) == (906, 0)
+        stream.begin_capture()
+        other.wait_event(stream.record())
+        y.data.memset_async(1, 4, other)
+        assert status_of(stream.end_capture) == 904
+    """)
+
+
+def test_a_constructor_that_fails_or_stalls_on_one_rank():
+    run(
+        """
+        def returns(seconds):
+            unique_id, made = world.bcast(nccl.get_unique_id() if rank == 0 else None), []
+
+            def construct():
+                runtime.setDevice(rank)
+                made.append(status_of(nccl.NcclCommunicator, size, unique_id, rank))
+
+            thread = threading.Thread(target=construct, daemon=True)
+            thread.start()
+            thread.join(seconds)
+            return made
+
+        if rank == 0:
+            standin.fail_next_nccl_start(2)
+        assert returns([30, 0.3][rank]) == [[2], []][rank]
+        if rank == 1:
+            standin.stall_next_nccl_start()
+        assert returns([30, 0.3][rank]) == [[0], []][rank]
+        assert returns(30) == [0]
+        """,
+        ranks=2,
+    )
+
+
+def test_priorities_and_the_stream_of_the_last_nccl_call():
+    run("""
+        comm, x = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0), floats(1)
+        assert [Stream(priority=asked).priority for asked in (None, 3, -1, -100)] == [0, 0, -1, -5]
+        assert standin.last_nccl_stream() is None
+        urgent = Stream(non_blocking=True, priority=-2)
+        for expected in (urgent.ptr, -2, True), (0, 0, False):
+            comm.allReduce(x.data.ptr, x.data.ptr, 1, F32, SUM, expected[0])
+            assert standin.last_nccl_stream() == expected
+    """)
 
 
 def test_simultaneous_builds_compile_once(tmp_path, monkeypatch):

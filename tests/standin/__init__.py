@@ -4,10 +4,10 @@
     standin.install(devices=4)   # in every rank, before anything imports cupy
     import cupy
 
-It replaces what lies under CuPy and pynvml (the CUDA runtime, `libnccl.so.2`, NVML) and nothing of
-`collectives`. It needs Linux, a C compiler with `_Float16` (GCC 12), Python's headers and exactly
+It replaces what lies under CuPy and pynvml (the CUDA runtime, `libcuda.so.1`, `libnccl.so.2`, NVML) and
+nothing of `collectives`. It needs Linux, a C compiler with `_Float16` (GCC 12), Python's headers and exactly
 CuPy 14.2.0, whose internals it patches; `unavailable()` gives a reason to skip. It cannot be undone,
-so install it in a child process. The library is built on first use, into `build/` beside this file.
+so install it in a child process. The libraries are built on first use, into `build/` beside this file.
 
 Settings
 --------
@@ -21,8 +21,9 @@ STANDIN_DELAY_US      How long NCCL work, kernels and asynchronous copies wait b
 CUDA_VISIBLE_DEVICES  Indices or UUIDs, as for CUDA. NVML ignores it, as the real one does.
 CUDA_DEVICE_ORDER     Unless it is PCI_BUS_ID, CUDA counts the GPUs in the reverse of NVML's order.
 
-A running test can call `set_delay`, `hold` (stop a stream, with no reliance on timing) and
-`inject_async_error`.
+A running test can call `set_delay` and `hold` (stop a stream, with no reliance on timing). It can cause
+faults with `inject_async_error`, `device_side_assert`, `fail_next_nccl_start` and `stall_next_nccl_start`,
+and observe with `contexts` and `last_nccl_stream`.
 
 Faults that it exposes
 ----------------------
@@ -35,6 +36,16 @@ Faults that it exposes
 - NCCL refuses host pointers (even pinned), another GPU's pointers or streams, overlap that is not in
   place, two ranks on one GPU, and float8 reductions. The reason goes to standard error.
 - Reductions do not go in rank order, round at every step, and drop NaN in min and max.
+- Every thread starts on GPU 0. `setDevice` opens a context, as in CUDA 12. So does any call about streams,
+  events or memory, on the thread's current GPU, even one that only queries or destroys another GPU's event.
+- After a device-side assert, that GPU starts no more work. `eventQuery` and `streamQuery` return 710, so
+  `done` stays false. Other calls that need the context raise, destructors too, and NCCL gives status 1.
+- A capture is invalidated by a query of, or a host's wait for, its streams, its events or its GPU, by a wait
+  for an event from outside it, and, if it has a blocking stream, by any use of the default stream.
+  Any other query or host's wait, `malloc`, `hostAlloc` and their frees are unsafe calls. One invalidates its
+  own thread's capture unless either is relaxed, and another thread's if both are in global mode. Threads
+  start in global mode, which is also torch's default for a capture; CuPy's is relaxed.
+- When NCCL's constructor fails on one rank, the others stay in theirs for ever.
 
 Limits
 ------
@@ -43,8 +54,11 @@ Limits
   `fill`, and `add`, `multiply`, `divide`, `minimum` and `maximum` in the form `cupy.add(a, b, out=a)`.
   NumPy computes them, in stream order; not for float8.
   Operators, comparisons, `arange` and `concatenate` fail: use `cupy.asarray` and `.get()` in tests.
-- No torch CUDA tensors, graphs, event timing, managed memory or `hostRegister`. What is not replaced
-  reaches the real runtime, and fails for want of a driver.
+- No torch CUDA tensors, event timing, managed memory or `hostRegister`. What is not replaced reaches the
+  real runtime, and fails for want of a driver. `libcuda.so.1` has only `cuInit` and
+  `cuThreadExchangeStreamCaptureMode`.
+- Captured work is dropped, and graphs cannot be launched. Stream priorities (-5 to 0) change no order.
+- A device-side assert does not stop work that has already started on another stream.
 - At most 8 ranks, on one host; no `initAll`; one communicator and one stream in a group. NCCL calls
   never block the host on first use, as real ones can. Nothing works after `fork`.
 - Bounds are checked against the pool's block, which may be larger than the array.
@@ -58,12 +72,26 @@ import importlib.util
 import os
 import sys
 import threading
+from typing import NamedTuple
 
 from . import build, kernels, nvml, pools, runtime
 from .machine import Machine
 from .pools import POISON
 
-__all__ = ["POISON", "Machine", "hold", "inject_async_error", "install", "set_delay", "unavailable"]
+__all__ = [
+    "POISON",
+    "Machine",
+    "contexts",
+    "device_side_assert",
+    "fail_next_nccl_start",
+    "hold",
+    "inject_async_error",
+    "install",
+    "last_nccl_stream",
+    "set_delay",
+    "stall_next_nccl_start",
+    "unavailable",
+]
 
 CUPY_VERSION = "14.2.0"
 MARKER_VERSION = 29999
@@ -103,8 +131,8 @@ def install(devices=None, *, layout=None, delay_us=None):
 
 
 def set_delay(microseconds):
-    """Change the delay for work enqueued from now on."""
-    build.library().stream_set_delay(ctypes.c_int64(microseconds))
+    """Change the delay for work enqueued from now on. Returns what it was."""
+    return build.function("stream_set_delay", ctypes.c_int64, ctypes.c_int64)(microseconds)
 
 
 def inject_async_error(status):
@@ -112,12 +140,52 @@ def inject_async_error(status):
     build.library().standin_inject_async_error(status)
 
 
+def device_side_assert(stream):
+    """Launch a kernel that fails an assertion on this stream, of the current device. It cannot be undone."""
+    build.function("standin_launch_assert", ctypes.py_object, ctypes.c_ssize_t)(stream.ptr)
+
+
+def fail_next_nccl_start(status):
+    """This process's next NCCL constructor fails with this status. The other ranks' never return."""
+    build.library().standin_fail_next_start(status)
+
+
+def stall_next_nccl_start():
+    """This process's next NCCL constructor never returns. The other ranks' do."""
+    build.library().standin_stall_next_start()
+
+
+def contexts():
+    """The set of CUDA indices on which this process has opened a context."""
+    bits = build.library().standin_contexts()
+    return {index for index in range(bits.bit_length()) if bits >> index & 1}
+
+
+class NcclStream(NamedTuple):
+    handle: int
+    priority: int
+    non_blocking: bool
+
+
+def last_nccl_stream():
+    """The stream on which this process last enqueued NCCL work, or None."""
+    priority, blocking, pointer = ctypes.c_int(), ctypes.c_int(), ctypes.POINTER(ctypes.c_int)
+    handle = build.function("standin_last_nccl_stream", ctypes.c_ssize_t, pointer, pointer)(
+        priority, blocking
+    )
+    return None if handle == -1 else NcclStream(handle, priority.value, not blocking.value)
+
+
 @contextlib.contextmanager
-def hold(stream):
-    """Work that the block puts on this stream, of the current device, starts only when the block ends."""
-    released = threading.Event()
-    kernels.launch(released.wait, stream)
+def hold(stream, timeout=None):
+    """Work that the block puts on this stream, of the current device, starts only when the block ends.
+
+    With a `timeout` in seconds, a block that waits for the stream by mistake fails instead of hanging.
+    """
+    released, expired = threading.Event(), threading.Event()
+    kernels.launch(lambda: released.wait(timeout) or expired.set(), stream)
     try:
         yield
     finally:
         released.set()
+    assert not expired.is_set(), f"the block still ran after its stream had been held for {timeout} s"

@@ -83,6 +83,7 @@ def _for_python(name, signature):
 
 def install(machine):
     library = build.library()
+    build.driver()
     import cupy_backends.cuda.api.runtime as api
 
     cards = (ctypes.c_int * len(machine.visible))(*(card.number for card in machine.visible))
@@ -95,3 +96,6 @@ def install(machine):
             signature = _capsule_name(capsule)  # a static string, so the new capsule can share it
             api.__pyx_capi__[name] = _new_capsule(replacement, signature, None)
             setattr(api, name, _for_python(f"cupy_{name}", ctypes.string_at(signature).decode()))
+
+    begin = build.function("standin_begin_capture", ctypes.py_object, ctypes.c_ssize_t, ctypes.c_int)
+    api.streamBeginCapture = lambda stream, mode=api.streamCaptureModeRelaxed: begin(stream, mode)

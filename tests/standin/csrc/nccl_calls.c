@@ -1,13 +1,16 @@
 /* The NCCL entry points that check work, group it and put it on a stream. */
 #include <stdlib.h>
 
+#include "capture.h"
 #include "communicator.h"
+#include "device.h"
 #include "memory.h"
 #include "operation.h"
 
 typedef struct {
     Communicator *comm;
     Stream *stream;
+    intptr_t handle; /* of the stream, as the caller gave it */
     size_t count;
     Operation operations[];
 } Group;
@@ -15,6 +18,22 @@ typedef struct {
 static _Thread_local Group *open_group;
 static _Thread_local int depth;
 static _Thread_local Status group_status; /* one bad call fails its whole group */
+
+/* Of the stream that was given the latest group. Its three parts are not written as one. */
+static _Atomic intptr_t last_handle = -1;
+static atomic_int last_priority, last_blocking;
+
+intptr_t standin_last_nccl_stream(int *priority, int *blocking) {
+    *priority = last_priority;
+    *blocking = last_blocking;
+    return last_handle;
+}
+
+static void remember_stream(const Group *group) {
+    atomic_store_explicit(&last_priority, stream_priority(group->stream), memory_order_relaxed);
+    atomic_store_explicit(&last_blocking, stream_is_blocking(group->stream), memory_order_relaxed);
+    atomic_store_explicit(&last_handle, group->handle, memory_order_release);
+}
 
 static void run_group(void *argument) {
     Group *group = argument;
@@ -54,7 +73,16 @@ Status ncclGroupEnd(void) {
     Communicator *comm = group->comm;
     if (status == SUCCESS && !self_sends_are_matched(group))
         status = refuse(INVALID_USAGE, "a send to self needs its receive in the same group");
-    if (status != SUCCESS) {
+    int launch = 0;
+    if (status == SUCCESS) {
+        context_open(current_device); /* NCCL selects its own GPU, and then the caller's again */
+        launch = device_error[comm->device] ? device_error[comm->device] : capture_work(group->stream);
+        if (launch > 0)
+            status = refuse(CUDA_ERROR, "CUDA refused to launch NCCL's kernel");
+        else
+            remember_stream(group);
+    }
+    if (status != SUCCESS || launch == CAPTURED) {
         communicator_release(comm);
         free(group);
         return status;
@@ -122,7 +150,7 @@ static Status add_to_group(Operation operation, Communicator *comm, intptr_t str
         return SYSTEM_ERROR;
     if (count == 0)
         comm->references++;
-    *group = (Group){comm, stream, count + 1};
+    *group = (Group){comm, stream, stream_handle, count + 1};
     group->operations[count] = operation;
     open_group = group;
     return SUCCESS;

@@ -1,6 +1,7 @@
 /* The NCCL entry points that start, query and end communicators. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "communicator.h"
 #include "device.h"
@@ -9,9 +10,12 @@
 
 enum { MARKER_VERSION = 29999, NO_COLOR = -1 };
 
-static atomic_int injected_error;
+static atomic_int injected_error, next_start_error;
+static atomic_bool next_start_stalls;
 
 void standin_inject_async_error(int status) { injected_error = status; }
+void standin_fail_next_start(int status) { next_start_error = status; }
+void standin_stall_next_start(void) { next_start_stalls = true; }
 
 Status refuse(Status status, const char *reason) {
     fprintf(stderr, "GPU stand-in: %s\n", reason);
@@ -45,8 +49,18 @@ static Status start(Communicator **result, const UniqueId *id, int rank, int siz
         return refuse(CUDA_ERROR, "no GPU is visible");
     if (rank < 0 || rank >= size || size > MAX_RANKS)
         return refuse(INVALID_ARGUMENT, "the rank or the number of ranks is out of range");
+    context_open(device);
+    /* A rank that fails here never joins, and nothing tells those that wait for it. */
+    Status failure = atomic_exchange(&next_start_error, SUCCESS);
+    if (failure != SUCCESS)
+        return refuse(failure, "this start of NCCL was told to fail");
+    if (device_error[device])
+        return refuse(CUDA_ERROR, "the GPU has failed");
+    bool stalls = atomic_exchange(&next_start_stalls, false);
     Communicator *comm = must_allocate(sizeof *comm);
     JoinResult joined = transport_join(&comm->transport, id, rank, size, device_card[device]);
+    while (stalls)
+        pause();
     if (joined != JOINED) {
         free(comm);
         return joined == SHARED_CARD ? refuse(INVALID_USAGE, "two ranks are on one GPU")

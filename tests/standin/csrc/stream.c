@@ -21,8 +21,8 @@ typedef struct Job {
 } Job;
 
 struct Stream {
-    int device;
-    bool blocking, destroyed;
+    int device, priority;
+    bool blocking, is_legacy, destroyed;
     Job *first, *last;
     uint64_t enqueued;
     uint64_t awaited; /* the host waits for this many jobs */
@@ -38,9 +38,11 @@ static Stream *legacy[MAX_DEVICES];
 static _Thread_local Stream *per_thread[MAX_DEVICES];
 static _Atomic int64_t delay;
 
-void stream_set_delay(int64_t microseconds) { delay = microseconds * 1000; }
+int64_t stream_set_delay(int64_t microseconds) { return atomic_exchange(&delay, microseconds * 1000) / 1000; }
 int stream_device(const Stream *stream) { return stream->device; }
 bool stream_is_blocking(const Stream *stream) { return stream->blocking; }
+bool stream_is_legacy(const Stream *stream) { return stream->is_legacy; }
+int stream_priority(const Stream *stream) { return stream->priority; }
 bool mark_is_reached(Mark mark) { return !mark.stream || mark.stream->ended >= mark.jobs; }
 
 static Mark end_of(Stream *stream) { return (Mark){stream, stream->enqueued}; }
@@ -53,7 +55,7 @@ static int64_t now(void) {
 }
 
 static void sleep_until_reached(Mark mark) {
-    while (!mark_is_reached(mark))
+    while (!mark_is_reached(mark) && !device_error[mark.stream->device])
         pthread_cond_wait(&mark.stream->job_ended, &lock);
 }
 
@@ -68,7 +70,7 @@ static void *serve(void *argument) {
         struct timespec start = {job->not_before / BILLION, job->not_before % BILLION};
         while (stream->awaited <= stream->ended && now() < job->not_before)
             pthread_cond_timedwait(&stream->is_awaited, &lock, &start);
-        if (job->run) {
+        if (job->run && !device_error[stream->device]) {
             pthread_mutex_unlock(&lock);
             job->run(job->argument);
             pthread_mutex_lock(&lock);
@@ -107,7 +109,7 @@ static Stream *start_stream(void) {
 }
 
 /* Destroyed streams are used again, which bounds the number of threads. */
-static Stream *obtain_stream(int device, bool blocking) {
+static Stream *obtain_stream(int device, bool blocking, int priority) {
     Stream *stream = streams;
     while (stream && (!stream->destroyed || is_busy(stream)))
         stream = stream->next;
@@ -115,13 +117,14 @@ static Stream *obtain_stream(int device, bool blocking) {
         stream = start_stream();
     stream->device = device;
     stream->blocking = blocking;
+    stream->priority = priority;
     stream->destroyed = false;
     return stream;
 }
 
-Stream *stream_create(int device, bool blocking) {
+Stream *stream_create(int device, bool blocking, int priority) {
     pthread_mutex_lock(&lock);
-    Stream *stream = obtain_stream(device, blocking);
+    Stream *stream = obtain_stream(device, blocking, priority);
     pthread_mutex_unlock(&lock);
     return stream;
 }
@@ -137,8 +140,10 @@ Stream *stream_find(intptr_t handle, int device) {
     Stream *stream = streams;
     if (handle == 0 || handle == LEGACY_HANDLE || handle == PER_THREAD_HANDLE) {
         Stream **slot = handle == PER_THREAD_HANDLE ? &per_thread[device] : &legacy[device];
-        if (!*slot)
-            *slot = obtain_stream(device, true);
+        if (!*slot) {
+            *slot = obtain_stream(device, true, 0);
+            (*slot)->is_legacy = handle != PER_THREAD_HANDLE;
+        }
         stream = *slot;
     } else {
         while (stream && ((intptr_t)stream != handle || stream->destroyed))
@@ -169,8 +174,7 @@ static Mark unlock_and_wake(Stream *stream) {
 }
 
 static bool take_turns(Stream *a, Stream *b) {
-    return a != b && a->device == b->device && a->blocking && b->blocking &&
-           (a == legacy[a->device] || b == legacy[a->device]);
+    return a != b && a->device == b->device && a->blocking && b->blocking && (a->is_legacy || b->is_legacy);
 }
 
 static void add_implicit_waits(Stream *stream) {
@@ -218,7 +222,7 @@ void stream_follow(Stream *stream, Mark mark) {
 bool stream_is_idle(Stream *stream) {
     pthread_mutex_lock(&lock);
     bool idle = !is_busy(stream);
-    if (stream == legacy[stream->device])
+    if (stream->is_legacy)
         for (Stream *other = streams; other; other = other->next)
             idle &= !(take_turns(stream, other) && is_busy(other));
     pthread_mutex_unlock(&lock);
@@ -235,6 +239,14 @@ static void hurry(Mark mark) {
     Job *job = stream->first;
     for (uint64_t index = stream->ended; index < mark.jobs; index++, job = job->next)
         hurry(job->after);
+}
+
+void device_fail(int device, int status) {
+    pthread_mutex_lock(&lock);
+    device_error[device] = status;
+    for (Stream *stream = streams; stream; stream = stream->next)
+        pthread_cond_broadcast(&stream->job_ended);
+    pthread_mutex_unlock(&lock);
 }
 
 void mark_wait(Mark mark) {
