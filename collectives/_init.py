@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 _NAMES = ("nccl", "mpi", "tcp", "noop")
 
-#: For each communicator that `init` could not put on the job's GPUs, a sentence that says why.
-unused_gpus: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
+#: For each communicator of a job that has GPUs but runs without NCCL, a sentence that says why.
+without_nccl: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
 
 
 def init(
@@ -114,7 +114,8 @@ def start(names: list[str], default_network: str, request: choice.Request) -> Ba
     if comm is None:
         if wanted and not apart:
             launchers.warn_if_not_alone()
-        comm = choice.start_on_threads(None, request.device, request.topology, request.timeout)
+        device = choice.usable_gpu() if request.device is None and names[0] == "nccl" else request.device
+        comm = choice.start_on_threads(None, device, request.topology, request.timeout)
     group = group_of(comm)
     with group.starting():
         if reasons:
@@ -146,9 +147,10 @@ def _explain(comm: Backend, reasons: str, gpus_passed_over: bool, apart: bool, l
     if apart:
         warnings.warn(f"collectives: each process is rank 0 of 1, {text}", RuntimeWarning, stacklevel=4)
     elif gpus_passed_over:
-        unused_gpus[comm] = f"there are GPUs, but the job is {text}"
+        cost = "" if comm.device == "cpu" else "their data goes through host memory, which NCCL would avoid: "
+        without_nccl[comm] = f"there are GPUs, but {cost}the job is {text}"
         if comm.rank == 0:
-            warnings.warn(f"collectives: {unused_gpus[comm]}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"collectives: {without_nccl[comm]}", RuntimeWarning, stacklevel=4)
     elif lacks_mpi and comm.rank == 0:
         warnings.warn(
             f'collectives: {text}. If that is meant, call init("tcp")', RuntimeWarning, stacklevel=4

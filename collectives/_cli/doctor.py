@@ -7,12 +7,14 @@ status is 1 if a problem is fatal.
 
 import warnings
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from importlib import import_module
 
 import collectives as cc
-from collectives.comm._api.backends import facts
+from collectives.comm._api.backends import facts, has_gpu
 from collectives.comm._api.base import FLOAT32, HAVE_CORE, name_ranks
 from collectives.comm._api.group import Backend
-from collectives.comm._api.system import launchers
+from collectives.comm._api.system import inventory, launchers
 
 from . import contenders, findings, terminal, units
 from .findings import FATAL, OK, WARNING, Finding
@@ -43,6 +45,9 @@ def run(arguments: Namespace) -> int:
     if not arguments.timeout:
         raise cc.UsageError("--timeout must be above 0.")
     found = [findings.launcher()]
+    if has_gpu() and cc.default_device().kind == "cpu":  # without CuPy, a job's GPUs are those of its torch
+        with suppress(ImportError, OSError):
+            import_module("torch")
     try:
         with warnings.catch_warnings(action="ignore"):  # the findings say the same
             comm = cc.init(_back_ends(), timeout=arguments.timeout)
@@ -130,8 +135,9 @@ def _check_new_processes(timeout: float) -> Finding:
 
 def _round_trip(comm: Backend) -> list[str]:
     faults = []
-    on_gpus = all(cc.all_gather_object(comm, comm.device != "cpu"))
-    for library in ("numpy", "cupy")[: 1 + on_gpus]:
+    mine = "numpy" if comm.device == "cpu" else "torch" if inventory.cuda_torch() else "cupy"
+    is_common = set(cc.all_gather_object(comm, mine)) == {mine}
+    for library in dict.fromkeys(("numpy", mine if is_common else "numpy")):
         for operation in _ROUND_TRIP:
             op = "sum" if WORKLOADS[operation].reduces else None
             case = Case(operation, FLOAT32, comm.rank, comm.size, op)

@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import collectives as cc
-from collectives._init import unused_gpus
-from collectives.comm._api.backends import facts
+from collectives._init import without_nccl
+from collectives.comm._api.backends import facts, has_gpu, slurm_hint
 from collectives.comm._api.base import HAVE_CORE, core, name_ranks
 from collectives.comm._api.group import NO_CORE, SWITCHED_OFF, Backend, group_of
 from collectives.comm._api.system import inventory, is_oversubscribed, launchers
@@ -27,7 +27,6 @@ _PACKAGES = (_OURS, "numpy", "mpi4py", "ml_dtypes", "torch", "cupy-cuda12x", "cu
 _SHARED_SETTINGS = ("COLLECTIVES_SEGMENT_BYTES",)  # ranks that differ in these would cut messages differently
 _VECTOR_WIDTHS = {"avx512": "AVX-512, 512-bit", "avx2": "AVX2, 256-bit", "portable": "portable, 128-bit"}
 _ALL_MUST_COME = "Check that every rank runs this command, and that the hosts reach each other"
-_GPU_EXTRA = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver."
 
 
 class Finding(NamedTuple):
@@ -78,7 +77,7 @@ def _lightning() -> list[Finding]:
 def backend(comm: Backend) -> Finding:
     hosts = len(group_of(comm).ranks.hosts)
     text = f"{comm.backend}, {units.count(comm.size, 'rank')} on {units.count(hosts, 'host')}"
-    if about_gpus := unused_gpus.get(comm):
+    if about_gpus := without_nccl.get(comm):
         remedy = "Start at most one rank for each GPU, with CuPy and NCCL installed on every host."
         return Finding(WARNING, "back end", f"{text}; {about_gpus}", remedy)
     if comm.size == 1 and (sign := launchers.sign_of_a_job()):
@@ -97,6 +96,7 @@ def of_this_rank(comm: Backend | None) -> list[Finding]:
         _core(),
         *(_host(comm) if comm else ()),
         *_gpus(),
+        *_slurm(),
         Finding(OK, "packages", packages),
     ]
 
@@ -190,24 +190,31 @@ def _host(comm: Backend) -> Iterator[Finding]:
 
 def _gpus() -> Iterator[Finding]:
     gpus = inventory.gpus()
-    if not gpus:
+    if not gpus and not has_gpu():
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         yield Finding(OK, "GPUs", "none" if setting is None else f"none (CUDA_VISIBLE_DEVICES={setting!r})")
         yield Finding(OK, "NCCL", "not needed without GPUs")
         return
-    names = [gpu.name for gpu in gpus]
+    names, install = [gpu.name for gpu in gpus], f"{inventory.install_command()}."
     listed = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     try:
-        inventory.require(gpus[0].device)
+        inventory.require(gpus[0].device if gpus else "cuda")
     except cc.DistributedError as error:
-        yield Finding(WARNING, "GPUs", f"{listed}. {error}", f"Check nvidia-smi, then {_GPU_EXTRA}")
+        text = f"{listed or 'the driver has some'}. {error}"
+        yield Finding(WARNING, "GPUs", text, f"Check nvidia-smi, then {install}")
     else:
         yield Finding(OK, "GPUs", listed)
     try:
         yield Finding(OK, "NCCL", facts.nccl_version())
     except cc.BackendUnavailableError as error:
         text = f"does not load ({error}), so GPU data goes through host memory"
-        yield Finding(WARNING, "NCCL", text, _GPU_EXTRA)
+        yield Finding(WARNING, "NCCL", text, install)
+
+
+def _slurm() -> Iterator[Finding]:
+    if hint := slurm_hint():
+        text, _, remedy = hint.rpartition(": ")
+        yield Finding(WARNING, "Slurm", text, remedy.capitalize())
 
 
 def _packages() -> dict[str, str]:

@@ -119,7 +119,8 @@ def _staging(report: Report) -> Iterator[str]:
         remedy = (
             "NCCL moves them directly only when every rank's tensors are on comm.device"
             if worst.facts.backend == "nccl"
-            else 'Staging stops with init(backend="nccl"), which needs a GPU for each rank'
+            else 'Staging stops with init(backend="nccl"), which needs a GPU for each rank, '
+            "and the cuda13 or cuda12 extra"
         )
         yield (
             f"GPU tensors were staged through host memory on {_who(found)}: up to "

@@ -1,32 +1,30 @@
-"""Which GPU a new group's NCCL runs on. torch's users choose theirs before the group is made, or after."""
+"""Which GPU a new group runs on. torch's users choose theirs before the group is made, or after."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 
-from collectives.comm._api.backends import choice
-from collectives.comm._api.system import launchers
+from collectives.comm._api.system import inventory, launchers
 
 
-def device_for_nccl(device_id: torch.device | None, rank: int) -> str | None:
-    """None where torch has GPUs and CuPy cannot drive them: the start then says why it does without NCCL."""
-    if not torch.cuda.is_available():
+def device_for_group(device_id: torch.device | None) -> str:
+    if not inventory.cuda_torch():
         return "cpu"
-    gpu = choice.usable_gpu()
-    if gpu is None or gpu.kind != "cuda":
-        return None
     if device_id is not None:
         return str(device_id)
     if (current := _chosen_gpu()) is not None:
         return f"cuda:{current}"
-    # Without a launcher, as under mp.spawn, make the guess that torch's NCCL makes.
-    return str(gpu) if launchers.detect() else f"cuda:{rank % torch.cuda.device_count()}"
+    if dist.is_initialized() and not launchers.detect():
+        # A part of another back end's job cannot count a host's ranks, so guess as torch's NCCL does.
+        return f"cuda:{dist.get_rank() % torch.cuda.device_count()}"
+    return "cuda"
 
 
 @contextmanager
 def chosen_gpu_kept() -> Iterator[None]:
-    """Starting NCCL makes its GPU the current one. That stays only if the program has not used CUDA yet,
+    """Starting a group makes its GPU the current one. That stays only if the program has not used CUDA yet,
     since going back to GPU 0 would open a context there for every rank."""
     chosen = _chosen_gpu()
     try:

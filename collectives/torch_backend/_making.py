@@ -15,7 +15,7 @@ from collectives.comm._api.backends import choice
 from collectives.comm._api.base import DEFAULT_HEARTBEAT_TIMEOUT
 from collectives.comm._api.group import Backend
 
-from ._gpu import chosen_gpu_kept, device_for_nccl
+from ._gpu import chosen_gpu_kept, device_for_group
 from ._group import Group
 from ._names import FOR_GLOO
 from ._work import seconds_of
@@ -64,10 +64,9 @@ def _stand_in_for_gloo(options: Any) -> Met:
 
 
 def _on_best_back_end(options: Any, device_id: torch.device | None) -> Met:
-    store, rank = options.store, dist.get_rank() if dist.is_initialized() else options.group_rank
+    store = options.store
     with chosen_gpu_kept():
-        device = device_for_nccl(device_id, rank)
-        return Met(_meet(store, options, ["nccl", "tcp"], device), store, owns_comm=True)
+        return Met(_meet(store, options, ["nccl", "tcp"], device_for_group(device_id)), store, owns_comm=True)
 
 
 def _meet(store: Any, options: Any, names: list[str], device: str | None) -> Backend:

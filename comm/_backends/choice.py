@@ -21,7 +21,7 @@ from collectives.comm._engines.engine_set import SharedMemoryEngineSet
 from collectives.comm._group.agreement import Signature, agree_at_start
 from collectives.comm._group.communicator import Backend, communicator_for
 from collectives.comm._group.group import RankGroup
-from collectives.comm._system.inventory import default_device, require
+from collectives.comm._system.inventory import default_device, make_current, require, settle_local_rank
 
 if TYPE_CHECKING:
     from collectives.comm._bootstrap.seat import Seat
@@ -58,7 +58,7 @@ def start_on_threads(
     if local_error:
         with group.starting():
             raise named("init", local_error)
-    startup.make_current(chosen or CPU)
+    make_current(chosen or CPU)
     return communicator_for(ThreadCommunicator if rank else NoOpCommunicator, group)
 
 
@@ -75,7 +75,10 @@ class Request(NamedTuple):
 
 def start(names: Sequence[str], networks: Sequence[str], request: Request) -> Outcome:
     """Collective: the first of "nccl", "mpi" and "tcp" in `names` that every rank can run. The ranks meet
-    over the first of `networks` that starts."""
+    over the first of `networks` that starts.
+
+    Only once they have met do they know their devices. So that first group is kept only if it has them right.
+    """
     chosen, local_error = _try_device(request.device)
     passed_over: dict[str, str] = {}
     for network in networks:
@@ -97,15 +100,17 @@ def start(names: Sequence[str], networks: Sequence[str], request: Request) -> Ou
 
     tries_nccl = next(name for name in names if name not in passed_over) == "nccl"
     with group.starting():
-        report = startup.examine(chosen) if tries_nccl else Report(False)
-        reports = _vote(group, {"the back end": ", ".join(names), "bind": request.bind}, report, local_error)
+        _agree(group, {"the back end": ", ".join(names), "bind": request.bind}, local_error)
+        settle_local_rank(group.control.all_gather, group.ranks)
+        reports = _gather_reports(group, request.device, tries_nccl)
         outcome = _try_nccl(open_group, group, reports, request) if tries_nccl else Outcome(None, {})
-    outcome.passed_over.update(passed_over)
-    if outcome.comm or network not in names:
+        outcome.passed_over.update(passed_over)
+        kept = None
+        if not outcome.comm and network in names:
+            kept = _on_own_device(open_group, group, reports, request)
+    if kept is not group:
         group.close()
-        return outcome
-    startup.make_current(chosen or CPU)
-    return outcome._replace(comm=communicator_for(kind, group))
+    return outcome._replace(comm=communicator_for(kind, kept)) if kept else outcome
 
 
 def _over_mpi(request: Request) -> tuple[type[Backend], OpenGroup]:
@@ -122,20 +127,37 @@ def _over_tcp(request: Request) -> tuple[type[Backend], OpenGroup]:
 _NETWORKS = {"mpi": _over_mpi, "tcp": _over_tcp}
 
 
-def _vote(
-    group: RankGroup, signature: Signature, report: Report, local_error: Exception | None
-) -> list[Report]:
+def _agree(group: RankGroup, signature: Signature, local_error: Exception | None) -> None:
     def check_arguments() -> Signature:
         if isinstance(local_error, UsageError):
             raise local_error
         return signature
 
+    agree_at_start(group.control, check_arguments)
+
+
+def _gather_reports(group: RankGroup, device: object, tries_nccl: bool) -> list[Report]:
     def unavailable(ranks: str, problem: str) -> Exception:
         return BackendUnavailableError(f"init: on {ranks}: {problem}")
 
-    agree_at_start(group.control, check_arguments)
+    chosen, local_error = _try_device(device)
+    report = startup.examine(chosen) if tries_nccl else Report(False, device=str(chosen or CPU))
     votes = all_gather_or_raise(group.control.all_gather, tuple(report), str(local_error or ""), unavailable)
     return [Report(*fields) for fields in votes]
+
+
+def _on_own_device(
+    open_group: OpenGroup, group: RankGroup, reports: list[Report], request: Request
+) -> RankGroup:
+    """Collective: the group for a job without NCCL. A rank that gave no device has a GPU only if all do."""
+    asked, devices = [info.device for info in group.ranks.infos], [report.device for report in reports]
+    if "cpu" in devices:
+        devices = ["cpu" if first == "cpu" else device for first, device in zip(asked, devices, strict=True)]
+    device = devices[group.ranks.rank]
+    make_current(Device(device))
+    if devices == asked:
+        return group
+    return open_group(device, request.topology, request.timeout, SharedMemoryEngineSet)
 
 
 def _try_nccl(open_group: OpenGroup, group: RankGroup, reports: list[Report], request: Request) -> Outcome:

@@ -157,3 +157,16 @@ def test_gpus_that_are_used(job, env):
 def test_gpus_that_are_passed_over(job):
     done = job(2, "doctor", prelude="import standin; standin.install(1)")
     assert "one rank for each GPU" in finding(done, "warning", "back end")
+
+
+def test_gpus_that_no_library_can_use(job):
+    prelude = """
+import sys, collectives.comm._backends.nccl.startup as startup
+startup.has_gpu = lambda: True
+sys.modules.update(dict.fromkeys(["torch", "pynvml", "cupy", "cupy_backends.cuda.api.runtime"]))
+found = startup.launchers.detect()
+startup.launchers.detect = lambda: found._replace(name="srun")
+"""
+    done = job(2, "doctor", prelude=prelude, env={"SLURM_GPUS_PER_TASK": "1"})
+    assert "the driver has some" in finding(done, "warning", "GPUs")
+    assert "Give srun --gpu-bind=none" in finding(done, "warning", "Slurm")

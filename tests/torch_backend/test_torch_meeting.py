@@ -1,14 +1,12 @@
 """`init_process_group("collectives")` and `replace_gloo`, with no MPI. One job runs all of checks_meeting."""
 
 import json
-from types import SimpleNamespace
-from unittest import mock
 
 import backend_job
 import pytest
 import torch
 import torch.distributed as dist
-from support import jobs
+from support import jobs, pretended_gpus
 
 import collectives as cc
 from collectives.torch_backend import _gpu, _making
@@ -73,38 +71,30 @@ def test_a_missing_mpi_library_is_an_error_of_both_kinds(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("has_cupy", "launcher", "chosen", "device_id", "asked_for", "left_on"),
+    ("launcher", "chosen", "device_id", "asked_for", "left_on"),
     [
-        (True, True, None, None, "cuda:1", 1),
-        (True, False, None, None, "cuda:2", 2),
-        (True, True, 3, None, "cuda:3", 3),
-        (True, True, None, "cuda:3", "cuda:3", 3),
-        (True, True, 2, "cuda:3", "cuda:3", 2),
-        (False, True, 3, "cuda:3", None, 3),
+        (True, None, None, "cuda", 1),
+        (False, None, None, "cuda:2", 2),
+        (True, 3, None, "cuda:3", 3),
+        (True, None, "cuda:3", "cuda:3", 3),
+        (True, 2, "cuda:3", "cuda:3", 2),
     ],
 )
-def test_the_choice_of_gpu(monkeypatch, has_cupy, launcher, chosen, device_id, asked_for, left_on):
+def test_the_choice_of_gpu(monkeypatch, launcher, chosen, device_id, asked_for, left_on):
     """On four pretended GPUs, for rank 6, whose local rank is 1."""
-    state, comm = SimpleNamespace(current=chosen), cc.init("noop")
+    comm = cc.init("noop")
 
     def meet(store, options, names, device):
-        state.asked_for = device
-        state.current = torch.device(device).index if device else state.current
+        state.asked_for, state.current = device, 1 if device == "cuda" else torch.device(device).index
         return comm
 
-    cuda = {
-        "is_available": lambda: True,
-        "device_count": lambda: 4,
-        "is_initialized": lambda: chosen is not None,
-        "current_device": lambda: state.current,
-        "set_device": lambda index: setattr(state, "current", index),
-    }
-    monkeypatch.setattr(_gpu.choice, "usable_gpu", lambda: cc.Device("cuda:1" if has_cupy else "cpu"))
     monkeypatch.setattr(_gpu.launchers, "detect", lambda: launcher)
     monkeypatch.setattr(_making, "_meet", meet)
     dist.init_process_group("fake", store=dist.HashStore(), rank=6, world_size=8)
     try:
-        with mock.patch.multiple(torch.cuda, **cuda):
+        with monkeypatch.context() as patch:
+            state = pretended_gpus.install(4, patch)
+            state.current = chosen
             dist.new_group([6], backend="collectives", device_id=device_id and torch.device(device_id))
     finally:
         dist.destroy_process_group()

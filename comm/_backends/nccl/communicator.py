@@ -1,6 +1,7 @@
 """The NCCL back end: GPU buffers go through NCCL, and everything else as on the MPI or the TCP back end."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from collectives.comm._base.errors import BackendUnavailableError, UsageError
 from collectives.comm._engines.engine_set import Context, EngineSet, MakeEngines, NativeEngine
 from collectives.comm._group.communicator import Backend
 from collectives.comm._group.group import RankGroup, TopologySource
-from collectives.comm._system.inventory import require
+from collectives.comm._system.inventory import make_current, require, settle_local_rank
 
 from . import startup
 
@@ -36,6 +37,8 @@ class NCCLCommunicator(MPICommunicator):
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         open_group = partial(open_mpi_group, type(self).__name__, mpi_comm)
+        with closing(open_group("cpu", None, timeout)) as meeting, meeting.starting():
+            settle_local_rank(meeting.control.all_gather, meeting.ranks)
         Backend.__init__(self, open_nccl_group(open_group, device, topology, timeout))
 
 
@@ -47,7 +50,7 @@ def open_nccl_group(
         report = startup.examine(None if device is None else require(device))
     except (UsageError, BackendUnavailableError) as error:  # the other ranks must hear of it
         report = startup.Report(False, str(error).rstrip("."))
-    startup.make_current(Device(report.device))
+    make_current(Device(report.device))
 
     def make_engines(context: Context, *, native: NativeEngine | None = None) -> EngineSet:
         links = startup.survey(context.control.all_gather, context.ranks, report)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
 
-from collectives.comm._base.device import CPU, Device
+from collectives.comm._base.device import Device
 from collectives.comm._base.errors import BackendUnavailableError, UsageError, name_ranks
 from collectives.comm._base.gather import AllGather, all_gather_values
 from collectives.comm._system import inventory, launchers, nvml
@@ -18,20 +18,18 @@ from collectives.comm._system.rank_info import RankInfo, RankTable
 #: The label of the link between two GPUs of a host, by their ranks' ids.
 Links = dict[tuple[int, int], str]
 
-_INSTALL = "pip install 'tensor-collectives[cuda13]', or [cuda12] for an older driver"
-
 
 class Report(NamedTuple):
     has_gpu: bool
-    reason: str = ""
-    device: str = "cpu"
+    reason: str = ""  # why this rank cannot run NCCL
+    device: str = "cpu"  # the one that it can use, with NCCL or without
     pci_id: str = ""
     uuid: bytes = b""
 
 
 def has_gpu() -> bool:
     """Whether this process can see an NVIDIA GPU. It asks the driver, since importing CuPy is slow."""
-    if sys.modules.get("cupy") and inventory.default_device().kind == "cuda":
+    if (sys.modules.get("cupy") or inventory.cuda_torch()) and inventory.default_device().kind == "cuda":
         return True
     try:
         return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
@@ -42,23 +40,33 @@ def has_gpu() -> bool:
 def examine(device: Device | None) -> Report:
     """This rank's report, for a device that `require` has passed, or else for its local rank's GPU."""
     if device is not None and device.kind != "cuda":
-        return Report(False, f"the device is {device}, and NCCL needs an NVIDIA GPU")
+        return Report(False, f"the device is {device}, and NCCL needs an NVIDIA GPU", str(device))
     if not has_gpu():
         return Report(False, "no NVIDIA GPU is visible")
-    if os.environ.get("NCCL_COMM_BLOCKING", "1").strip() == "0":
-        return Report(True, "NCCL_COMM_BLOCKING=0 is set, and CuPy cannot drive NCCL in that mode; unset it")
     try:
         device = device or inventory.require("cuda")
-        nccl = import_module("cupy.cuda.nccl")
     except (BackendUnavailableError, UsageError) as error:
         return Report(True, str(error).rstrip("."))
-    except ImportError as error:
-        return Report(True, f"CuPy cannot be imported ({str(error).strip().splitlines()[0]})")
-    if not nccl.available:
-        return Report(True, f"CuPy finds no NCCL library; {_INSTALL}")
+    if obstacle := _obstacle():
+        return Report(True, obstacle, str(device))
     runtime = import_module("cupy.cuda.runtime")
     uuid = runtime.getDeviceProperties(device.index)["uuid"]
     return Report(True, "", str(device), runtime.deviceGetPCIBusId(device.index), uuid)
+
+
+def _obstacle() -> str:
+    """What keeps CuPy from driving NCCL in a process that has a usable GPU, or ""."""
+    if os.environ.get("NCCL_COMM_BLOCKING", "1").strip() == "0":
+        return "NCCL_COMM_BLOCKING=0 is set, and CuPy cannot drive NCCL in that mode; unset it"
+    try:
+        import_module("cupy").cuda.runtime.getDeviceCount()
+        if import_module("cupy.cuda.nccl").available:
+            return ""
+        problem = "finds no NCCL library"
+    except (ImportError, RuntimeError) as error:  # the second is CUDA's, as for a driver that is too old
+        cause = str(error).strip().partition("\n")[0]
+        problem = "is not installed" if getattr(error, "name", "") == "cupy" else f"cannot start ({cause})"
+    return f"CuPy {problem}; to get NCCL, {inventory.install_command()}"
 
 
 def judge(reports: Sequence[Report], rank_infos: Sequence[RankInfo]) -> str:
@@ -110,9 +118,3 @@ def slurm_hint() -> str:
         "Slurm has bound GPUs to tasks, which can hide a rank's GPU from its neighbours and make NCCL fail "
         'with "invalid device ordinal": give srun --gpu-bind=none, or --gres-flags=allow-task-sharing.'
     )
-
-
-def make_current(device: Device) -> None:
-    """CuPy and torch both take the calling thread's current GPU from CUDA."""
-    if device != CPU:
-        import_module("cupy.cuda.runtime").setDevice(device.index)

@@ -144,7 +144,7 @@ def test_one_ranks_obstacle_decides_for_all(comm, monkeypatch):
     with pytest.raises(cc.BackendUnavailableError, match="nccl: on rank 1, NCCL_COMM_BLOCKING=0"):
         cc.init("nccl")
     with cc.init(["nccl", NETWORK]) as fallback:
-        assert (fallback.backend, fallback.device) == (NETWORK, "cpu")
+        assert (fallback.backend, fallback.device) == (NETWORK, f"cuda:{comm.rank}")
 
 
 @pytest.mark.filterwarnings("error")
