@@ -118,6 +118,29 @@ def test_check(request, outcomes, job, check):
         pytest.fail(text, pytrace=False)
 
 
+@pytest.mark.slow
+def test_a_check_that_fails_or_crashes_hides_no_other(tmp_path):
+    needs_pretence("cupy")
+    source = """
+        import os, collectives as cc
+
+        def test_fails(comm):
+            assert comm.rank == 0, "wrong sum"
+
+        def test_crashes(comm):
+            os._exit(9) if comm.rank else cc.barrier(comm)
+
+        def test_passes(comm):
+            cc.barrier(comm)
+    """
+    path = jobs.write_script(tmp_path, source)
+    checks = {name: f"{path}::test_{name}" for name in ("fails", "crashes", "passes")}
+    outcomes = runner.run(2, checks, ["--kit=cupy-stand-in"], STAND_IN)
+    assert [outcomes[name].kind for name in checks] == ["failed", "failed", "passed"]
+    assert re.fullmatch("(?s)rank 1:.*wrong sum.*", outcomes["fails"].text)
+    assert "status 9" in outcomes["crashes"].text
+
+
 def output_of(ranks, *arguments, **options):
     status, output = runner.python(ranks, *arguments, **options)
     assert status == 0, output

@@ -5,7 +5,6 @@ enqueues a copy, and `kit.numpy(x)` waits for the current stream alone.
 """
 
 import ctypes
-import threading
 import time
 from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
@@ -124,12 +123,13 @@ class Torch(Kit):
     def synchronize(self):
         self.torch.cuda.synchronize()
 
-    def capture(self, work):
-        """Returns a function that replays it. `torch.cuda.graph` would first wait for all pending work."""
+    def capture(self, work, meanwhile):
+        """Returns what replays `work`. `torch.cuda.graph` would first wait for all pending work."""
         graph = self.torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="global")
         try:
             work()
+            meanwhile()
         finally:
             graph.capture_end()
         return graph.replay
@@ -183,11 +183,12 @@ class CuPy(Kit):
     def synchronize(self):
         self.cupy.cuda.runtime.deviceSynchronize()
 
-    def capture(self, work):
+    def capture(self, work, meanwhile):
         stream = self.cupy.cuda.get_current_stream()
         stream.begin_capture(self.cupy.cuda.runtime.streamCaptureModeGlobal)
         try:
             work()
+            meanwhile()
         finally:
             graph = stream.end_capture()
         return graph.launch
@@ -213,21 +214,26 @@ class CuPyOnTheStandIn(CuPy):
         cls.standin.install()
         super().load()
 
-    def launch(self, kernel):
-        self.standin.kernels.launch(kernel, self.cupy.cuda.get_current_stream())
-
     def spin(self, seconds):
-        self.launch(lambda: time.sleep(seconds / 3))
+        self.standin.kernels.launch(lambda: time.sleep(seconds), self.cupy.cuda.get_current_stream())
 
     @contextmanager
     def outlasting_kernel(self):
         """It ends with the block, however busy the machine is."""
-        released = threading.Event()
-        self.launch(lambda: released.wait(10))
-        try:
+        with self.standin.hold(self.cupy.cuda.get_current_stream(), timeout=10):
             yield self.mark()
-        finally:
-            released.set()
+
+    def capture(self, work, meanwhile):
+        """The stand-in refuses to end a capture that was spoilt, but it cannot launch a graph."""
+        super().capture(work, meanwhile)
+        return work
+
+    def assert_on_device(self, condition):
+        if not condition:
+            self.standin.device_side_assert(self.cupy.cuda.get_current_stream())
+
+    def gpus_with_a_context(self):
+        return self.standin.contexts()
 
 
 class TorchOnTheCpu(Torch):

@@ -66,15 +66,14 @@ def test_a_graph_is_captured_while_our_work_is_pending(comm, kit):
     total, given, x, out, copied = operands(comm, kit, 3)
     a, b = kit.streams()
 
-    def slow_copy():
+    def copy():
         copied[...] = given
-        time.sleep(0.15)  # our threads look at the GPU several times
 
     with kit.on(a), kit.held():
         x[...] = given
         handle = cc.all_reduce(comm, x, out=out, async_op=True)
         with kit.on(b):
-            replay = kit.capture(slow_copy)
+            replay = kit.capture(copy, lambda: time.sleep(0.4))  # while our threads work, or watch
         handle.wait()
     replay()
     kit.synchronize()
@@ -85,14 +84,16 @@ def test_a_graph_is_captured_while_our_work_is_pending(comm, kit):
 def test_a_call_during_capture_is_refused_and_harms_nothing(comm, kit):
     total, given, x = operands(comm, kit, 1)
 
-    def copy_and_call():
+    def copy():
         x[...] = given
+
+    def call():
         with pytest.raises(cc.UsageError, match="CUDA graph"):
             cc.all_reduce(comm, x)
         with pytest.raises(cc.UsageError, match="CUDA graph"):
             cc.all_reduce(comm, x, async_op=True).wait()
 
     with kit.on(kit.streams()[0]):
-        replay = kit.capture(copy_and_call)
+        replay = kit.capture(copy, call)
         replay()
         assert_same(kit.numpy(cc.all_reduce(comm, x)), total)

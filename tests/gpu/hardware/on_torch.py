@@ -108,7 +108,8 @@ def test_torchs_send_and_recv_take_the_communicators_road(comm, kit, group):
     if comm.size == 1:
         pytest.skip("it needs two ranks")
     x = torch.full((100_000,), float(comm.rank), device=kit.library.device)
+    before = comm.stats()["paths"]["nccl"]
     if comm.rank < 2:
         dist.recv(x, 1) if comm.rank == 0 else dist.send(x, 0)
         assert x.eq(1).all()
-        assert comm.stats()["paths"]["nccl"] == (comm.backend == "nccl")
+        assert comm.stats()["paths"]["nccl"] - before == (comm.backend == "nccl")

@@ -4,8 +4,10 @@ import faulthandler
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import collectives as cc
@@ -39,9 +41,14 @@ def pytest_runtest_makereport(item):
     text = report.longrepr[2].removeprefix("Skipped: ") if report.skipped else report.longreprtext
     with open(item.config.option.logs / os.environ["RANK"], "a") as log:
         print(json.dumps([item.name, report.when, report.outcome, text]), file=log)
-    if report.failed and report.when != "call":
+    if report.failed and (report.when != "call" or _a_rank_has_gone()):
         item.session.shouldstop = "CUDA or a peer may be lost, so the other checks need new processes"
     return report
+
+
+def _a_rank_has_gone():
+    time.sleep(0.2)  # for the launcher to notice
+    return len(psutil.Process().parent().children()) < int(os.environ["WORLD_SIZE"])
 
 
 @pytest.fixture
