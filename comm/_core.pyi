@@ -143,6 +143,7 @@ class Recipe:
         in_place: bool = ...,
         keeps_version: bool = ...,  # autograd is not told of the write
         for_engines: object = ...,  # what the hook `move` is given
+        on_device: object = ...,  # a `DeviceRecipe`, for a GPU's tensors
         # Of a number: the NumPy dtype that it travels as, and so on.
         carrier: Any = ...,
         number_type: type = ...,
@@ -188,6 +189,7 @@ class FastPath:
         *,
         hooks: object,
         spins: int,
+        has_device: bool,
         for_collectives: tuple[Any, ...],
         for_messages: tuple[Any, ...],
     ) -> None: ...

@@ -39,17 +39,17 @@ def is_torch(x: object) -> bool:
 
 def is_tensor(x: object) -> bool:
     """Of any library, and also if `wrap` would refuse it."""
-    return _wrapper_for(type(x)) is not None
+    return wrapper_for(type(x)) is not None
 
 
-def _wrapper_for(kind: type) -> _Wrap | None:
+def wrapper_for(kind: type) -> _Wrap | None:
     if kind not in _wrappers:
         _wrappers[kind] = _find_wrapper(kind)
     return _wrappers[kind]
 
 
 def try_wrap(x: object) -> Tensor | None:
-    wrapper = _wrappers.get(type(x)) or _wrapper_for(type(x))
+    wrapper = _wrappers.get(type(x)) or wrapper_for(type(x))
     return wrapper(x) if wrapper else None
 
 

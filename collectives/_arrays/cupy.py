@@ -1,13 +1,24 @@
 """CuPy arrays. Imported when the first one turns up."""
 
-from contextlib import AbstractContextManager
+import weakref
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from time import perf_counter
 from typing import Any
 
 import cupy
 
-from collectives.comm._api.base import Buffer, Device, DType, UsageError, dtype_named, note_copy
+from collectives.comm._api.base import (
+    Buffer,
+    Device,
+    DistributedError,
+    DType,
+    UsageError,
+    dtype_named,
+    note_copy,
+    stream_for_call,
+    this_call,
+)
 from collectives.comm._api.cuda import (
     DeviceStream,
     GpuBuffer,
@@ -23,6 +34,8 @@ from .tensor import CUPY, Tensor, check_distinct_elements
 @cache
 def _numeric_dtype(dtype: Any) -> DType:
     """Unlike `dtype_of`, it refuses the opaque ones. NumPy works a dtype's name out anew each time."""
+    if not dtype.isnative:
+        raise UsageError(f"a CuPy array must be in native byte order, not {dtype.str}")
     return dtype_named(dtype.name)
 
 
@@ -31,12 +44,10 @@ class CuPyTensor(Tensor):
     library = CUPY
 
     def __init__(self, x: Any, device_stream: DeviceStream | None = None) -> None:
-        if not x.dtype.isnative:
-            raise UsageError(f"a CuPy array must be in native byte order, not {x.dtype.str}")
         self.source, self.shape = x, x.shape
         self.dtype = dtype = _numeric_dtype(x.dtype)
         data = x.data
-        self._device_stream = device_stream = device_stream or cupy_stream(data.device_id)
+        self._device_stream = device_stream = device_stream or stream_for_call(cupy_stream(data.device_id), x)
         self.device = device_stream.device
         self._own = GpuBuffer(x, data.ptr, x.size, dtype, device_stream) if x._c_contiguous else None
 
@@ -79,7 +90,7 @@ class CuPyTensor(Tensor):
 
     def _repack(self, dense: GpuBuffer, unpack: bool) -> None:
         start, strided = perf_counter(), self.source.view(_storage(self.dtype))
-        with dense.working([], strided):
+        with dense.device_stream.current():
             packed = dense.array(strided.dtype).reshape(self.shape)
             cupy.copyto(*((strided, packed) if unpack else (packed, strided)))
         note_copy("strided", dense.nbytes, start)
@@ -94,10 +105,11 @@ def _storage(dtype: DType) -> Any:
 
 
 def current_stream(device: str) -> DeviceStream | None:
-    """A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there is no GPU."""
+    """The call's stream. A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there
+    is no GPU."""
     index = Device(device).index
     try:
-        return cupy_stream(current_index() if index is None else index)
+        return stream_for_call(cupy_stream(current_index() if index is None else index))
     except cupy.cuda.runtime.CUDARuntimeError:
         return None
 
@@ -107,4 +119,27 @@ def allocate(shape: tuple[int, ...], dtype: DType, device: str, device_stream: D
     if device_stream is None:
         raise UsageError("the data is a CuPy array, and this rank has no GPU; pass out=")
     with device_stream.current():
-        return CuPyTensor(cupy.empty(shape, _storage(dtype)).view(dtype.numpy), device_stream)
+        array = cupy.empty(shape, _storage(dtype))
+    if array.size and (gpu_work := this_call.gpu_work):
+        array = _lent(array, gpu_work.callers_of(device_stream))
+    return CuPyTensor(array.view(dtype.numpy), device_stream)
+
+
+class _Loan:
+    """It lives as long as any view of a lent array."""
+
+
+def _lent(array: Any, streams: list[DeviceStream]) -> Any:
+    """The same memory, which returns to its pool only once those streams have finished with it too. That is
+    what torch's `record_stream` does."""
+    loan = _Loan()
+    weakref.finalize(loan, _give_back, array, streams).atexit = False
+    memory = cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, loan, array.data.device_id)
+    return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def _give_back(array: Any, streams: list[DeviceStream]) -> None:
+    for stream in streams:
+        with suppress(DistributedError):  # the GPU runs no more
+            if not stream.is_capturing():
+                stream.keep(array)

@@ -1,6 +1,7 @@
 """torch tensors on a GPU of any make. torch does their copying, so only NCCL needs CuPy."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -14,25 +15,34 @@ from collectives.comm._api.base import (
     host_scratch,
     note_copy,
     pinned_scratch,
+    stream_for_call,
+    this_call,
 )
 
+from . import torch_streams
 from .tensor import TORCH, Tensor, check_distinct_elements
 from .torch_common import dtype_of_torch, empty, from_array, has_tangent
+from .torch_streams import TorchStream
 
 
 class TorchDeviceTensor(Tensor):
-    __slots__ = ("_data", "_dense", "_own", "_stream", "device", "has_tangent", "needs_gradients")
+    __slots__ = ("_dense", "_own", "_stream", "device", "has_tangent", "needs_gradients")
     library = TORCH
 
-    def __init__(self, x: torch.Tensor) -> None:
+    def __init__(self, x: torch.Tensor, stream: TorchStream | None = None) -> None:
         self.source, self.shape, self.dtype = x, tuple(x.shape), dtype_of_torch(x.dtype)
         self.needs_gradients = x.requires_grad and torch.is_grad_enabled()
         self.has_tangent = has_tangent(x)
-        self.device = str(x.device)
-        self._data = x.data  # writing it leaves autograd alone, whatever this thread's mode
         self._dense = x.is_contiguous() and not (x.is_neg() or x.is_conj())
-        self._stream = current_stream(x.device)
+        self._stream = stream = stream or _for_call(torch_streams.stream_of(x), x)
+        self.device = stream.device if stream else str(x.device)
         self._own: Buffer | None = None
+
+    @property
+    def _data(self) -> torch.Tensor:
+        """Writing it leaves autograd alone, whatever this thread's mode."""
+        data: torch.Tensor = self.source.data
+        return data
 
     def read(self, on_device: bool = False) -> Buffer:
         buffer = self.reserve(on_device)
@@ -45,26 +55,30 @@ class TorchDeviceTensor(Tensor):
 
     def reserve(self, on_device: bool = False) -> Buffer:
         if not on_device:
-            if self._data.is_cuda:
+            if self.source.is_cuda:
                 with _on(self._stream):
                     return pinned_scratch(self.count, self.dtype, _allocate_pinned)
             return host_scratch(self.count, self.dtype)
         if self._dense:
-            self._own = self._own or self._buffer_of(self._data)
+            self._own = self._own or self._buffer_of(self.source)
             return self._own
         with _on(self._stream):
-            return self._buffer_of(self._data.new_empty(self.shape))
+            return self._buffer_of(empty(self.shape, self.dtype, self.device))
 
     def commit(self, buffer: Buffer) -> None:
+        if buffer is not self._own:
+            self._copy_in(buffer)
+        self.mark_written()
+
+    def _copy_in(self, buffer: Buffer) -> None:
         start, on_device = perf_counter(), buffer.device != "cpu"
-        if on_device and buffer is not self._own:  # it may be anyone's, on any stream
+        if on_device:  # it may be anyone's, on any stream
             packed, buffer = buffer, self.reserve(True)
             buffer.assign(packed)
         if buffer is not self._own:
             with _on(self._stream), torch.inference_mode():  # in which any tensor may be written
                 self._data.copy_(self._view(buffer))
             note_copy("strided" if on_device else "to_device", buffer.nbytes, start)
-        self.mark_written()
 
     def mark_written(self) -> None:
         torch.autograd.graph.increment_version(self.source)
@@ -76,7 +90,7 @@ class TorchDeviceTensor(Tensor):
         return _on(self._stream)
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
-        return self._data.data_ptr(), tuple(stride * self.dtype.itemsize for stride in self._data.stride())
+        return self.source.data_ptr(), tuple(stride * self.dtype.itemsize for stride in self.source.stride())
 
     def _check_memory_writable(self, name: str) -> None:
         if not self._dense:
@@ -90,37 +104,54 @@ class TorchDeviceTensor(Tensor):
         return flat.view(self.shape)
 
     def _buffer_of(self, dense: torch.Tensor) -> Buffer:
-        from collectives.comm._api.cuda import GpuBuffer, foreign_stream
+        assert self._stream
+        buffer: Buffer = _gpu_buffer()(
+            dense, dense.data_ptr(), dense.numel(), self.dtype, self._stream.in_cupy
+        )
+        return buffer
 
-        device_stream = foreign_stream(dense.device.index, self._stream.cuda_stream)
-        return GpuBuffer(dense, dense.data_ptr(), dense.numel(), self.dtype, device_stream)
+
+@cache
+def _gpu_buffer() -> Any:
+    from collectives.comm._api.cuda import GpuBuffer  # it imports CuPy
+
+    return GpuBuffer
 
 
-def _torch_device(device: str | torch.device) -> torch.device:
+def _for_call(current: TorchStream | None, *memory: object) -> TorchStream | None:
+    if current:
+        return stream_for_call(current, *memory)
+    if memory and this_call.gpu_work is not None:  # without streams, as on mps, two threads can crash torch
+        this_call.gpu_work.needs_caller = True
+    return None
+
+
+def _torch_device(device: str) -> torch.device:
     """torch calls AMD's GPUs cuda too."""
-    return torch.device(device.replace("hip", "cuda")) if isinstance(device, str) else device
+    return torch.device(device.replace("hip", "cuda"))
 
 
-def current_stream(device: str | torch.device) -> Any:
-    """None where torch has no streams: on mps, or on a device that this build of it cannot use."""
-    device = _torch_device(device)
-    module: Any = getattr(torch, device.type, None)
-    usable = hasattr(module, "current_stream") and module.is_available()
-    return module.current_stream(device) if usable else None
+def current_stream(device: str) -> TorchStream | None:
+    """The call's stream."""
+    return _for_call(torch_streams.current_stream(_torch_device(device)))
 
 
-def _on(stream: Any) -> AbstractContextManager[Any]:
-    device = getattr(stream, "device", None)
-    return getattr(torch, device.type).stream(stream) if device else nullcontext()
+def _on(stream: TorchStream | None) -> AbstractContextManager[Any]:
+    return stream.current() if stream else nullcontext()
 
 
 def _allocate_pinned(nbytes: int) -> Bytes:
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: Any) -> Tensor:
+def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: TorchStream | None) -> Tensor:
     where = _torch_device(device)
-    if where.type == "cuda" and not torch.cuda.is_available():
+    if stream is None and where.type == "cuda" and not torch.cuda.is_available():
         raise UsageError(f"the data is a torch tensor for {device}, which this torch cannot use; pass out=")
+    stream = stream or current_stream(device)
     with _on(stream):
-        return TorchDeviceTensor(empty(shape, dtype, where))
+        x = empty(shape, dtype, where)
+    if stream and (gpu_work := this_call.gpu_work):
+        for caller in gpu_work.callers_of(stream):
+            caller.record(x)
+    return TorchDeviceTensor(x, stream)

@@ -43,7 +43,7 @@ def send_pieces(call: str, comm: Communicator, pack: Pack, dest: Any, tag: Any, 
     """The general path of `send` and `send_object`."""
     queue = queue_of(comm, call)
     if async_op:
-        return queue.messages.start(call, _start_send, comm, queue, pack, dest, tag)
+        return queue.messages.start_request(call, _start_send, comm, queue, pack, dest, tag)
     return queue.messages.run(call, _send, comm, queue, pack, dest, tag)
 
 
@@ -108,7 +108,9 @@ def receive(
     queue = queue_of(comm, call)
     make_landing = partial(Landing, comm, queue, out, return_status, call == "recv_object")
     if async_op:
-        return queue.messages.start(call, _start_recv, comm, queue, make_landing, source, tag, timeout)
+        return queue.messages.start_request(
+            call, _start_recv, comm, queue, make_landing, source, tag, timeout
+        )
     return queue.messages.run(call, run_recv, comm, make_landing, source, tag, timeout)
 
 

@@ -65,9 +65,10 @@ class Landing:
         return self._reserve(self._read_header(envelope))
 
     def accept_on_any_thread(self, envelope: Envelope) -> Buffer:
-        """A device's memory and streams belong to the user's thread, so such data waits on the host."""
-        header = self._read_header(envelope)
-        if self.out.device != "cpu" if self.out else header.device_kind == ON_DEVICE:
+        """Only the user's thread knows where a new GPU tensor belongs, so its data waits on the host. So
+        does that for a device whose buffers the back end does not take."""
+        header, out = self._read_header(envelope), self.out
+        if out.device not in ("cpu", self._queue.device) if out else header.device_kind == ON_DEVICE:
             self._target, self._buffer = (
                 None,
                 host_scratch(envelope.nbytes // header.dtype.itemsize, header.dtype),

@@ -20,7 +20,7 @@ from collectives.comm._api.base import (
 )
 from collectives.comm._api.group import COUNTS, DTYPE, SHAPE, Backend, WorkItem, fingerprint_of, queue_of
 
-from . import scalars
+from . import device_recipes, scalars
 from .header import ON_HOST, Header
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,14 +67,14 @@ def _behind_fast_path(function: F, name: str, check: Check, extra: Fields) -> F:
             return NotImplemented
         if isinstance(verdict, WorkItem):
             del verdict.run  # as after running it: it may refer to the item, and so keep the tensors alive
-            verdict = _collective_fields(name, verdict, given)
+            verdict = _collective_fields(name, verdict, given, extra)
         return None if verdict is None else core.Recipe(**verdict, **extra)
 
     entry = core.FastFunction(function, name, parameters, defaults, code.co_argcount, judge, prepare, Backend)
     return cast(F, update_wrapper(entry, function))
 
 
-def _collective_fields(call: str, item: WorkItem, given: dict[str, Any]) -> Fields | None:
+def _collective_fields(call: str, item: WorkItem, given: dict[str, Any], extra: Fields) -> Fields | None:
     pattern, fields = item.pattern, Fields()
     x, rank, size = given.get("x"), given["comm"].rank, given["comm"].size
     if pattern is None:
@@ -99,6 +99,9 @@ def _collective_fields(call: str, item: WorkItem, given: dict[str, Any]) -> Fiel
         )
         if given.get("out") is not None:  # no rank then looks at the root's header
             signature[DTYPE] = str(pattern.dtype)
+    if queue_of(given["comm"]).device:
+        on_device = device_recipes.recipe_for(call, x, pattern, size, extra.get("keeps_version", False))
+        fields |= {"on_device": on_device} if on_device else {}
     numbers = {
         "sender": pattern.sender,
         "receiver": pattern.receiver,

@@ -1,8 +1,6 @@
 """Buckets: flat tensors that hold the gradients of parameters that backward reaches at about one time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -58,30 +56,3 @@ class Bucket:
             # .data gives it a version counter of its own, as any other gradient has.
             self.views[index] = self.flat.as_strided(parameter.shape, dense_strides(parameter), at).data
             at += _room(parameter)
-
-
-class SideStream:
-    """Lets a GPU's reductions run beside its backward pass. On the CPU, there is nothing to order."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream: Any = None if device.type == "cpu" else torch.Stream(device)
-
-    def mark(self) -> object:
-        """On the thread that fills a bucket: the point at which it is full."""
-        return torch.accelerator.current_stream(self._device).record_event() if self._stream else None
-
-    @contextmanager
-    def after(self, mark: object) -> Iterator[None]:
-        """On the thread that reduces it."""
-        if not self._stream:
-            yield
-            return
-        with self._stream:
-            self._stream.wait_event(mark)
-            yield
-
-    def join(self) -> None:
-        """On the thread that uses the result."""
-        if self._stream:
-            torch.accelerator.current_stream(self._device).wait_stream(self._stream)

@@ -89,6 +89,8 @@ class GradientSync:
         ):
             self._reduce = self._by_host = ByHost(private, bool(compress), self._on_gpu)
         self._wants_buckets = comm.size > 1 and (hosts > 1 or self._on_gpu if overlap is None else overlap)
+        if self._on_gpu and self._wants_buckets:
+            self._wants_buckets = all(all_gather_object(private, _allows_threads(private, self._model)))
         self._bucket_bytes = bucket_bytes
         self._overlap: Overlap | None = None
         self._amount: bytes | None = None  # set inside a block
@@ -299,6 +301,12 @@ class _Block:
 def _warn(text: str | None) -> None:
     if text:
         warnings.warn(f"{CALL}: {text}", UserWarning, stacklevel=3)
+
+
+def _allows_threads(comm: Communicator, model: Model) -> bool:
+    """Two threads can crash torch on mps, and MPI may have been started for one thread only."""
+    is_thread_safe = not isinstance(comm, Backend) or group_of(comm).engines.transport.thread_safe
+    return is_thread_safe and not any(parameter.is_mps for parameter in model.parameters)
 
 
 def _suits_a_bucket(parameter: Tensor) -> bool:

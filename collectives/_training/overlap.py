@@ -1,6 +1,7 @@
 """Reduces buckets on the communicator's thread, in a fixed order, while backward fills the later ones."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from threading import Lock
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from collectives._arrays.torch_streams import TorchStream, stream_of
 from collectives._dynamo import shield
 from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import refuse
-from collectives.comm._api.base import Communicator, UsageError
+from collectives.comm._api.base import Communicator, GpuWork, UsageError
 from collectives.comm._api.group import Backend, group_of, queue_of
 
-from .buckets import Bucket, SideStream
+from .buckets import Bucket
 from .gradients import Reduce, average
 from .hosts import ByHost
 from .tensors import gradient_dtype
@@ -29,6 +31,8 @@ class _Step:
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self.awaited = [set(bucket.views) for bucket in buckets]
+        #: For each bucket on a GPU, the streams that have filled it. A model may use several.
+        self.streams: list[set[TorchStream]] = [set() for _ in buckets]
         self.started = 0  # buckets
         self.taken: set[int] = set()  # the parameters whose gradients the buckets hold
         self.scaling: Scaling | None = None
@@ -43,12 +47,11 @@ class Overlap:
     ) -> None:
         self._comm, self._queue, self._reduce = comm, queue_of(comm), reduce
         self._parameters, self._buckets = parameters, buckets
-        self._streams = {device: SideStream(device) for device in {b.flat.device for b in buckets}}
         self._step: _Step | None = None
         _guard_optimizers()
         self._lock = Lock()  # autograd has a thread for each device
         senders = [comm, reduce.leaders] if isinstance(reduce, ByHost) else [comm]
-        on_cpu = torch.device("cpu") in self._streams
+        on_cpu = any(bucket.flat.is_cpu for bucket in buckets)
         self._groups = [group_of(c) for c in senders if on_cpu and isinstance(c, Backend)]
         self.views = {index: view for bucket in buckets for index, view in bucket.views.items()}
 
@@ -91,6 +94,7 @@ class Overlap:
         if step is None or index not in step.awaited[number] or not self._take(step, index):
             return  # whatever is wrong is reported when the block ends
         with self._lock:
+            self._note_stream(step, number)
             step.awaited[number].remove(index)
             while step.started < len(self._buckets) and not step.awaited[step.started]:
                 self._start_next(step)
@@ -109,26 +113,35 @@ class Overlap:
         return True
 
     def _start_next(self, step: _Step) -> None:
-        flat = self._buckets[step.started].flat
+        flat, gpu_work = self._buckets[step.started].flat, GpuWork()
+        for stream in step.streams[step.started]:
+            gpu_work.take_over(stream)
         step.started += 1
-        self._submit(step, self._average, step, flat, self._streams[flat.device].mark())
+        self._submit(step, self._average, step, flat, gpu_work=gpu_work)
 
-    def _average(self, step: _Step, flat: Tensor, mark: object) -> None:
+    def _note_stream(self, step: _Step, number: int) -> None:
+        flat = self._buckets[number].flat
+        if not flat.is_cpu and (stream := stream_of(flat)):
+            step.streams[number].add(stream)
+
+    def _average(self, step: _Step, flat: Tensor) -> None:
         assert step.scaling
-        with self._streams[flat.device].after(mark):
-            average(self._reduce, flat, step.scaling)
+        average(self._reduce, flat, step.scaling)
 
-    def _submit(self, step: _Step, function: Callable[..., object], *args: Any) -> None:
+    def _submit(
+        self, step: _Step, function: Callable[..., object], *args: Any, gpu_work: GpuWork | None = None
+    ) -> None:
         """After an error, which all ranks meet in the same collective, the rest of the step is skipped."""
 
         def run() -> None:
             try:
-                if step.error is None:
-                    function(*args)
+                with gpu_work.running() if gpu_work else nullcontext():
+                    if step.error is None:
+                        function(*args)
             except BaseException as error:
-                step.error = error
+                step.error = step.error or error
 
-        self._queue.submit(run)
+        self._queue.submit(run, gpu_work=gpu_work)
 
     def taken(self) -> set[int]:
         return self._step.taken if self._step else set()
@@ -145,10 +158,9 @@ class Overlap:
             for index in awaited:
                 if not self._take(step, index):
                     self.views[index].zero_()
+            self._note_stream(step, step.started)
             self._start_next(step)
         self._queue.drain()
-        for stream in self._streams.values():
-            stream.join()
         if step.error is None or step.scaling is None:  # they are all averaged, or none is
             self.hand_out(step.taken)
         if step.error:

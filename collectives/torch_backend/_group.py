@@ -10,15 +10,17 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllreduceOptions, HashStore, PrefixStore, Store
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from collectives._arrays.torch_streams import stream_of
 from collectives._dynamo import shield
 from collectives._operations import copies
-from collectives.comm._api.base import DistributedError, UsageError
+from collectives.comm._api.base import DistributedError, GpuWork, UsageError
 from collectives.comm._api.group import Backend, communicator_for
 
 from . import _copies, _lightning, _messages, _reductions
@@ -55,6 +57,14 @@ def _awaited(value: Any) -> Any:
     return value
 
 
+def _barrier_behind_gpu(comm: Backend, on_gpu: Tensor) -> None:
+    """As on torch's NCCL, no rank leaves before every rank's current stream has caught up."""
+    stream = stream_of(on_gpu)
+    assert stream
+    stream.wait()
+    copies.barrier(comm)
+
+
 class Group(Identity):
     def __init__(
         self, comm: Backend, store: Store, owns_comm: bool, name: str = "", description: str = ""
@@ -79,9 +89,14 @@ class Group(Identity):
         if tensors and all(x.is_meta for x in tensors):  # nothing moves, if no rank has data
             body, args = agree, (f"{call} on the meta device", {})
         arguments = _awaited(list(args))
-        with profiled(call, _listed(arguments)):
-            if options.async_op and self._overlaps(tensors):
+        with profiled(call, used := _listed(arguments)):
+            if options.async_op and self._overlaps(
+                on_devices := [x for x in used if not (x.is_cpu or x.is_meta)]
+            ):
                 self._rank_group.check(call)
+                gpu_work = GpuWork()
+                for x in on_devices:
+                    gpu_work.take_over(stream_of(x), x)  # type: ignore[type-var]
                 shares_core = in_backward()  # which goes on computing, so this call must not spin
 
                 def later() -> None:
@@ -92,18 +107,21 @@ class Group(Identity):
                     finally:
                         self._rank_group.share_core(False)
 
-                return Background(tensors, queue.submit, partial(queue.errors.watch, later))
+                submit = partial(queue.submit, gpu_work=gpu_work)
+                return Background(tensors, submit, partial(queue.errors.watch, later), gpu_work)
             if not queue.idle:
                 queue.drain()
             queue.within(seconds or ..., body, comm, *arguments)
         return Finished(tensors)
 
-    def _overlaps(self, tensors: Tensors) -> bool:
+    def _overlaps(self, on_devices: Tensors) -> bool:
         """Whether a call that may run in the background should."""
         comm = self._comm
-        if comm.size == 1 or threading.current_thread() is self._background_thread:
+        if threading.current_thread() is self._background_thread:
             return False
-        if any(x.is_cuda for x in tensors):  # it belongs on the caller's stream
+        if on_devices:  # mps has no streams, and the blocking form has all ranks refuse a capture
+            return all(stream and not stream.is_capturing() for stream in map(stream_of, on_devices))
+        if comm.size == 1:
             return False
         # On one host a reduction is all CPU work, which a second thread only slows. Backward can afford
         # to wait for its peers; other code may have to move on before they can come.
@@ -211,7 +229,10 @@ class Group(Identity):
 
     def barrier(self, *args: Any, **named: Any) -> dist.Work:
         _lightning.check_strategy()
-        return self._run("barrier", [], read_options(*args, **named), copies.barrier)
+        options, device = read_options(*args, **named), self._comm.device
+        if device == "cpu" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return self._run("barrier", [], options, copies.barrier)
+        return self._run("barrier", [], options, _barrier_behind_gpu, torch.empty(0, device=device))
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the missing ranks."""

@@ -1,7 +1,7 @@
 """The handles that torch gets back: for a call that has ended, and for one that runs on another thread."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._profiler import _RecordFunctionFast
 
-from collectives.comm._api.base import CollectiveTimeoutError, Future, untaken, wait_for_any
+from collectives.comm._api.base import CollectiveTimeoutError, Future, GpuWork, untaken, wait_for_any
 from collectives.comm._api.group import Handle, call_site
 
 
@@ -73,6 +73,8 @@ class Background(Finished):
 
     Callbacks on its future run there too, before the next call: that keeps the collectives that DDP's
     communication hooks make from them in one order on all ranks.
+
+    On a GPU, it has ended once `gpu_work` is enqueued. `wait` and the future then make a stream wait.
     """
 
     def __init__(
@@ -80,8 +82,10 @@ class Background(Finished):
         tensors: list[torch.Tensor],
         submit: Callable[[Callable[[], None]], Future[None]],
         body: Callable[[], object],
+        gpu_work: GpuWork | None = None,
     ) -> None:
         super().__init__(tensors)
+        self._gpu_work = gpu_work
         self._site = site = call_site()
         self._future = future = self._new_future()
         self._error: Exception | None = None
@@ -89,14 +93,16 @@ class Background(Finished):
 
         def run() -> None:
             try:
-                with torch.inference_mode(inference):
-                    body()
+                with gpu_work.running() if gpu_work else nullcontext():
+                    with torch.inference_mode(inference):
+                        body()
+                    future.set_result(tensors)  # it marks the current streams
             except Exception as error:
                 error.add_note(f"This rank started the call at {site}.")
                 self._error = error
-                future.set_exception(error)
+                if not future.done():
+                    future.set_exception(error)
                 raise
-            future.set_result(tensors)
 
         self._running = submit(run)
 
@@ -108,10 +114,14 @@ class Background(Finished):
                     f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
                 )
             Handle(self._running).wait()
+            if self._gpu_work:
+                self._gpu_work.join()
         return True
 
     def is_completed(self) -> bool:
-        return self._running.done()
+        if not self._running.done():
+            return False
+        return not self._gpu_work or self._error is not None or self._gpu_work.has_ended()
 
     def exception(self) -> BaseException | None:
         if error := self._running.exception() if self._running.done() else None:

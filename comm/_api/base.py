@@ -55,7 +55,9 @@ from collectives.comm._base.errors import (
 from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._base.gather import all_gather_values
+from collectives.comm._base.gpu_work import GpuWork, spare_captures, stream_for_call, this_call
 from collectives.comm._base.last_words import announce
 from collectives.comm._base.pool import Bytes, empty_pool
 from collectives.comm._base.reduce import reduce_into
+from collectives.comm._base.threads import this_thread
 from collectives.comm.protocol import Communicator, Envelope, Meanwhile, Timeout

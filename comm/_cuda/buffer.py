@@ -13,7 +13,7 @@ from collectives.comm._base.counters import note_copy
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._base.pool import Bytes
 
-from .streams import DeviceStream, selected
+from .streams import DeviceStream
 
 _UFUNCS = {
     ReduceOp.SUM: "add",
@@ -26,20 +26,19 @@ _PARTS = {"complex64": FLOAT32, "complex128": DTYPES["float64"]}
 
 
 class GpuBuffer(Buffer):
-    """`owner` is whatever keeps the memory alive. CuPy has no float8 kernels, so those only move."""
+    """`owner` is whatever keeps the memory alive. As after any kernel, it may be dropped while work is still
+    on the buffer's stream. CuPy has no float8 kernels, so those only move."""
 
     __slots__ = ("device_stream", "pointer")
 
     def __init__(
         self, owner: Any, pointer: int, count: int, dtype: DType, device_stream: DeviceStream
     ) -> None:
-        self.owner, self.pointer, self.count, self.dtype, self.device_stream = (
-            owner,
-            pointer,
-            count,
-            dtype,
-            device_stream,
-        )
+        self.owner = owner
+        self.pointer = pointer
+        self.count = count
+        self.dtype = dtype
+        self.device_stream = device_stream
 
     @property
     def address(self) -> int:
@@ -82,8 +81,7 @@ class GpuBuffer(Buffer):
             return
         if not isinstance(source, GpuBuffer):
             start = perf_counter()
-            with self.working([], source.owner):
-                _copy(self.pointer, source.address, self.nbytes, self.device_stream)
+            self._copy_with_host(self.pointer, source.address, source)
             note_copy("to_device", self.nbytes, start)
         elif source.dtype is not self.dtype:
             with self.working([source]):
@@ -128,21 +126,24 @@ class GpuBuffer(Buffer):
         """A copy in pinned memory."""
         start, host = perf_counter(), pinned_buffer(self.count, self.dtype, self.device_stream)
         if self.count:
-            with self.working([], host.owner):  # kept, in case the wait is interrupted
-                _copy(host.address, self.pointer, self.nbytes, self.device_stream)
+            self._copy_with_host(host.address, self.pointer, host)
             self.device_stream.wait()
         note_copy("to_host", self.nbytes, start)
         return host
 
+    def _copy_with_host(self, target: int, source: int, host: Buffer) -> None:
+        with self.device_stream.current():
+            _copy(target, source, self.nbytes, self.device_stream)
+        self.device_stream.keep(host.owner)
+
     @contextmanager
-    def working(self, others: "Sequence[GpuBuffer]", *memory: object) -> Iterator[None]:
+    def working(self, others: "Sequence[GpuBuffer]") -> Iterator[None]:
         """The block's work goes on this buffer's stream, in order with the others' streams."""
         device_stream = self.device_stream
         for other in others:
             device_stream.follow(other.device_stream)
         with device_stream.current():
             yield
-        device_stream.keep(self, others, memory)
         for other in others:
             other.device_stream.follow(device_stream)
 
@@ -153,13 +154,11 @@ def on_gpu(buffer: Buffer) -> GpuBuffer:
 
 
 def gpu_scratch(count: int, dtype: DType, device_stream: DeviceStream) -> GpuBuffer:
-    with device_stream.current():
-        memory = cupy.cuda.alloc(count * dtype.itemsize)
-    return GpuBuffer(memory, memory.ptr, count, dtype, device_stream)
+    return GpuBuffer(*device_stream.allocate(count * dtype.itemsize), count, dtype, device_stream)
 
 
 def pinned_buffer(count: int, dtype: DType, device_stream: DeviceStream) -> Buffer:
-    with selected(device_stream.index):
+    with device_stream.current():
         return pinned_scratch(count, dtype, _allocate_pinned)
 
 

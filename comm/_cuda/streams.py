@@ -1,22 +1,30 @@
-"""CUDA streams: working on one, waiting for one, and keeping memory alive until it has caught up."""
+"""CUDA streams, through CuPy: working on one, waiting for one, and keeping memory until it has caught up."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, lru_cache, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
+from cupy.cuda import runtime
 
+from collectives.comm._base.errors import DistributedError
+from collectives.comm._base.gpu_work import spare_captures
 from collectives.comm._base.threads import start_thread, this_thread
 from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._runtime.waiting import poll_until
 
 _PER_THREAD = 2  # cudaStreamPerThread
+_NOT_READY = 600  # cudaErrorNotReady
+_HIGHEST_PRIORITY = -100  # CUDA clamps it to the GPU's range
 _RELEASE_EVERY = 2e-3
 
-_Held = tuple[int, Any, object]  # a GPU, an event on it, and memory
+#: Gives that many bytes for use on a stream: what keeps them alive, and their address.
+Allocate = Callable[[int], tuple[object, int]]
+_Held = tuple["DeviceStream", Any, object]  # a stream, an event on it, and memory
 
 current_index: Callable[[], int] = cupy.cuda.get_device_id
 
@@ -26,6 +34,8 @@ def selected(index: int) -> AbstractContextManager[Any]:
 
     Our own threads stay on it. They begin on GPU 0, and going back would make CUDA take memory there.
     """
+    if this_thread.is_ours:
+        spare_captures()
     if current_index() != index:
         if not this_thread.is_ours:
             return cupy.cuda.Device(index)  # type: ignore[no-any-return]
@@ -33,44 +43,85 @@ def selected(index: int) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def cuda_failure(error: Exception) -> DistributedError:
+    return DistributedError(
+        f"CUDA failed: {error}. The cause may be any earlier kernel; CUDA_LAUNCH_BLOCKING=1 shows which"
+    )
+
+
+def has_passed(event: Any) -> bool:
+    """`Event.done` would take an error, such as a device-side assert, for work that goes on for ever."""
+    status = runtime.eventQuery(event.ptr)
+    if status not in (0, _NOT_READY):
+        raise cuda_failure(runtime.CUDARuntimeError(status))
+    return not status
+
+
 class DeviceStream:
-    """A stream, and the GPU that it belongs to. The default stream does not say which that is."""
+    """A `Stream`, and the GPU that it belongs to. The default stream does not say which that is."""
 
-    __slots__ = ("device", "handle", "index", "stream")
+    __slots__ = ("_allocate", "device", "handle", "index", "stream")
 
-    def __init__(self, index: int, stream: Any) -> None:
+    def __init__(self, index: int, stream: Any, allocate: Allocate | None = None) -> None:
         self.handle: int = stream.ptr
         if self.handle == _PER_THREAD:  # it is another stream on another thread; the null one waits for both
             stream, self.handle = cupy.cuda.Stream.null, 0
-        self.index, self.stream = index, stream
+        self.index, self.stream, self._allocate = index, stream, allocate
         self.device = f"cuda:{index}"
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """CuPy allocates and computes here inside the block."""
-        with selected(self.index), self.stream:
-            yield
+        try:
+            with selected(self.index), self.stream:
+                yield
+        except runtime.CUDARuntimeError as error:
+            raise cuda_failure(error) from error
+
+    def now_current(self) -> "DeviceStream":
+        return cupy_stream(self.index)
+
+    def for_communication(self) -> "DeviceStream":
+        return _communication_stream(self.index)
+
+    def is_capturing(self) -> bool:
+        """The default stream cannot be captured. After an error, the call's first use of CUDA reports it."""
+        try:
+            return bool(self.handle and self.stream.is_capturing())
+        except runtime.CUDARuntimeError:
+            return False
 
     def mark(self) -> Any:
-        """An event that ends with the work enqueued so far."""
-        with selected(self.index):
+        with self.current():
             return self.stream.record(new_event())
+
+    def wait_for(self, event: Any) -> None:
+        with self.current():
+            self.stream.wait_event(event)
+
+    def has_passed(self, event: Any) -> bool:
+        with selected(self.index):
+            return has_passed(event)
 
     def follow(self, other: "DeviceStream") -> None:
         """Work enqueued here from now on comes after what `other` holds now. The host does not wait."""
         if other.handle != self.handle or other.index != self.index:
-            event = other.mark()
-            with selected(self.index):
-                self.stream.wait_event(event)
+            self.wait_for(other.mark())
 
     def wait(self) -> None:
-        event = self.mark()
-        with selected(self.index):
-            wait_until(lambda: event.done)
+        wait_until(partial(self.has_passed, self.mark()))
 
-    def keep(self, *memory: object) -> None:
-        """Refer to `memory` until the work enqueued so far has ended, since pools reuse it at once."""
-        _kept().put((self.index, self.mark(), memory))
+    def allocate(self, nbytes: int) -> tuple[object, int]:
+        """From the pool of the stream's library, since neither pool can reclaim what the other has cached.
+        The memory may be dropped at once: only later work on this stream gets it."""
+        if self._allocate:
+            return self._allocate(nbytes)
+        with self.current():
+            memory = cupy.cuda.alloc(nbytes)
+        return memory, memory.ptr
+
+    def keep(self, memory: object) -> None:
+        """Refer to memory that is not from this stream's pool, until the work enqueued so far has ended."""
+        _kept().put((self, self.mark(), memory))
 
 
 def new_event() -> Any:
@@ -88,22 +139,23 @@ def cupy_stream(index: int) -> DeviceStream:
     return device_stream
 
 
-class _Foreign:
-    """The CUDA stream protocol, which older libraries' streams do not speak."""
-
-    def __init__(self, handle: int) -> None:
-        self._handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._handle
+_communication_streams: dict[int, DeviceStream] = {}
 
 
-@lru_cache(maxsize=256)
-def foreign_stream(index: int, handle: int) -> DeviceStream:
+def _communication_stream(index: int) -> DeviceStream:
+    if index not in _communication_streams:
+        with selected(index):
+            stream = cupy.cuda.Stream(non_blocking=True, priority=_HIGHEST_PRIORITY)
+        _communication_streams.setdefault(index, DeviceStream(index, stream))
+    return _communication_streams[index]
+
+
+def foreign_stream(index: int, handle: int, allocate: Allocate | None = None) -> DeviceStream:
     """A stream that another library owns, and keeps for good."""
+    owner = SimpleNamespace(__cuda_stream__=lambda: (0, handle))  # older libraries' streams lack this
     with selected(index):
-        stream = cupy.cuda.Stream.from_external(_Foreign(handle)) if handle else cupy.cuda.Stream.null
-    return DeviceStream(index, stream)
+        stream = cupy.cuda.Stream.from_external(owner) if handle else cupy.cuda.Stream.null
+    return DeviceStream(index, stream, allocate)
 
 
 def wait_until(done: Callable[[], object]) -> None:
@@ -125,9 +177,10 @@ def _release(arrivals: SimpleQueue[_Held]) -> None:
         while not held or not arrivals.empty():
             held.append(arrivals.get())
         time.sleep(_RELEASE_EVERY)
-        held = [item for item in held if not _has_ended(*item[:2])]
+        held = [item for item in held if _is_in_use(*item[:2])]
 
 
-def _has_ended(index: int, event: Any) -> bool:
-    with selected(index):
-        return bool(event.done)
+def _is_in_use(stream: DeviceStream, event: Any) -> bool:
+    with suppress(DistributedError):  # the GPU runs no more
+        return not stream.has_passed(event)
+    return False

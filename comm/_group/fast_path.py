@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from collectives.comm._base.arguments import LAST_TAG
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import OPAQUE_NUMBERS, UINT8
+from collectives.comm._base.dtypes import OPAQUE_NUMBERS, UINT8, ReduceOp
 from collectives.comm._base.errors import has_passed_a_guard, is_outcome_of, tensor_has_moved
 from collectives.comm._base.extension import core
 from collectives.comm._base.pool import POOL, Bytes
@@ -35,7 +35,7 @@ class Hooks:
 
     def __init__(self, control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> None:
         self._control, self._messages, self.queue = control, engines.messages, queue
-        self.defer_receive = queue.messages.defer
+        self.defer_receive, self._choose_engine = queue.messages.defer, engines.choose
 
     def wait_in_round(self, call: str, transfers: list[Transfer]) -> None:
         endpoint = self._control.endpoint
@@ -62,15 +62,34 @@ class Hooks:
         sent = [stop - start for start, stop in pairwise(cuts)] or only(
             pattern.receiver or 0, len(source), comm.size
         )
-        self._control.call = call
-        move(
+        self.move_buffers(
             comm,
+            call,
             pattern,
             Buffer(source.view(dtype.numpy), dtype),
             Buffer(target.view(dtype.numpy), dtype),
             [nbytes // dtype.itemsize for nbytes in sent],
             [nbytes // dtype.itemsize for nbytes in lengths],
         )
+
+    def move_buffers(
+        self,
+        comm: Communicator,
+        call: str,
+        pattern: Pattern,
+        source: Buffer,
+        target: Buffer,
+        sent: list[int],
+        received: list[int],
+    ) -> None:
+        self._control.call = call
+        move(comm, pattern, source, target, sent, received)
+        self._control.call = None
+
+    def all_reduce_on_device(self, call: str, source: Buffer, target: Buffer, op: ReduceOp) -> None:
+        """The commonest of those exchanges. It only enqueues, so it can go straight to its engine."""
+        self._control.call = call
+        self._choose_engine(None, source).all_reduce(source, target, op)
         self._control.call = None
 
     def adopt_send(self, dest: int, tag: int, *moving: Any) -> Send:
@@ -158,6 +177,7 @@ def make_fast_path(control: ControlPlane, engines: EngineSet, queue: WorkQueue) 
         *(transport.rank, transport.size, transport.queues),
         hooks=Hooks(control, engines, queue),
         spins=spins_for(is_oversubscribed(engines.ranks.core_share)),
+        has_device=engines.device is not None,
         for_collectives=ForCollectives(
             engines.segment,
             ForFrames(

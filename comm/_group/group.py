@@ -239,9 +239,9 @@ class RankGroup:
 
         def wait(attempt: Attempt) -> None:
             attempt.has_effect = False
-            self.queue.drain()
+            self.queue.worker.drain()
             self.queue.messages.wait_for_all()
-            self.engines.sync()
+            self._finish_gpu_work()
             self.queue.errors.raise_oldest()
 
         if not self.endpoint.in_child:
@@ -250,11 +250,17 @@ class RankGroup:
     def finish_background_calls(self) -> None:
         """As `sync`, but it does not wait for receives whose messages have not come."""
         for group in self._family():
-            group.queue.drain()
+            group.queue.worker.drain()
             group.queue.messages.wait_for_begun()
         for group in self._family():
-            group.engines.sync()
+            group._finish_gpu_work()
             group.queue.errors.raise_oldest()
+
+    def _finish_gpu_work(self) -> None:
+        self.engines.sync()
+        if not self.endpoint.failure:  # otherwise it may never end
+            self.queue.wait_for_gpu_work()
+            self.queue.join_gpu_work()
 
     def drop_background_calls(self, error: BaseException) -> None:
         """End the calls that are still running, which may wait for ever, by failing the communicator.
@@ -292,7 +298,7 @@ class RankGroup:
         return False
 
     def _has_background_calls(self) -> bool:
-        return not self.queue.idle or self.endpoint.point_to_point.is_moving
+        return not self.queue.worker.idle or self.endpoint.point_to_point.is_moving
 
     def _close_if_quiet(self) -> bool:
         for group in self._family():

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from collectives.comm._base import untaken
 from collectives.comm._base.errors import CollectiveTimeoutError, UsageError, in_call, is_from_signal_handler
 from collectives.comm._base.future import Future, wait_for_any
+from collectives.comm._base.gpu_work import GpuWork
 
 T = TypeVar("T")
 
@@ -41,6 +42,24 @@ class Handle(Generic[T]):
     def _wait_until(self, others: "list[Handle[Any]]") -> None:
         """Until this one or one of the others is over."""
         wait_for_any([each._future for each in others if each._urgency() == self._urgency()])
+
+
+class GpuHandle(Handle[T]):
+    """That of a collective on GPU tensors. It has ended once its work is enqueued, and is then joined."""
+
+    def __init__(self, future: Future[T], gpu_work: GpuWork) -> None:
+        super().__init__(future)
+        self._gpu_work = gpu_work
+
+    def wait(self) -> T:
+        result = super().wait()
+        self._gpu_work.join()
+        return result
+
+    def done(self) -> bool:
+        if (is_done := super().done()) and not self._future.exception():
+            self._gpu_work.join()
+        return is_done
 
 
 class EndedHandle(Handle[Any]):

@@ -18,6 +18,7 @@ from collectives.comm._base.errors import (
     name_ranks,
     named,
 )
+from collectives.comm._base.gpu_work import GpuWork, this_call
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._runtime.matching import DeferredReceive
 from collectives.comm._runtime.messages import Messages
@@ -78,6 +79,10 @@ class MessageCalls:
         self.counters.succeed(call, entry, nbytes, self.path)
         return result
 
+    def start_request(self, call: str, body: Callable[..., T], *args: Any) -> T:
+        """`start`, for a body that wraps tensors. What it does on a GPU goes on a communication stream."""
+        return self.start(call, _with_gpu_work, body, args)  # type: ignore[no-any-return]
+
     def start(self, call: str, body: Callable[..., T], *args: Any) -> T:
         """A call that waits for nothing. `body(attempt, *args)` ends with `isend`, `irecv` or `peek`."""
         return self.guard.run(call, False, self._start, call, body, args)  # type: ignore[no-any-return]
@@ -122,7 +127,7 @@ class MessageCalls:
         self, source: int | None, tag: int | None, accept: Accept, finish: Finish[T], timeout: Timeout
     ) -> "MessageHandle[T]":
         """What `irecv` gives, for a deferred receive. The matcher posts its request."""
-        request = Receive(source, tag, accept)
+        request = self.messages.new_receive(source, tag, accept)
         request.on_error = self.errors.add
         return MessageHandle(self, "recv", request, timeout, finish)
 
@@ -134,7 +139,7 @@ class MessageCalls:
         return self.messages.peek(source, tag)
 
     def _track(self, call: str, request: Request, timeout: Timeout, finish: Finish[T]) -> "MessageHandle[T]":
-        handle = MessageHandle(self, call, request, timeout, finish)
+        handle = MessageHandle(self, call, request, timeout, finish, this_call.gpu_work)
         self.keep(handle, handle)
         if request.ended:
             handle.settle()
@@ -171,6 +176,11 @@ class MessageCalls:
         self._open.clear()
 
 
+def _with_gpu_work(attempt: Attempt, body: Callable[..., T], args: Any) -> T:
+    with GpuWork(is_running=True).collecting():
+        return body(attempt, *args)
+
+
 class MessageHandle(Handle[T]):
     """A request's handle. It is open until a thread settles it, and then keeps its result or error.
 
@@ -179,8 +189,15 @@ class MessageHandle(Handle[T]):
     """
 
     def __init__(
-        self, calls: MessageCalls, call: str, request: Request, timeout: Timeout, finish: Finish[T]
+        self,
+        calls: MessageCalls,
+        call: str,
+        request: Request,
+        timeout: Timeout,
+        finish: Finish[T],
+        gpu_work: GpuWork | None = None,
     ) -> None:
+        self._gpu_work = gpu_work or None
         self._calls, self._messages, self._call, self.request = calls, calls.messages, call, request
         self._timeout = self._messages.endpoint.timeout if timeout is ... else timeout
         self._finish: Finish[T] | None = finish  # None once it is settled
@@ -192,6 +209,8 @@ class MessageHandle(Handle[T]):
         if self.error:
             untaken.take(self.error)
             raise self.error
+        if self._gpu_work:  # it may have been settled under another stream
+            self._gpu_work.join()
         return self._result
 
     def done(self) -> bool:
@@ -231,6 +250,9 @@ class MessageHandle(Handle[T]):
             entry.met = perf_counter()
         try:
             self._result, nbytes = finish()
+            if self._gpu_work:
+                self._gpu_work.end()
+                self._gpu_work.join()
         except Exception as error:
             is_own = isinstance(error, DistributedError) and is_from_call(error, id(attempt))
             if not (is_own or is_outcome_of(error, id(attempt))):

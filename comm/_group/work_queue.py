@@ -1,6 +1,7 @@
 """Runs one communicator's checked collectives: in call order, each after its agreement round."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.errors import UsageError, is_from_signal_handler, named
 from collectives.comm._base.future import Future
+from collectives.comm._base.gpu_work import GpuWork
+from collectives.comm._base.threads import this_thread
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._engines.engine_set import EngineSet
 from collectives.comm._runtime.waiting import poll_until
@@ -16,7 +19,7 @@ from collectives.comm.protocol import Timeout
 from .agreement import Signature, agree, call_site, report_local_error
 from .control import Control
 from .guard import Attempt, Guard
-from .handles import Handle
+from .handles import GpuHandle, Handle
 from .message_calls import MessageCalls
 from .patterns import Pattern
 from .worker import Worker
@@ -77,7 +80,6 @@ class WorkQueue:
         self.guard = Guard(control)
         self.errors = UntakenErrors(control.rank)
         self._fast_path: FastPath | None = None
-        self._thread_safe = engines is None or engines.transport.thread_safe
         #: The device whose buffers the back end takes besides the host's.
         self.device = engines.device if engines else None
         #: A pickle up to this size travels in the piggyback.
@@ -87,6 +89,10 @@ class WorkQueue:
         self.messages = MessageCalls(self.guard, counters, self.errors, messages, path)
         self.backward_calls = 0  # of differentiable collectives, which mix the ranks' gradients
         self.worker = Worker(control.progress.lock)
+        if engines and not engines.transport.thread_safe:
+            self.worker.stop()  # background calls then run on the caller
+        #: That of the background calls, oldest first, as far as the caller's streams may not be behind it.
+        self.gpu_work: deque[GpuWork] = deque()
 
     def share_with(self, fast_path: "FastPath") -> None:
         """From now on, it and the fast path take turns."""
@@ -94,12 +100,13 @@ class WorkQueue:
 
     @property
     def idle(self) -> bool:
-        return self.worker.idle
+        """Whether no background call may still write a tensor."""
+        return self.worker.idle and not self.gpu_work
 
     @property
     def is_fast_path_free(self) -> bool:
         """Whether a blocking collective may take the fast path, with no background one before it."""
-        return self._fast_path is not None and not self._fast_path.holds and self.worker.idle
+        return self._fast_path is not None and not self._fast_path.holds and self.idle
 
     @property
     def running_call(self) -> str:
@@ -115,7 +122,7 @@ class WorkQueue:
 
     def _run(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Any:
         self._control.check(call)
-        if self.worker.queued or self.worker.deferred:
+        if self.worker.queued or self.worker.deferred or self.gpu_work:
             self._await_turn(attempt)
         return self._execute(attempt, call, _prepared(call, prepare, args), None)
 
@@ -135,18 +142,27 @@ class WorkQueue:
 
     def _start(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Handle[Any]:
         self._control.check(call)
-        item, site = _prepared(call, prepare, args), call_site()
+        gpu_work, site = GpuWork(), call_site()
+        with gpu_work.collecting():
+            item = _prepared(call, prepare, args)
         if isinstance(item, Exception):
             self.submit(self.guard.run, call, True, self._execute, call, UsageError(str(item)), site)
             attempt.has_effect = False
             raise item
 
         def execute(attempt: Attempt) -> Any:
-            return self._execute(
-                attempt, call, _prepared(call, prepare, args) if item.may_be_stale else item, site
-            )
+            if not item.may_be_stale:
+                return self._execute(attempt, call, item, site)
+            self.wait_for_gpu_work()
+            return self._execute(attempt, call, _prepared(call, prepare, args), site)
 
-        return Handle(self.submit_watched(self.guard.run, call, True, execute))
+        def execute_on_gpu(attempt: Attempt) -> Any:
+            with gpu_work.running(), gpu_work.collecting():
+                return execute(attempt)
+
+        run = partial(self.errors.watch, self.guard.run, call, True, execute_on_gpu if gpu_work else execute)
+        future = self.submit(run, gpu_work=gpu_work)
+        return GpuHandle(future, gpu_work) if gpu_work else Handle(future)
 
     def run_queued(self, call: str, prepare: Prepare, site: str) -> Any:
         """On the communicator's thread: run a background call that the fast path has declined after all."""
@@ -199,22 +215,44 @@ class WorkQueue:
 
     # Background work
 
-    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+    def submit(self, function: Callable[..., T], *args: Any, gpu_work: GpuWork | None = None) -> Future[T]:
         """Queue work behind this communicator's earlier collectives. It may itself make collective calls.
-        Its error is the caller's to deal with."""
+        Its error is the caller's to deal with. `gpu_work` is what it will be running."""
         work = partial(function, *args)
-        future = self._engines.submit(self.worker.submit, work) if self._engines else self.worker.submit(work)
-        if not self._thread_safe:
-            self.drain()
-        return future
+        if gpu_work is not None and gpu_work.needs_caller:
+            self.worker.run_here(future := Future(work))
+            return future
+        if gpu_work:
+            self._forget_gpu_work()
+            self.gpu_work.append(gpu_work)
+        return self._engines.submit(self.worker.submit, work) if self._engines else self.worker.submit(work)
 
     def submit_watched(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """The same, but its error is among the untaken `errors` until someone takes it."""
         return self.submit(self.errors.watch, function, *args)
 
     def drain(self) -> None:
-        """Wait for the background collectives. Their errors belong to their handles."""
+        """Wait for the background collectives, and join their GPU work. Their errors are their handles'."""
         self.worker.drain()
+        if self.gpu_work:
+            self.join_gpu_work()
+
+    def join_gpu_work(self) -> None:
+        while self.gpu_work and self.gpu_work[0].has_run and not this_thread.is_ours:
+            if not self.gpu_work[0].is_joined:
+                self.gpu_work[0].join()
+            self.gpu_work.popleft()
+
+    def wait_for_gpu_work(self) -> None:
+        """On the host, for what has been enqueued."""
+        for each in self.gpu_work.copy():
+            if each.has_run:
+                poll_until(self._control.progress, each.has_ended)
+
+    def _forget_gpu_work(self) -> None:
+        """Calls that nobody waits for must not keep their tensors for long."""
+        while self.gpu_work and self.gpu_work[0].has_ended():
+            self.gpu_work.popleft()
 
 
 def _prepared(call: str, prepare: Prepare, args: Any) -> WorkItem | Exception:

@@ -28,6 +28,8 @@ class Messages:
     It takes the progress engine's lock for each look at a request, and waits without it.
     """
 
+    new_receive: Callable[[int | None, int | None, Accept], Receive] = Receive
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._point_to_point, self._lock = endpoint.point_to_point, endpoint.progress.lock
@@ -69,7 +71,7 @@ class Messages:
 
     def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
         self.endpoint.check("recv")
-        request = Receive(source, tag, accept)
+        request = self.new_receive(source, tag, accept)
         try:
             self.wait(request, timeout)
         except BaseException as error:
@@ -97,7 +99,7 @@ class Messages:
         self, source: int | None, tag: int | None, accept: Accept, on_error: Callable[[BaseException], None]
     ) -> Receive:
         """Any thread may call `accept`, with the lock held. If that raises, `on_error` is called too."""
-        request = Receive(source, tag, accept)
+        request = self.new_receive(source, tag, accept)
         self._post(request, on_error)
         return request
 

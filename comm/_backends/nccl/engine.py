@@ -17,7 +17,7 @@ from .watchdog import Call, Watchdog
 BYTES = 1
 _TYPE_NAMES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16"
 _TYPES = {DTYPES[name]: code for code, name in enumerate(_TYPE_NAMES.split())} | {DTYPES["bool"]: BYTES}
-_OPS = {ReduceOp.SUM: 0, ReduceOp.PROD: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3}
+_OPS = {ReduceOp.SUM: 0, ReduceOp.MEAN: 0, ReduceOp.PROD: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3}
 
 _PLANNED, _ON_HOST = "planned", "on the host"
 
@@ -87,9 +87,8 @@ class NCCLEngine:
         if source.dtype.kind == "complex":
             source, target = source.as_real(), target.as_real()
         if source.count:
-            arguments = source.pointer, target.pointer, source.count, _TYPES[source.dtype], _OPS.get(op, 0)
-            buffers = (target,) if source is target else (target, source)
-            self._watchdog.run(buffers, ((self._nccl.allReduce, arguments),))
+            arguments = source.pointer, target.pointer, source.count, _TYPES[source.dtype], _OPS[op]
+            self._watchdog.run((target, source), ((self._nccl.allReduce, arguments),))
         return self._divided(target) if op is ReduceOp.MEAN else target
 
     def reduce_scatter(self, source: Any, target: Any, counts: Sequence[int], op: ReduceOp) -> None:
@@ -111,7 +110,7 @@ class NCCLEngine:
     def _reduce_scatter(self, source: Any, target: Any, counts: Sequence[int], op: ReduceOp) -> Buffer:
         self._counters.took("nccl", "native")
         result: GpuBuffer = target.as_real()
-        how = _TYPES[result.dtype], _OPS.get(op, 0)
+        how = _TYPES[result.dtype], _OPS[op]
         calls: list[Call] = []
         if len(set(counts)) == 1:
             calls.append((self._nccl.reduceScatter, (source.pointer, result.pointer, result.count, *how)))

@@ -4,16 +4,11 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Self
 
-import cupy
-from cupy.cuda import nccl
-
 from collectives import topology as planning
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.device import Device
-from collectives.comm._base.errors import BackendUnavailableError
 from collectives.comm._base.future import Future
-from collectives.comm._base.gather import all_gather_or_raise, all_gather_values
-from collectives.comm._cuda.streams import selected
+from collectives.comm._base.gather import all_gather_values
 from collectives.comm._engines.engine_set import Context, NativeEngine, SharedMemoryEngineSet
 from collectives.comm._engines.interface import Engine
 from collectives.comm._engines.planned import PlannedEngine
@@ -21,11 +16,10 @@ from collectives.comm.protocol import Transfers
 
 from . import order
 from .engine import NCCLEngine, transfer
+from .joining import join
 from .messages import GpuMessages
 from .startup import Links
-from .watchdog import NCCL_ERRORS, Watchdog, describe_status
-
-_START_ERRORS = (*NCCL_ERRORS, cupy.cuda.runtime.CUDARuntimeError)
+from .watchdog import Watchdog
 
 
 class NCCLEngineSet(SharedMemoryEngineSet):
@@ -49,33 +43,13 @@ class NCCLEngineSet(SharedMemoryEngineSet):
         self._started()
 
     def _started(self) -> Watchdog:
-        """Collective. Starting NCCL cannot be interrupted, so it comes only after an agreement round."""
+        """Collective."""
         if not self._watchdog:
             index = Device(self.ranks.me.device).index or 0
             order.await_turn(self._control)
-            self._watchdog = self.messages.watchdog = Watchdog(self._join(index), index, self._control)
+            comm = join(self._control, self.ranks.size, index)
+            self._watchdog = self.messages.watchdog = Watchdog(comm, index, self._control)
         return self._watchdog
-
-    def _join(self, index: int) -> Any:
-        all_gather, ranks = self._control.all_gather, self.ranks
-        unique_id, comm, problem = None, None, ""
-        try:
-            unique_id = None if ranks.rank else nccl.get_unique_id()
-        except _START_ERRORS as error:
-            problem = describe_status(error)
-        unique_id = all_gather_or_raise(all_gather, unique_id, problem, _did_not_start)[0]
-        try:
-            with selected(index):
-                comm = nccl.NcclCommunicator(ranks.size, unique_id, ranks.rank)
-        except _START_ERRORS as error:
-            problem = describe_status(error)
-        try:
-            all_gather_or_raise(all_gather, None, problem, _did_not_start)
-        except BackendUnavailableError:
-            if comm:
-                comm.abort()
-            raise
-        return comm
 
     @cached_property
     def _detected_topology(self) -> planning.Topology:
@@ -122,7 +96,3 @@ class NCCLEngineSet(SharedMemoryEngineSet):
     def close(self) -> None:
         super().close()
         self._gpu_engines.clear()
-
-
-def _did_not_start(ranks: str, problem: str) -> BackendUnavailableError:
-    return BackendUnavailableError(f"NCCL did not start on {ranks}: {problem}")

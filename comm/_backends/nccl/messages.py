@@ -1,27 +1,35 @@
-"""Messages of GPU data: over NCCL if the receiver is waiting for them, and otherwise through the host.
+"""Messages of GPU data: over NCCL if both ranks are waiting for them, and otherwise through the host.
 
-An NCCL send blocks its stream until it is matched, and has no tags. So the sender first posts an offer,
-an ordinary message that holds only the header. A receiver that takes it into GPU memory answers that
-it is ready. The sender alone then decides, and says so under a tag that belongs to the offer: with no
-data if it has the answer and both now enqueue, or else with the data itself.
+An NCCL send blocks its stream until it is matched, and has no tags. So a message takes three steps:
+
+1. The sender posts an offer, an ordinary message that holds only the header.
+2. The receiver answers whether it is ready, as soon as it has taken the offer and waits for any message.
+3. The sender decides, under a tag that belongs to the offer: with no data if both now enqueue, or else with
+   the data itself. Without an answer by the offer's deadline, it sends the data.
+
+A rank that is ready stays in its `_Group` until it has the decision, and then enqueues the group as one. So
+each transfer is decided at a moment when both ranks have its group open, and a rank's groups follow each
+other in time. The earliest unfinished transfer is therefore at the head of both streams: nothing deadlocks.
 """
 
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
-from time import monotonic
-from typing import Any, NamedTuple
 
-from collectives.comm._base.buffer import Buffer, bytes_buffer
+from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
+from collectives.comm._base.threads import this_thread
 from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
-from collectives.comm._cuda.streams import wait_until
+from collectives.comm._group.patterns import NOTHING
+from collectives.comm._group.worker import Worker
 from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm._runtime.messages import Messages
 from collectives.comm._runtime.requests import Receive, Request, Send
-from collectives.comm.protocol import Accept, Envelope, Meanwhile, Transfers
+from collectives.comm.protocol import Accept, Envelope
 from collectives.topology._estimates import ESTIMATES
 
 from . import order
@@ -33,31 +41,64 @@ READY_TIMEOUT = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
 _SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its receiver
 
 _OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
+_ANSWER = struct.Struct("<Q?")  # that tag, and whether the receiver is ready
 _MARK = b"an offer"
 _FIRST_TAG, _TAGS = 1 << 15, 1 << 30  # above the user's
 _ANSWER_TAG = _FIRST_TAG + _TAGS
-_NOTHING = bytes_buffer(bytearray())
+_NO_DATA = Buffer(NOTHING.owner.copy(), NOTHING.dtype)  # one that can be written
+
+_one_group_at_a_time = threading.Lock()
 
 
-class _Offer(NamedTuple):
-    data: GpuBuffer
-    dest: int
-    tag: int
-    deadline: float
+class _Offer:
+    """The sender's side. To its request it is a transfer, which ends when the decision has been sent."""
+
+    def __init__(self, data: GpuBuffer, dest: int, tag: int) -> None:
+        self.data, self.decision = data, Send(dest, tag)
+        self.deadline = time.monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
+        self.answer: bool | None = None
+        self.is_in_group = False
+
+    @property
+    def is_due(self) -> bool:
+        return self.answer is not None or time.monotonic() > self.deadline
+
+    def Test(self) -> bool:
+        return self.decision.ended and not self.is_in_group
+
+    def Cancel(self) -> None:
+        """Only a receive is ever cancelled."""
 
 
-class _Undecided(threading.local):
-    offer: _Offer | None = None  # of a `send_recv`, whose halves must go in one NCCL group
+class _GpuReceive(Receive):
+    """If its message is an offer, it is posted a second time, for the decision."""
+
+    def __init__(self, source: int | None, tag: int | None, accept: Accept) -> None:
+        super().__init__(source, tag, accept)
+        self.target: Buffer = _NO_DATA
+        self.staged: Buffer | None = None  # where data for a GPU comes first
+        self.decision_tag: int | None = None  # until it is posted again
+        self.is_decided = False
+        self.group: _Group | None = None
+
+    def landing(self) -> Buffer:
+        target = self.target
+        if isinstance(target, GpuBuffer):
+            self.staged = pinned_buffer(target.count, target.dtype, target.device_stream)
+        return self.staged or target
 
 
-class _PostedReceive(Receive):
-    """It never answers an offer, so the data of one comes through the host, under `decision`."""
+class _Group:
+    """The transfers that one thread is about to enqueue together, in the order of their decisions."""
 
-    decision: int | None = None
+    def __init__(self) -> None:
+        self.offers: list[_Offer] = []
+        self.answered: list[_GpuReceive] = []
+        self.recvs: list[tuple[int, Buffer]] = []
 
 
 class GpuMessages(Messages):
-    """A thread's undecided offer is its own. The progress engine's lock guards the answers."""
+    """The progress engine's lock guards `_offers` and `_unanswered`. Whoever takes one out deals with it."""
 
     def __init__(self, endpoint: Endpoint, counters: Counters) -> None:
         super().__init__(endpoint)
@@ -65,175 +106,186 @@ class GpuMessages(Messages):
         self.watchdog: Watchdog | None = None
         self._counters = counters
         self._serials = count()
-        self._undecided = _Undecided()
-        self._answers: dict[tuple[int, int], bool] = {}  # for each open offer's receiver and tag
+        self._offers: dict[int, _Offer] = {}  # the undecided ones, by the tags of their decisions
+        self._unanswered: list[tuple[_GpuReceive, int]] = []  # with the tags of their decisions
+        self._timer = Worker(self._lock)  # for the deadlines of offers that nobody waits for
 
     def _can_enqueue(self) -> bool:
         """Background collectives could be enqueued before the message on one rank, and after on another."""
-        return self.watchdog is not None and order.is_quiet()
+        return self.watchdog is not None and order.is_quiet() and not this_thread.is_ours
 
-    def send(self, header: bytes, data: Buffer, dest: int, tag: int, meanwhile: Meanwhile = None) -> None:
-        endpoint = self.endpoint
-        endpoint.check("send")
+    # Sending
+
+    def _start_send(self, request: Send, header: bytes, data: Buffer) -> None:
         if not isinstance(data, GpuBuffer):
-            return self._host.send(header, data, dest, tag, meanwhile)
-        if data.nbytes <= _SMALL_BYTES or dest == endpoint.transport.rank or not self._can_enqueue():
-            return self._host.send(header, data.to_host(), dest, tag, meanwhile)
-        deadline = monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
-        offer = _Offer(data, dest, _FIRST_TAG + next(self._serials) % _TAGS, deadline)
-        self._answers[dest, offer.tag] = False
-        self._host.send(_OFFER.pack(_MARK, offer.tag, data.nbytes) + header, _NOTHING, dest, tag, None)
-        self._undecided.offer = offer
-        try:
-            if meanwhile:
-                meanwhile()
-        finally:
-            if endpoint.failure is None:
-                self._decide(self._transfer)
-            self._undecided.offer = None
+            return super()._start_send(request, header, data)
+        dest = request.peer
+        if data.nbytes <= _SMALL_BYTES or dest == self.endpoint.transport.rank or not self._can_enqueue():
+            return super()._start_send(request, header, data.to_host())
+        offer = _Offer(data, dest, tag := _FIRST_TAG + next(self._serials) % _TAGS)
+        self.adopt(request, 0, [offer], None)
+        self._offers[tag] = offer
+        self._host.isend(_OFFER.pack(_MARK, tag, data.nbytes) + header, NOTHING, dest, request.tag)
 
-    def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
-        endpoint = self.endpoint
-        endpoint.check("recv")
-        if (offer := self._undecided.offer) and not self._arrives_first(source, tag, offer):
-            received: list[Envelope] = []
+    def keep_moving(self, request: Request) -> None:
+        super().keep_moving(request)
+        if request.transfers and isinstance(offer := request.transfers[0], _Offer):
+            if self.endpoint.transport.thread_safe:
+                self._timer.submit(partial(self._stage_at_deadline, offer))
+            else:
+                self._decide(offer, None)
 
-            def send_then_recv(sends: Transfers) -> None:
-                self._transfer(sends)
-                received.append(self.recv(source, tag, accept, timeout))
+    def _stage_at_deadline(self, offer: _Offer) -> None:
+        while offer.decision.tag in self._offers and (left := offer.deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.05))
+        self._counters.begin("send")
+        self._guarded(partial(self._decide, offer, None))
 
-            self._decide(send_then_recv)
-            return received[0]
+    def _decide(self, offer: _Offer, group: _Group | None) -> None:
+        """Without a group, the data goes through the host."""
+        if self._offers.pop(offer.decision.tag, None) is None:
+            return
+        if group:
+            offer.is_in_group = True
+            group.offers.append(offer)
+        data = NOTHING if group else offer.data.to_host()
+        self.endpoint.check("send")
+        super()._start_send(offer.decision, b"", data)
 
-        envelope: Envelope
-        into: Buffer | None = None
-        landing: Buffer | None = None
-        decision: int | None = None
-
-        def open_first(first: Envelope) -> Buffer | None:
-            nonlocal envelope, into, landing, decision
-            envelope, decision = _unwrap(first)
-            into = accept(envelope)
-            if into is None:
-                return None
-            if decision is not None:
-                return _NOTHING
-            landing = _landing_for(into)
-            return landing
-
-        def take_data(sends: Transfers) -> None:
-            def open_second(second: Envelope) -> Buffer:
-                nonlocal landing
-                assert into is not None
-                landing = _landing_for(into) if second.nbytes else None
-                return landing or _NOTHING
-
-            assert into is not None
-            self._host.recv(envelope.source, decision, open_second, endpoint.timeout)
-            self._transfer(sends, [] if landing else [(envelope.source, into)])
-
-        self._host.recv(source, tag, open_first, timeout)
-        if into is None:
-            return envelope
-        if decision is not None:
-            if isinstance(into, GpuBuffer) and self._can_enqueue():
-                self._answer(envelope.source, decision)
-            self._guarded(lambda: self._decide(take_data))
-        if landing is not None and landing is not into:
-            into.assign(landing)
-        return envelope
-
-    def isend(self, header: bytes, data: Buffer, dest: int, tag: int) -> Send:
-        """Nobody waits to decide on an offer, so GPU data goes through the host."""
-        return super().isend(header, data.to_host() if isinstance(data, GpuBuffer) else data, dest, tag)
-
-    def irecv(
-        self, source: int | None, tag: int | None, accept: Accept, on_error: Callable[[BaseException], None]
-    ) -> Receive:
-        """`accept` must give host memory."""
-
-        def open_first(first: Envelope) -> Buffer | None:
-            envelope, decision = _unwrap(first)
-            into = accept(envelope)
-            if into is None or decision is None:
-                return into
-            request.decision, request.accept = decision, lambda _: into
-            return _NOTHING
-
-        request = _PostedReceive(source, tag, open_first)
-        self._post(request, on_error)
-        return request
-
-    def test(self, request: Request) -> bool:
-        with self._lock:
-            if super().test(request) and isinstance(request, _PostedReceive) and request.decision is not None:
-                request.peer, request.tag = request.envelope.source, request.decision
-                request.decision, request.ended = None, False
-                self._point_to_point.post_receive(request)
-            return request.ended
-
-    def _decide(self, then: Callable[[Transfers], None]) -> None:
-        """Settle this thread's offer, if it has one, and call `then` with the NCCL send that is now due."""
-        offer, self._undecided.offer = self._undecided.offer, None
-        if offer is None:
-            return then([])
-        data, dest, tag, deadline = offer
-
-        def choose() -> Buffer:
-            wait_until(lambda: self._is_answered(offer) or monotonic() > deadline)
-            return _NOTHING if self._answers.pop((dest, tag)) else data.to_host()
-
-        payload = self._guarded(choose)
-        sends = [(dest, data)] if payload is _NOTHING else []
-        self._host.send(b"", payload, dest, tag, lambda: then(sends))
-
-    def _guarded(self, action: Callable[[], Any]) -> Any:
-        """A message that is half delivered cannot be taken back."""
-        try:
-            return action()
-        except BaseException as error:
-            self.endpoint.fail(error)
-            raise
-
-    def _transfer(self, sends: Transfers, recvs: Transfers = ()) -> None:
-        if watchdog := (self.watchdog if sends or recvs else None):
-            self._counters.paths["nccl"] += 1
-            self._guarded(lambda: transfer(watchdog, sends, recvs))
-
-    def _arrives_first(self, source: int | None, tag: int | None, offer: _Offer) -> bool:
-        """Whether the message is here by the time that our own offer must be settled."""
-
-        def arrived() -> bool:
-            with self._lock:
-                self._point_to_point.collect()
-                return self._point_to_point.matcher.oldest_message(source, tag) is not None
-
-        wait_until(lambda: arrived() or self._is_answered(offer) or monotonic() > offer.deadline)
-        return arrived()
-
-    def _answer(self, sender: int, tag: int) -> None:
-        self._host.isend(tag.to_bytes(8, "little"), _NOTHING, sender, _ANSWER_TAG)
-
-    def _is_answered(self, offer: _Offer) -> bool:
+    def _hear_answers(self) -> None:
         """Answers that come too late are dropped here, or with the communicator."""
         matcher = self._point_to_point.matcher
         with self._lock:
-            if not self.endpoint.closed:
-                self._point_to_point.collect()
-            while answer := matcher.oldest_message(offer.dest, _ANSWER_TAG):
+            while answer := matcher.oldest_message(None, _ANSWER_TAG):
                 matcher.remove_message(answer)
-                if (key := (offer.dest, int.from_bytes(answer.envelope.header, "little"))) in self._answers:
-                    self._answers[key] = True
-        return self._answers[offer.dest, offer.tag]
+                tag, is_ready = _ANSWER.unpack(answer.envelope.header)
+                if offer := self._offers.get(tag):
+                    offer.answer = is_ready
+
+    # Receiving
+
+    def new_receive(self, source: int | None, tag: int | None, accept: Accept) -> Receive:
+        def open_first(first: Envelope) -> Buffer | None:
+            envelope, decision_tag = _unwrap(first)
+            request.envelope = envelope
+            if (target := accept(envelope)) is None:
+                return None
+            request.target, request.decision_tag = target, decision_tag
+            if decision_tag is None:
+                return request.landing()
+            self._unanswered.append((request, decision_tag))
+            return _NO_DATA
+
+        request = _GpuReceive(source, tag, open_first)
+        return request
+
+    def _post_again(self, request: _GpuReceive) -> None:
+        envelope = request.envelope
+
+        def open_decision(decision: Envelope) -> Buffer:
+            request.envelope, request.is_decided = envelope, True
+            if decision.nbytes:
+                return request.landing()
+            assert request.group
+            request.group.recvs.append((envelope.source, request.target))
+            return _NO_DATA
+
+        request.tag, request.accept, request.on_error = (
+            request.decision_tag,
+            open_decision,
+            self.endpoint.fail,
+        )
+        request.decision_tag, request.ended = None, False
+        self._point_to_point.post_receive(request)
+
+    def _post(self, request: Receive, on_error: Callable[[BaseException], None]) -> None:
+        super()._post(request, on_error)
+        self.test(request)  # one that has taken an offer has not ended
+
+    def test(self, request: Request) -> bool:
+        if not isinstance(request, _GpuReceive):
+            return super().test(request)
+        with self._lock:
+            if super().test(request) and request.decision_tag is not None:
+                self._post_again(request)
+            return request.ended and not request.group
+
+    def _answer(self, request: _GpuReceive, tag: int, group: _Group | None) -> None:
+        with self._lock:
+            self.test(request)
+            if request.is_decided:
+                return
+            if group and isinstance(request.target, GpuBuffer):
+                request.group = group
+                group.answered.append(request)
+        answer = _ANSWER.pack(tag, bool(request.group))
+        self._host.isend(answer, NOTHING, request.envelope.source, _ANSWER_TAG)
+
+    # Waiting
+
+    def wait(
+        self, request: Request, timeout: float | None, enough: Callable[[], object] | None = None
+    ) -> None:
+        """Any wait serves all the offers of the communicator, since their order is not known."""
+
+        def should_stop() -> object:
+            return (enough and enough()) or (self._has_news() and not _one_group_at_a_time.locked())
+
+        while True:
+            super().wait(request, timeout, should_stop)
+            if self.test(request):
+                break
+            if enough and enough():
+                return
+            if _one_group_at_a_time.acquire(blocking=False):
+                try:
+                    self._guarded(self._settle_offers)
+                finally:
+                    _one_group_at_a_time.release()
+        if isinstance(request, _GpuReceive) and (staged := request.staged):
+            request.target.assign(staged)
+            request.staged = None
+
+    def _has_news(self) -> bool:
+        if self._offers:
+            self._hear_answers()
+        return bool(self._unanswered) or any(offer.is_due for offer in self._offers.copy().values())
+
+    def _settle_offers(self) -> None:
+        """Answer and decide whatever is due, until no decision is outstanding, and enqueue the transfers."""
+        group = _Group()
+        open_group = group if self._can_enqueue() else None
+        while True:
+            while self._unanswered:
+                self._answer(*self._unanswered.pop(0), open_group)
+            for offer in [offer for offer in self._offers.copy().values() if offer.is_due]:
+                self._decide(offer, open_group if offer.answer else None)
+            if not (request := next((each for each in group.answered if not each.is_decided), None)):
+                break
+            super().wait(request, self.endpoint.timeout, partial(self._is_worth_a_look, request))
+        if self.watchdog and (group.offers or group.recvs):
+            self._counters.paths["nccl"] += 1
+            transfer(self.watchdog, [(each.decision.peer, each.data) for each in group.offers], group.recvs)
+        for offer in group.offers:
+            offer.is_in_group = False
+        for request in group.answered:
+            request.group = None
+
+    def _is_worth_a_look(self, request: _GpuReceive) -> bool:
+        return request.is_decided or self._has_news()
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        """A message that is half delivered cannot be taken back."""
+        try:
+            action()
+        except BaseException as error:
+            self.endpoint.fail(error)
+            raise
 
 
 def _unwrap(first: Envelope) -> tuple[Envelope, int | None]:
     """The envelope that the user's message has, and the tag of the decision if it came as an offer."""
     if not first.header.startswith(_MARK):
         return first, None
-    _, decision, nbytes = _OFFER.unpack_from(first.header)
-    return first._replace(header=first.header[_OFFER.size :], nbytes=nbytes), decision
-
-
-def _landing_for(into: Buffer) -> Buffer:
-    return pinned_buffer(into.count, into.dtype, into.device_stream) if isinstance(into, GpuBuffer) else into
+    _, decision_tag, nbytes = _OFFER.unpack_from(first.header)
+    return first._replace(header=first.header[_OFFER.size :], nbytes=nbytes), decision_tag

@@ -1,4 +1,4 @@
-"""One NCCL communicator: enqueues work, keeps its buffers alive, and watches it until it ends.
+"""One NCCL communicator: enqueues work, and watches it until it ends.
 
 NCCL has no deadlines, and the user may be blocked in `synchronize`. So a thread watches, and aborts
 work that cannot end. It also ends the NCCL communicator, since destroying one waits for the peers.
@@ -6,43 +6,43 @@ work that cannot end. It also ends the NCCL communicator, since destroying one w
 
 import threading
 import warnings
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
-import cupy
 from cupy.cuda import nccl
+from cupy.cuda.runtime import CUDARuntimeError
 
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.errors import CollectiveTimeoutError, DistributedError, PeerLostError, name_ranks
 from collectives.comm._base.threads import start_thread
 from collectives.comm._base.wakeup import Wakeup
 from collectives.comm._cuda.buffer import GpuBuffer
-from collectives.comm._cuda.streams import DeviceStream, current_index, new_event, selected, wait_until
+from collectives.comm._cuda.streams import (
+    DeviceStream,
+    cuda_failure,
+    current_index,
+    has_passed,
+    new_event,
+    selected,
+    wait_until,
+)
 from collectives.comm._runtime.control_plane import ControlPlane
 
 from . import order
+from .joining import NCCL_ERRORS, describe_status
 
 #: A method of CuPy's communicator, and its arguments but for the stream.
 Call = tuple[Callable[..., None], tuple[int, ...]]
 
-# CuPy raises KeyError for the statuses that are newer than its table.
-NCCL_ERRORS = (nccl.NcclError, KeyError)
-
 _WATCH_EVERY = 0.05
 _GRACE = 1.0  # that sound work gets to end, once the communicator has failed for another reason
 _DESTROY_TIMEOUT = 10.0
-_SWEEP_BYTES = 4 << 20  # enqueueing this much lets go of finished work, without waiting for the watcher
-_LEAST_BYTES = _SWEEP_BYTES // 256  # what the smallest call counts as
+_UNDEFINED = ". The results of unfinished GPU calls are undefined"
 
 #: For each GPU, the stream and event of the last NCCL work of any communicator.
 _last: dict[int, tuple[DeviceStream, Any]] = {}
-
-
-def describe_status(error: Exception) -> str:
-    text = f"NCCL status {error}" if isinstance(error, KeyError) else str(error)
-    return f"{text}. Set NCCL_DEBUG=WARN for NCCL's own account"
 
 
 class Watchdog:
@@ -59,11 +59,11 @@ class Watchdog:
         self._index, self._control = index, control
         self._endpoint = endpoint = control.endpoint
         self._lock = threading.Lock()
-        self._pending: deque[tuple[Any, str | None, object]] = deque()  # event, call, buffers
+        self._events: list[Any] = []  # one behind each piece of pending work
+        self._calls: list[str | None] = []  # and the names of their calls
         self._spare_events: list[Any] = []
-        self._unswept = 0
         self._clock = RunningClock()
-        self._progressed = 0.0
+        self._stalled_since: float | None = None
         self._error: DistributedError | None = None
         self._reported = False
         self._exiting: int | None = None  # the thread that is ending the process
@@ -75,66 +75,58 @@ class Watchdog:
 
     def run(self, buffers: Sequence[GpuBuffer], calls: Sequence[Call]) -> None:
         """Enqueue the calls as one group, on the first buffer's stream and in order with the others'."""
+        first = buffers[0]
+        for buffer in buffers:
+            if buffer.device_stream is not first.device_stream:
+                with first.working(buffers):
+                    return self.enqueue(first.device_stream, calls)
+        self.enqueue(first.device_stream, calls)
+
+    def enqueue(self, device_stream: DeviceStream, calls: Sequence[Call]) -> None:
         if current_index() != self._index:
             with selected(self._index):
-                return self.run(buffers, calls)
+                return self.enqueue(device_stream, calls)
         if order.background:
             order.await_turn(self._control)
-        first = buffers[0]
-        device_stream = first.device_stream
-        stream, handle = device_stream.stream, device_stream.handle
-        others = (
-            {b.device_stream.handle: b.device_stream for b in buffers if b.device_stream is not device_stream}
-            if len(buffers) > 1
-            else None
-        )
-        if others:
-            for other in others.values():
-                device_stream.follow(other)
         with self._lock:
-            if self._error is None:
-                last = _last.get(self._index)
-                if last and last[0].handle != handle:
-                    stream.wait_event(last[1])
-                self._enqueue(calls, handle)
-            if self._error is None:
-                event = self._spare_events.pop() if self._spare_events else new_event()
-                event.record(stream)
-                _last[self._index] = device_stream, event
-                if not self._pending:
-                    self._progressed = self._clock.read()
-                self._pending.append((event, self._control.call, buffers))
-                self._unswept += first.count * first.dtype.itemsize + _LEAST_BYTES
-                if self._unswept > _SWEEP_BYTES:
-                    self._sweep()
-        if self._error:
-            self._endpoint.check(self._control.call or "message")
-        if others:
-            for other in others.values():
-                other.follow(device_stream)
-
-    def _enqueue(self, calls: Sequence[Call], stream: int) -> None:
-        try:
-            if len(calls) == 1:
-                return calls[0][0](*calls[0][1], stream)
-            nccl.groupStart()
             try:
-                for method, arguments in calls:
-                    method(*arguments, stream)
-            finally:
-                nccl.groupEnd()
-        except NCCL_ERRORS as error:  # the peers have enqueued their part, so there is no way back
-            self._abort(DistributedError(f"NCCL refused the call: {describe_status(error)}"))
+                if self._error is None:
+                    last = _last.get(self._index)
+                    if last and last[0].handle != device_stream.handle:
+                        device_stream.stream.wait_event(last[1])
+                    _call(calls, device_stream.handle)
+                    event = self._spare_events.pop() if self._spare_events else new_event()
+                    event.record(device_stream.stream)
+                    _last[self._index] = device_stream, event
+                    self._events.append(event)
+                    self._calls.append(self._control.call)
+                    return
+            except NCCL_ERRORS as error:  # the peers have enqueued their part, so there is no way back
+                self._abort(self._sweep() or _refusal(device_stream, error))
+            except CUDARuntimeError as error:
+                self._abort(cuda_failure(error))
+        self._endpoint.check(self._control.call or "message")
 
-    def _sweep(self) -> None:
-        pending, self._unswept = self._pending, 0
+    def _sweep(self) -> DistributedError | None:
+        """Forget the work that has ended, which is in order. Returns the error if the GPU runs no more."""
+        events = self._events
         try:
-            while pending and pending[0][0].done:
-                self._spare_events.append(pending.popleft()[0])
-                self._progressed = self._clock.read()
-        except cupy.cuda.runtime.CUDARuntimeError as error:  # from anyone's kernel; the GPU runs no more
-            self._abort(DistributedError(f"{self._oldest()}: CUDA failed: {error}"))
-            pending.clear()
+            ended = bisect_left(events, True, key=lambda event: not has_passed(event))
+            error = None
+        except DistributedError as failure:
+            ended, error = len(events), DistributedError(f"{self._oldest()}: {failure}{_UNDEFINED}")
+        if ended:
+            self._spare_events += events[:ended]
+            del events[:ended], self._calls[:ended]
+            self._stalled_since = None
+        return error
+
+    def _stalled_for(self) -> float:
+        """How long the watcher has seen work pending, and none end."""
+        now = self._clock.read()
+        if self._events and self._stalled_since is None:
+            self._stalled_since = now
+        return 0 if self._stalled_since is None else now - self._stalled_since
 
     def _report_fault(self) -> None:
         """The endpoint's `check` calls this once NCCL has been aborted, and then raises."""
@@ -149,8 +141,9 @@ class Watchdog:
 
         def ended() -> bool:
             with self._lock:
-                self._sweep()
-                return bool(self._error) or not self._pending
+                if fault := self._sweep():
+                    self._abort(fault)
+                return bool(self._error) or not self._events
 
         with selected(self._index):
             wait_until(ended)
@@ -160,7 +153,7 @@ class Watchdog:
     # The watcher's side
 
     def _watch(self) -> None:
-        cupy.cuda.Device(self._index).use()
+        selected(self._index)  # one of our own threads stays there
         endpoint = self._endpoint
         while not self._is_over():
             self._wakeup.wait(_WATCH_EVERY)
@@ -169,7 +162,7 @@ class Watchdog:
                 fault = None if self._error else self._find_fault()
                 if fault:
                     self._abort(fault)
-                stalled = self._pending and self._clock.read() - self._progressed > _WATCH_EVERY
+                stalled = self._stalled_for() >= _WATCH_EVERY
             if endpoint.transport.thread_safe and (fault or stalled):
                 endpoint.progress.poll()  # tells the peers, or hears from them
             if fault:
@@ -182,14 +175,10 @@ class Watchdog:
                 self.nccl.abort()
         if not failed:
             self.nccl.destroy()
-        while self._pending:  # aborted work may still be queued behind something else
-            sleep(_WATCH_EVERY)
-            with self._lock:
-                self._sweep()
 
     def _is_over(self) -> bool:
         endpoint = self._endpoint
-        if self._error or self._pending or not endpoint.closed:
+        if self._error or self._events or not endpoint.closed:
             return bool(self._error)
         return self._someone_failed() or len(endpoint.close_notices) == len(endpoint.peers)
 
@@ -204,15 +193,14 @@ class Watchdog:
         }
 
     def _find_fault(self) -> DistributedError | None:
+        if fault := self._sweep():
+            return fault
         try:
             self.nccl.check_async_error()
         except NCCL_ERRORS as error:
             kind = PeerLostError if getattr(error, "status", None) == 6 else DistributedError
             return kind(f"{self._oldest()}: NCCL failed: {describe_status(error)}")
-        self._sweep()
-        if not self._pending:
-            return None
-        stalled, timeout = self._clock.read() - self._progressed, self._endpoint.timeout
+        stalled, timeout = self._stalled_for(), self._endpoint.timeout
         if timeout is not None and stalled > timeout:
             return CollectiveTimeoutError(
                 f"{self._oldest()}: the GPU did not finish it within {timeout:g} s, though every rank made "
@@ -226,12 +214,12 @@ class Watchdog:
         return None
 
     def _oldest(self) -> str:
-        return f"{self._pending[0][1] or 'a message'} on cuda:{self._index}" if self._pending else "at rest"
+        return f"{self._calls[0] or 'a message'} on cuda:{self._index}" if self._calls else "at rest"
 
     def _abort(self, error: DistributedError) -> None:
         """Events end once NCCL is aborted, so the error is set first."""
-        if self._pending:
-            error.args = (f"{error}. The results of unfinished GPU calls are undefined",)
+        if self._events:
+            error.args = (f"{error}{_UNDEFINED}",)
         self._error = self._error or error
         self._endpoint.report_fault = self._report_fault
         self.nccl.abort()
@@ -255,3 +243,24 @@ class Watchdog:
 
     def close(self, reason: str, exiting: bool = False) -> None:
         self._exiting = threading.get_ident() if exiting else None
+
+
+def _call(calls: Sequence[Call], stream: int) -> None:
+    if len(calls) == 1:
+        method, arguments = calls[0]
+        return method(*arguments, stream)
+    nccl.groupStart()
+    try:
+        for method, arguments in calls:
+            method(*arguments, stream)
+    finally:
+        nccl.groupEnd()
+
+
+def _refusal(device_stream: DeviceStream, error: Exception) -> DistributedError:
+    """NCCL does not say which error of CUDA it has met, so ask CUDA."""
+    try:
+        device_stream.has_passed(device_stream.mark())
+    except DistributedError as failure:
+        return failure
+    return DistributedError(f"NCCL refused the call: {describe_status(error)}")

@@ -9,6 +9,9 @@ int intern_names(void) {
     bool made = (names.fast_path = PyUnicode_InternFromString("_fast_path")) &&
                 (names.watch_deferred = PyUnicode_InternFromString("watch_deferred")) &&
                 (names.defer_receive = PyUnicode_InternFromString("defer_receive")) &&
+                (names.dtype = PyUnicode_InternFromString("dtype")) &&
+                (names.check = PyUnicode_InternFromString("check")) &&
+                (names.run = PyUnicode_InternFromString("run")) &&
                 (names.test = PyUnicode_InternFromString("Test")) && (function_names = PyList_New(0));
     return made ? 0 : -1;
 }
@@ -85,16 +88,16 @@ static int convert_for_messages(PyObject *fields, void *fast_path) {
 }
 
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *fields[] = {"", "", "", "hooks", "spins", "for_collectives", "for_messages", NULL};
+    static char *fields[] = {"", "", "", "hooks", "spins", "has_device", "for_collectives", "for_messages", NULL};
     FastPath *self = (FastPath *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     PyObject *queues;
     self->fork_count = fork_count;
     self->given = Py_XNewRef(keywords);
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiO$OiO&O&", fields, &self->rank, &self->size, &queues,
-                                     &self->hooks, &self->spins, convert_for_collectives, self, convert_for_messages,
-                                     self) ||
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiO$OipO&O&", fields, &self->rank, &self->size, &queues,
+                                     &self->hooks, &self->spins, &self->has_device, convert_for_collectives, self,
+                                     convert_for_messages, self) ||
         !(self->recipes = PyDict_New())) {
         Py_DECREF(self);
         return NULL;

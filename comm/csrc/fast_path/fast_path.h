@@ -35,7 +35,7 @@ typedef struct {
     uint64_t fingerprint;
     Pattern pattern;
     int is_cut, in_place, keeps_version;
-    PyObject *given, *for_engines;
+    PyObject *given, *for_engines, *on_device;
     PyObject *carrier, *number_type;
     long long largest_integer;
     PyObject *header, *out_header;
@@ -105,6 +105,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     int rank, size, spins;
+    int has_device; /* the back end takes a GPU's buffers */
     unsigned fork_count;
     PyObject *given;   /* the constructor's keywords, which own the objects among the fields */
     PyObject *hooks;   /* the Python half */
@@ -168,7 +169,7 @@ extern PyTypeObject RecipeType, FastFunctionType, FastPathType, DeferredType;
 
 /* The strings that C needs as Python objects. */
 extern struct Names {
-    PyObject *fast_path, *test, *watch_deferred, *defer_receive;
+    PyObject *fast_path, *test, *watch_deferred, *defer_receive, *dtype, *check, *run;
 } names;
 int intern_names(void);
 
@@ -230,6 +231,9 @@ PyObject *list_of(const uint64_t *numbers, int count, size_t unit);
 /* deferred.c. `reread_operands` is false if a tensor has been resized or moved since the call was made. */
 Deferred *new_deferred(FastPath *fast, const Call *call, PyObject *handle_type);
 bool reread_operands(Deferred *deferred);
+
+/* device.c. `is_tensor` is false if x may be a container or a number instead. */
+PyObject *run_on_device(FastPath *fast, Call *call, bool *is_tensor);
 
 /* collective.c, container.c, deferred.c and message.c */
 PyObject *run_collective(FastPath *fast, Call *call);

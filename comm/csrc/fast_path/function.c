@@ -32,6 +32,13 @@ static bool finish_background_calls(FastPath *fast) {
     return (!PyList_GET_SIZE(fast->deferred) || run_deferred(fast, NULL) == 1) && !fast->queued;
 }
 
+/* For an x or an out that is no tensor in host memory. */
+static PyObject *run_on_other(FastPath *fast, Call *call) {
+    bool is_tensor;
+    PyObject *result = run_on_device(fast, call, &is_tensor);
+    return is_tensor || PyErr_Occurred() || argument(call, OUT) != Py_None ? result : run_on_container(fast, call);
+}
+
 static PyObject *try_collective(FastPath *fast, Call *call) {
     unsigned long thread = PyThread_get_thread_ident();
     if (fast->collective_holds || fast->running == thread || (fast->awaiting_turn && thread != fast->worker))
@@ -46,7 +53,7 @@ static PyObject *try_collective(FastPath *fast, Call *call) {
     fast->running = thread; /* already now: torch may release the GIL */
     PyObject *result = NULL;
     if (!read_operands(call))
-        result = argument(call, OUT) == Py_None ? run_on_container(fast, call) : NULL;
+        result = run_on_other(fast, call);
     else if (find_recipe(fast, call))
         result = run_collective(fast, call);
     fast->running = 0;

@@ -74,19 +74,19 @@ static PyObject *recipe_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     static char *fields[] = {"fingerprint", "sender", "receiver", "dtype", "op", "is_cut", "in_place", "keeps_version",
                              "for_engines", "carrier", "number_type", "largest_integer", "header", "out_header",
                              "prototype", "status_type", "receive", "make_handle", "unpickle", "note_failure",
-                             NULL};
+                             "on_device", NULL};
     Recipe *self = (Recipe *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     Pattern *pattern = &self->pattern;
     *pattern = (Pattern){EVERY_RANK, EVERY_RANK, UINT8, JOIN};
     self->given = Py_XNewRef(keywords); /* it owns the objects among the fields */
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLSSOOOOOO", fields, &self->fingerprint,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$KiiiipppOOOLSSOOOOOOO", fields, &self->fingerprint,
                                      &pattern->sender, &pattern->receiver, &pattern->dtype, &pattern->op, &self->is_cut,
                                      &self->in_place, &self->keeps_version, &self->for_engines, &self->carrier,
                                      &self->number_type, &self->largest_integer, &self->header, &self->out_header,
                                      &self->prototype, &self->status_type, &self->receive, &self->make_handle,
-                                     &self->unpickle, &self->note_failure))
+                                     &self->unpickle, &self->note_failure, &self->on_device))
         Py_CLEAR(self);
     else if (pattern->op != JOIN && !can_reduce(pattern->dtype, pattern->op))
         Py_SETREF(self, (Recipe *)PyErr_Format(PyExc_ValueError, "no kernel has this dtype and op"));

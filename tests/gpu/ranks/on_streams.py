@@ -1,6 +1,5 @@
 """Stream order, waiting and buffer lifetime. test_gpu_jobs.py runs these on the ranks of a job."""
 
-import gc
 import time
 import weakref
 from functools import cache
@@ -108,21 +107,18 @@ def test_buffers_on_two_libraries_streams_take_turns(comm):
         assert_same(arrays[1].get(stream=streams[1]), total(comm, 9))
 
 
-def test_an_array_lives_until_its_work_ends_and_no_longer(comm):
-    x, out = ready(counting(comm.rank, (50, 2))), ready(np.zeros(50))
-    y = ready(counting(comm.rank, 50))
+def test_an_array_of_the_calls_stream_may_be_dropped_at_once(comm):
     with new_stream() as stream:
+        x, out = ready(counting(comm.rank, (50, 2))), ready(np.zeros(50))
+        y = ready(counting(comm.rank, 50))
         with standin.hold(stream):
             cc.all_reduce(comm, x[:, 0], out=out)
             joined = cc.all_gather(comm, y)
             alive = [weakref.ref(x), weakref.ref(y)]
             del x, y
-            gc.collect(0)
-            time.sleep(0.12)
-            assert all(ref() is not None for ref in alive)
+            assert [ref() for ref in alive] == [None, None]
         assert_same(out.get(), total(comm, (50, 2))[:, 0])
         assert_same(joined.get(), np.concatenate([counting(rank, 50) for rank in range(comm.size)]))
-    eventually(lambda: all(ref() is None for ref in alive))
 
 
 def test_communicators_enqueue_in_call_order(comm):

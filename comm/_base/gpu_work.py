@@ -1,0 +1,153 @@
+"""Which stream a call's GPU work goes on, in terms that CuPy's streams and torch's have in common.
+
+A blocking call works on the caller's stream, like any kernel. A background call works on a communication
+stream, which has a high priority, so that it overlaps with the caller's kernels. Events order the two:
+
+    caller's stream        ... mark ─── more kernels ─── join ...
+                                 ↘                      ↗
+    communication stream          pack, NCCL, unpack, end
+"""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Protocol, Self, TypeVar
+
+from .errors import UsageError
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+class Stream(Protocol):
+    """One library's stream on one GPU. Any thread may use it, and nothing here makes the host wait."""
+
+    def mark(self) -> Any:
+        """An event that ends with the work enqueued so far."""
+
+    def wait_for(self, event: Any) -> None:
+        """Work enqueued from now on comes after the event."""
+
+    def has_passed(self, event: Any) -> bool: ...
+    def is_capturing(self) -> bool: ...
+
+    def current(self) -> AbstractContextManager[Any]:
+        """The library allocates and computes here inside the block."""
+
+    def now_current(self) -> Self:
+        """This thread's current stream, of the same library and GPU."""
+
+    def for_communication(self) -> Self:
+        """The one communication stream of the same library and GPU."""
+
+
+S = TypeVar("S", bound=Stream)
+
+
+class GpuWork:
+    """What one background call does on GPUs. It is false if that is nothing.
+
+    The caller's thread hands its streams over, any thread is `running` it, and the caller's then `join`s it.
+    Until then it keeps the caller's tensors, whose memory their own stream would reuse at once.
+    """
+
+    needs_caller = False  # its device must be used from one thread only
+    is_joined = False
+
+    def __init__(self, is_running: bool = False) -> None:
+        self._is_running = is_running
+        self._marks: dict[Stream, Any] = {}  # on the caller's streams
+        self._ends: dict[Stream, Any] = {}  # on the communication streams, once it has run
+        self._kept: list[object] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
+    def take_over(self, stream: S, *memory: object) -> S:
+        """The stream on which to go on with what `stream` holds now."""
+        self._kept += memory
+        if stream not in self._marks:
+            self._marks[stream] = mark = stream.mark()
+            if self._is_running:
+                stream.for_communication().wait_for(mark)
+        return stream.for_communication()
+
+    def callers_of(self, communication: S) -> list[Any]:
+        """The streams that it has taken over for that one. They will use its new results."""
+        return [
+            stream
+            for stream in self._marks
+            if stream is not communication and stream.for_communication() is communication
+        ]
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """It takes over the stream of each tensor that this thread wraps inside the block."""
+        outer, this_call.gpu_work = this_call.gpu_work, self
+        try:
+            yield
+        finally:
+            this_call.gpu_work = outer
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The communication streams are current inside the block. They wait for the marks only now, so that
+        a call which is still queued holds up no earlier one."""
+        with ExitStack() as stack:
+            for stream, mark in self._marks.items():
+                stream.for_communication().wait_for(mark)
+                stack.enter_context(stream.for_communication().current())
+            self._is_running = True
+            try:
+                yield
+            finally:
+                self.end()
+
+    def end(self) -> None:
+        """All of it has been enqueued."""
+        self._ends = {each: each.mark() for each in {stream.for_communication() for stream in self._marks}}
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._ends)
+
+    def has_ended(self) -> bool:
+        return self.has_run and all(stream.has_passed(end) for stream, end in self._ends.items())
+
+    def join(self) -> None:
+        """Put the streams of the call, and those that are current now, behind the work."""
+        for communication, end in self._ends.items():
+            for stream in {communication.now_current(), *self.callers_of(communication)}:
+                stream.wait_for(end)
+        self.is_joined = True
+        self._kept.clear()
+
+
+class _ThisCall(threading.local):
+    gpu_work: GpuWork | None = None  # set while a background call wraps its tensors
+    spares_captures = False
+
+
+this_call = _ThisCall()
+
+
+def stream_for_call(current: S, *memory: object) -> S:
+    """Where the call that this thread is making must work on `memory`, given its library's current stream."""
+    if current.is_capturing():
+        raise UsageError(
+            "the current stream is being captured in a CUDA graph, whose replays the ranks could not check. "
+            "Make the call outside the graph"
+        )
+    gpu_work = this_call.gpu_work
+    return current if gpu_work is None else gpu_work.take_over(current, *memory)
+
+
+def spare_captures() -> None:
+    """For our own threads. While a CUDA graph is captured in global mode, which is torch's default, another
+    thread spoils it by querying an event or allocating memory, unless that thread has opted out like this."""
+    if not this_call.spares_captures:
+        this_call.spares_captures = True
+        with suppress(OSError):  # the GPU is of another make
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(
+                ctypes.byref(ctypes.c_int(_RELAXED))
+            )
