@@ -13,6 +13,7 @@ from collectives.comm._api.base import (
     DistributedError,
     Entry,
     Envelope,
+    GpuWork,
     Meanwhile,
     Timeout,
     checked_rank,
@@ -43,7 +44,7 @@ def send_pieces(call: str, comm: Communicator, pack: Pack, dest: Any, tag: Any, 
     """The general path of `send` and `send_object`."""
     queue = queue_of(comm, call)
     if async_op:
-        return queue.messages.start_request(call, _start_send, comm, queue, pack, dest, tag)
+        return queue.messages.start(call, _start_send, comm, queue, pack, dest, tag)
     return queue.messages.run(call, _send, comm, queue, pack, dest, tag)
 
 
@@ -84,9 +85,10 @@ def _send_each(comm: Communicator, pieces: list[Piece], dest: int, meanwhile: Me
 def _start_send(
     attempt: Attempt, comm: Communicator, queue: WorkQueue, pack: Pack, dest: Any, tag: Any
 ) -> Handle[None]:
-    dest, pieces = checked_rank("dest", dest, comm.size), pack(queue, checked_tag(tag))
+    dest, gpu_work = checked_rank("dest", dest, comm.size), GpuWork(is_running=True)
+    pieces = gpu_work.collect(pack, queue, checked_tag(tag))
     handles: list[Handle[None]] = [
-        queue.messages.isend(attempt, header, data, dest, tag) for header, data, tag in pieces
+        queue.messages.isend(attempt, header, data, dest, tag, gpu_work) for header, data, tag in pieces
     ]
     return handles[0] if len(handles) == 1 else JointHandle(handles, None)
 
@@ -108,9 +110,7 @@ def receive(
     queue = queue_of(comm, call)
     make_landing = partial(Landing, comm, queue, out, return_status, call == "recv_object")
     if async_op:
-        return queue.messages.start_request(
-            call, _start_recv, comm, queue, make_landing, source, tag, timeout
-        )
+        return queue.messages.start(call, _start_recv, comm, queue, make_landing, source, tag, timeout)
     return queue.messages.run(call, run_recv, comm, make_landing, source, tag, timeout)
 
 
@@ -164,8 +164,10 @@ def _start_recv(
     timeout: Any,
 ) -> Handle[Any]:
     source, tag = checked_pattern(comm, source, tag)
-    timeout, landing = _checked_timeout(timeout), make_landing()
-    return queue.messages.irecv(attempt, source, tag, landing.accept_on_any_thread, landing.finish, timeout)
+    timeout, gpu_work = _checked_timeout(timeout), GpuWork(is_running=True)
+    landing = gpu_work.collect(make_landing)
+    accept = landing.accept_on_any_thread
+    return queue.messages.irecv(attempt, source, tag, accept, landing.finish, timeout, gpu_work)
 
 
 def run_send_recv(

@@ -10,7 +10,7 @@ stream, which has a high priority, so that it overlaps with the caller's kernels
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Protocol, Self, TypeVar
 
@@ -42,6 +42,7 @@ class Stream(Protocol):
 
 
 S = TypeVar("S", bound=Stream)
+T = TypeVar("T")
 
 
 class GpuWork:
@@ -55,6 +56,7 @@ class GpuWork:
     is_joined = False
 
     def __init__(self, is_running: bool = False) -> None:
+        """With `is_running`, the caller's thread goes straight on to enqueue, and calls `end` itself."""
         self._is_running = is_running
         self._marks: dict[Stream, Any] = {}  # on the caller's streams
         self._ends: dict[Stream, Any] = {}  # on the communication streams, once it has run
@@ -80,12 +82,12 @@ class GpuWork:
             if stream is not communication and stream.for_communication() is communication
         ]
 
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """It takes over the stream of each tensor that this thread wraps inside the block."""
-        outer, this_call.gpu_work = this_call.gpu_work, self
+    def collect(self, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`, and take over the stream of each tensor that it wraps."""
+        outer = this_call.gpu_work
         try:
-            yield
+            this_call.gpu_work = self
+            return function(*args)
         finally:
             this_call.gpu_work = outer
 

@@ -18,7 +18,7 @@ from collectives.comm._base.errors import (
     name_ranks,
     named,
 )
-from collectives.comm._base.gpu_work import GpuWork, this_call
+from collectives.comm._base.gpu_work import GpuWork
 from collectives.comm._base.untaken import UntakenErrors
 from collectives.comm._runtime.matching import DeferredReceive
 from collectives.comm._runtime.messages import Messages
@@ -79,10 +79,6 @@ class MessageCalls:
         self.counters.succeed(call, entry, nbytes, self.path)
         return result
 
-    def start_request(self, call: str, body: Callable[..., T], *args: Any) -> T:
-        """`start`, for a body that wraps tensors. What it does on a GPU goes on a communication stream."""
-        return self.start(call, _with_gpu_work, body, args)  # type: ignore[no-any-return]
-
     def start(self, call: str, body: Callable[..., T], *args: Any) -> T:
         """A call that waits for nothing. `body(attempt, *args)` ends with `isend`, `irecv` or `peek`."""
         return self.guard.run(call, False, self._start, call, body, args)  # type: ignore[no-any-return]
@@ -96,14 +92,22 @@ class MessageCalls:
             raise
 
     def isend(
-        self, attempt: Attempt, header: bytes, data: Buffer, dest: int, tag: int
+        self,
+        attempt: Attempt,
+        header: bytes,
+        data: Buffer,
+        dest: int,
+        tag: int,
+        gpu_work: GpuWork | None = None,
     ) -> "MessageHandle[None]":
         messages = self.messages
         attempt.has_effect = True
-        return self.track_send(messages.isend(header, data, dest, tag), data.nbytes)
+        return self.track_send(messages.isend(header, data, dest, tag), data.nbytes, gpu_work)
 
-    def track_send(self, request: Send, nbytes: int) -> "MessageHandle[None]":
-        return self._track("send", request, ..., lambda: (None, nbytes))
+    def track_send(
+        self, request: Send, nbytes: int, gpu_work: GpuWork | None = None
+    ) -> "MessageHandle[None]":
+        return self._track("send", request, ..., lambda: (None, nbytes), gpu_work)
 
     def irecv(
         self,
@@ -113,11 +117,13 @@ class MessageCalls:
         accept: Accept,
         finish: Finish[T],
         timeout: Timeout,
+        gpu_work: GpuWork | None = None,
     ) -> "MessageHandle[T]":
         """Any thread may call `accept`. `finish` runs on the thread that waits for the handle."""
         messages = self.messages
         attempt.has_effect = True
-        return self._track("recv", messages.irecv(source, tag, accept, self.errors.add), timeout, finish)
+        request = messages.irecv(source, tag, accept, self.errors.add)
+        return self._track("recv", request, timeout, finish, gpu_work)
 
     def defer(self, receive: DeferredReceive, is_short: bool) -> bool:
         """False if it must take the general path. So it must when a sweep of the open handles is due."""
@@ -138,8 +144,10 @@ class MessageCalls:
     def peek(self, source: int | None, tag: int | None) -> Envelope | None:
         return self.messages.peek(source, tag)
 
-    def _track(self, call: str, request: Request, timeout: Timeout, finish: Finish[T]) -> "MessageHandle[T]":
-        handle = MessageHandle(self, call, request, timeout, finish, this_call.gpu_work)
+    def _track(
+        self, call: str, request: Request, timeout: Timeout, finish: Finish[T], gpu_work: GpuWork | None
+    ) -> "MessageHandle[T]":
+        handle = MessageHandle(self, call, request, timeout, finish, gpu_work)
         self.keep(handle, handle)
         if request.ended:
             handle.settle()
@@ -176,11 +184,6 @@ class MessageCalls:
         self._open.clear()
 
 
-def _with_gpu_work(attempt: Attempt, body: Callable[..., T], args: Any) -> T:
-    with GpuWork(is_running=True).collecting():
-        return body(attempt, *args)
-
-
 class MessageHandle(Handle[T]):
     """A request's handle. It is open until a thread settles it, and then keeps its result or error.
 
@@ -197,7 +200,7 @@ class MessageHandle(Handle[T]):
         finish: Finish[T],
         gpu_work: GpuWork | None = None,
     ) -> None:
-        self._gpu_work = gpu_work or None
+        self._gpu_work = gpu_work
         self._calls, self._messages, self._call, self.request = calls, calls.messages, call, request
         self._timeout = self._messages.endpoint.timeout if timeout is ... else timeout
         self._finish: Finish[T] | None = finish  # None once it is settled

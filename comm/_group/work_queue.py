@@ -143,8 +143,7 @@ class WorkQueue:
     def _start(self, attempt: Attempt, call: str, prepare: Prepare, args: Any) -> Handle[Any]:
         self._control.check(call)
         gpu_work, site = GpuWork(), call_site()
-        with gpu_work.collecting():
-            item = _prepared(call, prepare, args)
+        item = gpu_work.collect(_prepared, call, prepare, args)
         if isinstance(item, Exception):
             self.submit(self.guard.run, call, True, self._execute, call, UsageError(str(item)), site)
             attempt.has_effect = False
@@ -157,8 +156,8 @@ class WorkQueue:
             return self._execute(attempt, call, _prepared(call, prepare, args), site)
 
         def execute_on_gpu(attempt: Attempt) -> Any:
-            with gpu_work.running(), gpu_work.collecting():
-                return execute(attempt)
+            with gpu_work.running():
+                return gpu_work.collect(execute, attempt)
 
         run = partial(self.errors.watch, self.guard.run, call, True, execute_on_gpu if gpu_work else execute)
         future = self.submit(run, gpu_work=gpu_work)

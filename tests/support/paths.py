@@ -29,7 +29,7 @@ _PYTHON_FUNCTIONS = {id(inspect.unwrap(entry).__code__) for entry in _ENTRY_POIN
 
 class Expected(NamedTuple):
     shared_memory: bool  # all ranks have it in common
-    fast: bool  # the fast path takes this library's tensors
+    fast: bool | None  # the fast path takes this library's tensors; None if in some calls only
 
 
 def on_real_ranks(config):
@@ -52,6 +52,8 @@ def expected(comm, lib=None):
     ]
     can_share, switched_on = map(all, zip(*cc.all_gather_object(comm, mine), strict=True))
     shared_memory = can_share and comm.local_size == comm.size > 1
+    if switched_on and comm.backend == "nccl" and lib and lib.name in ("cupy", "torch-cuda"):
+        return Expected(shared_memory, None)  # tests/gpu/ranks/on_fast_path.py says in which
     entered = switched_on and (lib is None or _readable_in_c(lib))
     return Expected(shared_memory, entered)
 
@@ -94,7 +96,7 @@ def takes(fast, case=""):
         yield
     if fast:
         assert not general, f"{general[0]} took the general path {case}"
-    else:
+    elif fast is not None:
         assert general, f"no call took the general path {case}"
 
 

@@ -1,6 +1,7 @@
 """Both roads of a GPU message. test_gpu_jobs.py runs these on the ranks of a job."""
 
 import time
+from functools import partial
 
 import cupy
 import numpy as np
@@ -124,3 +125,81 @@ def test_a_message_outlives_its_senders_communicator(comm, patient):
             x = cc.recv(comm, 0)
             time.sleep(0.1)
         assert_same(x.get(), counting(4, N))
+
+
+@pytest.mark.parametrize("receives_first", [True, False])
+def test_background_messages_go_over_nccl_in_any_order(comm, patient, receives_first):
+    """As in torch's `batch_isend_irecv`: two messages to each neighbour, and two from each."""
+    peers = [(comm.rank + step) % comm.size for step in (1, -1)]
+    outs = {(peer, tag): cupy.zeros((N, 2))[:, 1] for peer in peers for tag in (1, 2)}
+    sends = [partial(cc.send, comm, data(comm.rank + tag), peer, tag) for peer, tag in outs]
+    recvs = [partial(cc.recv, comm, peer, tag, out=out) for (peer, tag), out in reversed(outs.items())]
+    cc.wait_all([call(async_op=True) for call in (recvs + sends if receives_first else sends + recvs)])
+    for (peer, tag), out in outs.items():
+        assert_same(out.get(), counting(peer + tag, N))
+    assert roads(comm) == {"nccl"}
+
+
+def test_a_background_message_follows_the_calls_stream_and_leads_the_waits(comm, patient):
+    given, x = data(5), data(0)
+    first, second = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    if comm.rank < 2:
+        with standin.hold(first):
+            with first:
+                cupy.copyto(x, given if comm.rank == 0 else x[::-1])
+                call = partial(cc.recv, comm, 0, out=x) if comm.rank else partial(cc.send, comm, x, 1)
+                handle = call(async_op=True)
+            with second:
+                handle.wait()
+                seen = x.copy()
+        assert_same(seen.get(stream=second), counting(5, N))
+        assert roads(comm) == {"nccl"}
+
+
+def test_a_send_that_nobody_waits_for_is_staged_at_its_deadline(comm, tmp_path):
+    flag = cc.broadcast_object(comm, tmp_path) / "received"
+    if comm.rank == 0:
+        handle = cc.send(comm, data(6), 1, async_op=True)
+        while not flag.exists():
+            time.sleep(0.005)
+        handle.wait()
+    elif comm.rank == 1:
+        assert_same(cc.recv(comm, 0).get(), counting(6, N))
+        flag.touch()
+    assert roads(comm) == ({"staged"} if comm.rank < 2 else set())
+
+
+@pytest.mark.parametrize("make_out", [lambda: None, lambda: np.zeros(N)], ids=["no out", "a host out"])
+def test_a_receiver_that_cannot_use_nccl_says_so_at_once(comm, monkeypatch, make_out):
+    monkeypatch.setattr(messages, "READY_TIMEOUT", 3600)
+    handle = cc.recv(comm, 0, out=make_out(), async_op=True) if comm.rank == 1 else None
+    cc.barrier(comm)
+    if comm.rank == 0:
+        cc.send(comm, data(7), 1)
+    elif handle:
+        assert_same(cupy.asnumpy(handle.wait()), counting(7, N))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_messages_and_collectives_arrives(comm, seed):
+    """Pauses near the senders' deadline make each message take either road."""
+    plan, pauses = np.random.default_rng(seed), np.random.default_rng([seed, comm.rank])
+    for _ in range(12):
+        pairs = [plan.choice(comm.size, 2, replace=False) for _ in range(5)]
+        handles, outs = [], {}
+        for tag in pauses.permutation(len(pairs)):
+            time.sleep(pauses.choice([0, 0, 0.002, 0.008]))
+            if pairs[tag][0] == comm.rank:
+                handles.append(
+                    cc.send(comm, cupy.asarray(counting(tag, N)), pairs[tag][1], tag, async_op=True)
+                )
+            elif pairs[tag][1] == comm.rank:
+                outs[tag] = cupy.zeros(N)
+                handles.append(cc.recv(comm, pairs[tag][0], tag, out=outs[tag], async_op=True))
+        x, is_early = cupy.asarray(counting(comm.rank, 3)), plan.random() < 0.3
+        total = cc.all_reduce(comm, x, "min", async_op=True) if is_early else None
+        while handles:
+            handles.pop(cc.wait_any(handles) if pauses.random() < 0.5 else -1).wait()
+        assert_same((total.wait() if total else cc.all_reduce(comm, x, "min")).get(), counting(0, 3))
+        for tag, out in outs.items():
+            assert_same(out.get(), counting(tag, N))

@@ -125,7 +125,7 @@ def test_a_short_fast_call_runs_no_python(comm, lib):
                 call(comm, *arguments)
             if ran_none := not all(cc.all_gather_object(comm, frames)):
                 break
-        assert ran_none == fast, f"{call.__name__} ran {frames}"
+        assert ran_none == bool(fast), f"{call.__name__} ran {frames}"
 
 
 def test_every_spelling_of_the_arguments(comm, lib):
