@@ -246,10 +246,13 @@ class TorchOnTheCpu(Torch):
     def on(self, stream):
         return nullcontext()
 
+    def mark(self):
+        return lambda: True
+
     def nothing(self, *arguments):
         pass
 
-    follow = spin = mark = synchronize = nothing
+    follow = spin = synchronize = nothing
 
 
 KITS = {"torch": Torch, "cupy": CuPy, "cupy-stand-in": CuPyOnTheStandIn, "torch-cpu": TorchOnTheCpu}

@@ -13,12 +13,18 @@ from .on_streams import operands
 
 
 def test_nccl_is_called_on_the_callers_stream_or_an_urgent_one(start, kit, monkeypatch):
-    calls = []
+    calls, communicator = [], nccl.NcclCommunicator
 
-    class Spy(nccl.NcclCommunicator):
+    class Spy:  # a subclass would crash in CuPy's destructor
+        def __init__(self, *arguments):
+            self.real = communicator(*arguments)
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
         def allReduce(self, *arguments):
             calls.append(arguments[-1])
-            super().allReduce(*arguments)
+            self.real.allReduce(*arguments)
 
     monkeypatch.setattr(nccl, "NcclCommunicator", Spy)
     with start() as comm, kit.on(stream := kit.streams()[0]):

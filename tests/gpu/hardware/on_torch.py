@@ -1,4 +1,4 @@
-"""Training against one process on the CPU, which has the whole batch."""
+"""torch.distributed, and training against one process on the CPU, which has the whole batch."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import collectives as cc
 import collectives.torch_backend
+
+from .kits import rehearsed
 
 
 class Branches(nn.Module):
@@ -113,3 +115,24 @@ def test_torchs_send_and_recv_take_the_communicators_road(comm, kit, group):
         dist.recv(x, 1) if comm.rank == 0 else dist.send(x, 0)
         assert x.eq(1).all()
         assert comm.stats()["paths"]["nccl"] - before == (comm.backend == "nccl")
+
+
+@rehearsed
+def test_torchs_barrier_waits_for_the_gpu(comm, kit, group):
+    ended = kit.long_kernel()
+    dist.barrier()
+    assert ended()
+
+
+@rehearsed
+def test_torchs_work_and_future_order_the_stream_that_waits(comm, kit, group):
+    a, b = kit.streams()
+    for wait in (lambda work: work.wait(), lambda work: work.get_future().wait()):
+        x, out, seen = kit.zeros(1000), kit.zeros(1000 * comm.size), kit.zeros(1000 * comm.size)
+        with kit.on(a), kit.held():
+            work = dist.all_gather_into_tensor(out, x.fill_(1), async_op=True)
+            with kit.on(b):
+                wait(work)
+                seen[...] = out
+        kit.synchronize()
+        assert seen.eq(1).all()
