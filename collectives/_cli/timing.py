@@ -6,6 +6,7 @@ from time import perf_counter
 
 import collectives as cc
 from collectives.comm._api.group import Backend
+from collectives.comm._api.system import inventory
 
 _BATCHES = 5
 _LONG_CALL = 0.05  # seconds
@@ -42,24 +43,14 @@ def _warm_up(comm: Backend, call: Callable[[], object], seconds: float) -> float
 
 def _batch(comm: Backend, call: Callable[[], object], count: int, lead_in: bool) -> float:
     """An untimed call first lines the ranks up, refills caches and spends a rate limiter's burst."""
-    synchronise = _synchroniser(comm)
+    device = cc.Device(comm.device)  # a GPU's calls return before their work is done
     cc.barrier(comm)
     if lead_in:
         call()
-    synchronise()
+    inventory.synchronize(device)
     start = perf_counter()
     for _ in range(count):
         call()
-    synchronise()
+    inventory.synchronize(device)
     elapsed = perf_counter() - start
     return float(cc.all_reduce(comm, elapsed, "max")) / count
-
-
-def _synchroniser(comm: Backend) -> Callable[[], object]:
-    """A GPU's calls return before their work is done."""
-    if comm.device == "cpu":
-        return lambda: None
-    import cupy
-
-    synchronise: Callable[[], object] = cupy.cuda.Device(cc.Device(comm.device).index).synchronize
-    return synchronise

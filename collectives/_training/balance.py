@@ -14,6 +14,7 @@ from collectives._operations.objects import all_gather_object
 from collectives._operations.runner import collective
 from collectives.comm._api.base import Communicator, Device, UsageError
 from collectives.comm._api.group import Backend, WorkItem, WorkQueue, group_of
+from collectives.comm._api.system import inventory
 
 _SECONDS = 0.25
 _CPU_SIDE, _GPU_SIDE = 256, 2048  # of the square matrices in the default work
@@ -37,7 +38,7 @@ def balance(
     else:
         work, size = (work, 1) if work else _multiplication(device)
         work()  # the first call may load or compile something
-        _wait_for(device)
+        inventory.synchronize(Device(device))
         barrier(comm)
         capacities = all_gather_object(comm, size * _calls_per_second(work, device))
     total = math.fsum(capacities)
@@ -63,6 +64,9 @@ def _multiplication(device: str) -> tuple[Callable[[], object], int]:
     if device == "cpu":
         matrix = np.ones((_CPU_SIDE, _CPU_SIDE), np.float32)
         return lambda: matrix @ matrix, _CPU_SIDE**3
+    if torch := inventory.cuda_torch():
+        tensor = torch.ones(_GPU_SIDE, _GPU_SIDE, dtype=torch.float32, device=device)
+        return lambda: tensor @ tensor, _GPU_SIDE**3
     import cupy
 
     with cupy.cuda.Device(Device(device).index):
@@ -77,19 +81,12 @@ def _multiplication(device: str) -> tuple[Callable[[], object], int]:
 
 def _calls_per_second(work: Callable[[], object], device: str) -> float:
     """Ranks that share a core slow each other here as they will in training."""
-    start, queue = perf_counter(), 0
-    while not queue or perf_counter() - start < _SECONDS:
+    start, calls, place = perf_counter(), 0, Device(device)
+    while not calls or perf_counter() - start < _SECONDS:
         work()
-        _wait_for(device)
-        queue += 1
-    return queue / (perf_counter() - start)
-
-
-def _wait_for(device: str) -> None:
-    if device != "cpu":
-        import cupy
-
-        cupy.cuda.Device(Device(device).index).synchronize()
+        inventory.synchronize(place)
+        calls += 1
+    return calls / (perf_counter() - start)
 
 
 def _free_memory(comm: Communicator, device: str) -> tuple[object, int]:
@@ -99,6 +96,8 @@ def _free_memory(comm: Communicator, device: str) -> tuple[object, int]:
         import psutil
 
         return host, psutil.virtual_memory().available
+    if torch := inventory.cuda_torch():
+        return (host, str(torch.cuda.get_device_properties(device).uuid)), torch.cuda.mem_get_info(device)[0]
     import cupy
 
     gpu = cupy.cuda.Device(Device(device).index)

@@ -104,6 +104,16 @@ def make_current(device: Device) -> None:
         torch.cuda.set_device(device.index)
 
 
+def synchronize(device: Device) -> None:
+    """Wait for all that has been enqueued on a device that `require` has passed."""
+    if device == CPU:
+        return
+    if torch := cuda_torch():
+        torch.cuda.synchronize(device.index)
+    else:
+        importlib.import_module("cupy").cuda.Device(device.index).synchronize()
+
+
 def settle_local_rank(all_gather: AllGather, ranks: RankTable) -> None:
     """Collective. If ranks of this host have one local rank, as they do where the launcher gives none, they
     take the communicator's from here on."""

@@ -179,6 +179,9 @@ def test_without_a_working_mpi_no_op_works(ran):
         MPI.COMM_WORLD.send(1, dest=99)
     waiting = MPI.COMM_WORLD.irecv(source=1 - RANK)
     say("async", cc.all_reduce(comm, np.array([RANK + 1]), async_op=True).wait())
+    import threading
+    has_thread = any(thread.name == "collectives-worker" for thread in threading.enumerate())
+    assert has_thread == (MPI.Query_thread() == MPI.THREAD_MULTIPLE)
     cc.init().close()
     MPI.COMM_WORLD.send(f"from {RANK}", 1 - RANK)
     say(waiting.wait())
