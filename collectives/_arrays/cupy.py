@@ -104,20 +104,26 @@ def _storage(dtype: DType) -> Any:
     return f"u{dtype.itemsize}" if dtype.narrow else dtype.numpy
 
 
-def current_stream(device: str) -> DeviceStream | None:
-    """The call's stream. A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there
-    is no GPU."""
+def _stream_of(device: str) -> DeviceStream | None:
+    """A CuPy array cannot be on the CPU, so that stands for the current GPU. None if there is no GPU."""
     index = Device(device).index
     try:
-        return stream_for_call(cupy_stream(current_index() if index is None else index))
+        return cupy_stream(current_index() if index is None else index)
     except cupy.cuda.runtime.CUDARuntimeError:
         return None
 
 
+def current_stream(device: str) -> DeviceStream | None:
+    """The call's stream. Marking one opens a context, which a rank on the CPU will hardly need."""
+    stream = _stream_of(device)
+    return stream_for_call(stream) if stream and device != "cpu" else stream
+
+
 def allocate(shape: tuple[int, ...], dtype: DType, device: str, device_stream: DeviceStream | None) -> Tensor:
-    device_stream = device_stream or current_stream(device)
     if device_stream is None:
-        raise UsageError("the data is a CuPy array, and this rank has no GPU; pass out=")
+        if (current := _stream_of(device)) is None:
+            raise UsageError("the data is a CuPy array, and this rank has no GPU; pass out=")
+        device_stream = stream_for_call(current)
     with device_stream.current():
         array = cupy.empty(shape, _storage(dtype))
     if array.size and (gpu_work := this_call.gpu_work):
@@ -138,8 +144,16 @@ def _lent(array: Any, streams: list[DeviceStream]) -> Any:
     return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
+_returned: list[tuple[Any, list[DeviceStream]]] = []
+
+
 def _give_back(array: Any, streams: list[DeviceStream]) -> None:
-    for stream in streams:
-        with suppress(DistributedError):  # the GPU runs no more
-            if not stream.is_capturing():
+    """An event would spoil a graph's capture. So then the array stays, until the next one is given back."""
+    _returned.append((array, streams))
+    with suppress(IndexError, DistributedError):  # none is left, or the GPU runs no more
+        while True:
+            array, streams = _returned.pop()
+            if any(stream.is_capturing() or stream.now_current().is_capturing() for stream in streams):
+                return _returned.append((array, streams))
+            for stream in streams:
                 stream.keep(array)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from collectives.comm._api.base import spare_captures, this_thread
-from collectives.comm._api.group import PROGRESS, poll_until
 
 if TYPE_CHECKING:
     from collectives.comm._api.cuda import DeviceStream
@@ -46,8 +45,8 @@ class TorchStream:
         """A new thread is on GPU 0. Leaving a stream's block selects the GPU of before, and that would open a
         context there. So our threads move for good, and the user's go back by `device`, which opens none."""
         if this_thread.is_ours:
-            spare_captures()
             self._module.set_device(self._device)
+            spare_captures()
         with self._module.device(self._device), self._module.stream(self._stream):
             yield
 
@@ -62,10 +61,6 @@ class TorchStream:
                 stream = self._module.Stream(self._device, priority=_HIGH_PRIORITY)
             _for_communication.setdefault(self._device, _wrapped(stream))
         return _for_communication[self._device]
-
-    def wait(self) -> None:
-        """Unlike `synchronize`, this answers Ctrl-C and the other ranks."""
-        poll_until(PROGRESS, partial(self.has_passed, self.mark()))
 
     def record(self, x: torch.Tensor) -> None:
         """Another stream has allocated `x`, and this one will use it."""

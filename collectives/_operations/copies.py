@@ -53,7 +53,11 @@ def _from_copy(comm: Communicator, queue: WorkQueue, x: Any, out: Any, algorithm
     broadcast_copy = item.run
 
     def run(piggybacks: list[bytes]) -> Any:
-        for path, data in [(path, source.read().copy()) for path, source in sources.items()]:
+        copies = {
+            path: source.read(source.device == targets[path].device == queue.device).copy()
+            for path, source in sources.items()
+        }
+        for path, data in copies.items():
             targets[path].commit(data)
         broadcast_copy(piggybacks)
         return with_leaves(out, leaves, in_place=True)

@@ -10,6 +10,7 @@ from collectives.comm._api.group import Signature, WorkItem
 
 from . import scalars
 from .containers import is_constant, leaves_of, matching_leaves, tensors_among, with_leaves
+from .placement import DEVICE
 
 #: Given a tensor or a number, and its `out` or None.
 PrepareLeaf = Callable[[Any, Any], WorkItem]
@@ -53,7 +54,7 @@ def leaf_by_leaf(
         results |= {path: results[path][0] for path in seconds}
         for path, target in targets.items():
             if results.get(path) is not None:  # an exclusive scan may have none for rank 0
-                target.commit(wrap(results[path]).read())
+                target.commit(wrap(results[path]).read(items[path].piggyback.startswith(DEVICE)))
             results[path] = target.source
         result = with_leaves(x, results) if out is None else with_leaves(out, leaves | results, in_place=True)
         return (result, join_seconds(seconds)) if join_seconds else result

@@ -1,7 +1,6 @@
 """Reduces buckets on the communicator's thread, in a fixed order, while backward fills the later ones."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from threading import Lock
 from typing import Any
@@ -75,7 +74,7 @@ class Overlap:
         self._queue.drain()  # an abandoned step may still be using the buckets
         step = _Step(self._buckets)
         self._switch_to(step)
-        self._submit(step, self._weigh, step, amount)
+        self._submit(step, GpuWork(), self._weigh, step, amount)
 
     def _switch_to(self, step: _Step | None) -> _Step | None:
         """Returns the step that was under way."""
@@ -117,7 +116,7 @@ class Overlap:
         for stream in step.streams[step.started]:
             gpu_work.take_over(stream)
         step.started += 1
-        self._submit(step, self._average, step, flat, gpu_work=gpu_work)
+        self._submit(step, gpu_work, self._average, step, flat)
 
     def _note_stream(self, step: _Step, number: int) -> None:
         flat = self._buckets[number].flat
@@ -128,14 +127,12 @@ class Overlap:
         assert step.scaling
         average(self._reduce, flat, step.scaling)
 
-    def _submit(
-        self, step: _Step, function: Callable[..., object], *args: Any, gpu_work: GpuWork | None = None
-    ) -> None:
+    def _submit(self, step: _Step, gpu_work: GpuWork, function: Callable[..., object], *args: Any) -> None:
         """After an error, which all ranks meet in the same collective, the rest of the step is skipped."""
 
         def run() -> None:
             try:
-                with gpu_work.running() if gpu_work else nullcontext():
+                with gpu_work.running():
                     if step.error is None:
                         function(*args)
             except BaseException as error:
@@ -182,7 +179,7 @@ class Overlap:
         """Tell the other ranks, behind the buckets that have started. False if no step is under way."""
         step = self._switch_to(None)
         if step:
-            self._submit(step, refuse, CALL, self._comm, error)
+            self._submit(step, GpuWork(), refuse, CALL, self._comm, error)
         return step is not None
 
 

@@ -21,7 +21,7 @@ from collectives._arrays.torch_streams import stream_of
 from collectives._dynamo import shield
 from collectives._operations import copies
 from collectives.comm._api.base import DistributedError, GpuWork, UsageError
-from collectives.comm._api.group import Backend, communicator_for
+from collectives.comm._api.group import Backend, communicator_for, wait_for_stream
 
 from . import _copies, _lightning, _messages, _reductions
 from ._checks import agree
@@ -61,7 +61,7 @@ def _barrier_behind_gpu(comm: Backend, on_gpu: Tensor) -> None:
     """As on torch's NCCL, no rank leaves before every rank's current stream has caught up."""
     stream = stream_of(on_gpu)
     assert stream
-    stream.wait()
+    wait_for_stream(stream)
     copies.barrier(comm)
 
 
@@ -119,8 +119,9 @@ class Group(Identity):
         comm = self._comm
         if threading.current_thread() is self._background_thread:
             return False
-        if on_devices:  # mps has no streams, and the blocking form has all ranks refuse a capture
-            return all(stream and not stream.is_capturing() for stream in map(stream_of, on_devices))
+        if streams := [stream_of(x) for x in on_devices]:
+            # mps has no streams. During a graph's capture, the blocking form makes all ranks raise.
+            return all(stream and not stream.is_capturing() for stream in streams)
         if comm.size == 1:
             return False
         # On one host a reduction is all CPU work, which a second thread only slows. Backward can afford
@@ -232,7 +233,9 @@ class Group(Identity):
         options, device = read_options(*args, **named), self._comm.device
         if device == "cpu" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return self._run("barrier", [], options, copies.barrier)
-        return self._run("barrier", [], options, _barrier_behind_gpu, torch.empty(0, device=device))
+        # Without NCCL, the program may have moved to another GPU since the group was made.
+        on_gpu = torch.empty(0, device=device if self._comm.backend == "nccl" else "cuda")
+        return self._run("barrier", [], options, _barrier_behind_gpu, on_gpu)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the missing ranks."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from collectives._operations import messages
-from collectives.comm._api.base import UsageError, in_call
+from collectives.comm._api.base import GpuWork, UsageError, in_call
 from collectives.comm._api.group import Backend, Worker, group_of
 
 from ._work import Background, Finished, profiled, seconds_of
@@ -63,8 +63,8 @@ class Message(Finished):
 
     def get_future(self) -> torch.futures.Future[Any]:
         """The future's callbacks may make calls of their own, so they need a thread that is in no other."""
-        allows_threads = group_of(self._comm).engines.transport.thread_safe
+        allows_threads = group_of(self._comm).engines.transport.thread_safe and not self._tensors[0].is_mps
         if (self.handle.done() and not getattr(self.handle, "error", None)) or not allows_threads:
             self.wait()
             return super().get_future()
-        return Background(self._tensors, Worker(threading.RLock()).submit, self.wait).get_future()
+        return Background(self._tensors, Worker(threading.RLock()).submit, self.wait, GpuWork()).get_future()

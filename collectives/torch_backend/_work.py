@@ -1,7 +1,7 @@
 """The handles that torch gets back: for a call that has ended, and for one that runs on another thread."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -59,7 +59,7 @@ class Finished(dist.Work):
         return future
 
     def _new_future(self) -> torch.futures.Future[Any]:
-        return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda}))
+        return torch.futures.Future(devices=list({x.device for x in self._tensors if x.is_cuda or x.is_xpu}))
 
 
 class QuicklyFinished(Finished):
@@ -82,7 +82,7 @@ class Background(Finished):
         tensors: list[torch.Tensor],
         submit: Callable[[Callable[[], None]], Future[None]],
         body: Callable[[], object],
-        gpu_work: GpuWork | None = None,
+        gpu_work: GpuWork,
     ) -> None:
         super().__init__(tensors)
         self._gpu_work = gpu_work
@@ -93,7 +93,7 @@ class Background(Finished):
 
         def run() -> None:
             try:
-                with gpu_work.running() if gpu_work else nullcontext():
+                with gpu_work.running():
                     with torch.inference_mode(inference):
                         body()
                     future.set_result(tensors)  # it marks the current streams
@@ -114,8 +114,7 @@ class Background(Finished):
                     f"wait: the call started at {self._site} did not end within {seconds:g} s. It goes on"
                 )
             Handle(self._running).wait()
-            if self._gpu_work:
-                self._gpu_work.join()
+            self._gpu_work.join()
         return True
 
     def is_completed(self) -> bool:

@@ -21,4 +21,4 @@ from collectives.comm._group.work_queue import WorkItem, WorkQueue
 from collectives.comm._group.worker import Worker
 from collectives.comm._runtime.packets import EAGER_BYTES
 from collectives.comm._runtime.progress import PROGRESS, Polled
-from collectives.comm._runtime.waiting import poll_until
+from collectives.comm._runtime.waiting import wait_for_stream

@@ -46,10 +46,13 @@ T = TypeVar("T")
 
 
 class GpuWork:
-    """What one background call does on GPUs. It is false if that is nothing.
+    """The GPU work of one background call. It is false if the call uses no stream. It has three steps:
 
-    The caller's thread hands its streams over, any thread is `running` it, and the caller's then `join`s it.
-    Until then it keeps the caller's tensors, whose memory their own stream would reuse at once.
+    1. On the caller's thread, `take_over` marks each stream that the call's tensors are on.
+    2. Any thread enqueues the work, inside `running`.
+    3. On the caller's thread, `join` puts the caller's streams behind it.
+
+    Until the last, it keeps the caller's tensors, whose memory their own stream would reuse at once.
     """
 
     needs_caller = False  # its device must be used from one thread only
@@ -66,7 +69,7 @@ class GpuWork:
         return bool(self._marks)
 
     def take_over(self, stream: S, *memory: object) -> S:
-        """The stream on which to go on with what `stream` holds now."""
+        """Returns the communication stream, which will continue from what is on `stream` now."""
         self._kept += memory
         if stream not in self._marks:
             self._marks[stream] = mark = stream.mark()
@@ -79,7 +82,7 @@ class GpuWork:
         return [
             stream
             for stream in self._marks
-            if stream is not communication and stream.for_communication() is communication
+            if stream != communication and stream.for_communication() == communication
         ]
 
     def collect(self, function: Callable[..., T], *args: Any) -> T:
@@ -119,7 +122,14 @@ class GpuWork:
     def join(self) -> None:
         """Put the streams of the call, and those that are current now, behind the work."""
         for communication, end in self._ends.items():
-            for stream in {communication.now_current(), *self.callers_of(communication)}:
+            streams = {current := communication.now_current()}
+            if current.is_capturing():  # a graph cannot wait for what is outside it
+                if self.is_joined:
+                    continue
+                raise UsageError(
+                    "wait: the current stream is being captured in a CUDA graph. Wait before that"
+                )
+            for stream in streams if self.is_joined else streams.union(self.callers_of(communication)):
                 stream.wait_for(end)
         self.is_joined = True
         self._kept.clear()

@@ -12,6 +12,7 @@ from collectives.comm._base.buffer import Block, Buffer, pinned_scratch
 from collectives.comm._base.counters import note_copy
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._base.pool import Bytes
+from collectives.comm._runtime.waiting import wait_for_stream
 
 from .streams import DeviceStream
 
@@ -81,7 +82,9 @@ class GpuBuffer(Buffer):
             return
         if not isinstance(source, GpuBuffer):
             start = perf_counter()
-            self._copy_with_host(self.pointer, source.address, source)
+            with self.device_stream.current():
+                _copy(self.pointer, source.address, self.nbytes, self.device_stream)
+            self.device_stream.keep(source.owner)
             note_copy("to_device", self.nbytes, start)
         elif source.dtype is not self.dtype:
             with self.working([source]):
@@ -126,15 +129,15 @@ class GpuBuffer(Buffer):
         """A copy in pinned memory."""
         start, host = perf_counter(), pinned_buffer(self.count, self.dtype, self.device_stream)
         if self.count:
-            self._copy_with_host(host.address, self.pointer, host)
-            self.device_stream.wait()
+            try:
+                with self.device_stream.current():
+                    _copy(host.address, self.pointer, self.nbytes, self.device_stream)
+                wait_for_stream(self.device_stream)
+            except BaseException:
+                self.device_stream.keep(host.owner)
+                raise
         note_copy("to_host", self.nbytes, start)
         return host
-
-    def _copy_with_host(self, target: int, source: int, host: Buffer) -> None:
-        with self.device_stream.current():
-            _copy(target, source, self.nbytes, self.device_stream)
-        self.device_stream.keep(host.owner)
 
     @contextmanager
     def working(self, others: "Sequence[GpuBuffer]") -> Iterator[None]:

@@ -14,8 +14,6 @@ from cupy.cuda import runtime
 from collectives.comm._base.errors import DistributedError
 from collectives.comm._base.gpu_work import spare_captures
 from collectives.comm._base.threads import start_thread, this_thread
-from collectives.comm._runtime.progress import PROGRESS
-from collectives.comm._runtime.waiting import poll_until
 
 _PER_THREAD = 2  # cudaStreamPerThread
 _NOT_READY = 600  # cudaErrorNotReady
@@ -35,12 +33,17 @@ def selected(index: int) -> AbstractContextManager[Any]:
     Our own threads stay on it. They begin on GPU 0, and going back would make CUDA take memory there.
     """
     if this_thread.is_ours:
-        spare_captures()
-    if current_index() != index:
-        if not this_thread.is_ours:
-            return cupy.cuda.Device(index)  # type: ignore[no-any-return]
-        cupy.cuda.Device(index).use()
+        settle_on(index)
+    elif current_index() != index:
+        return cupy.cuda.Device(index)  # type: ignore[no-any-return]
     return nullcontext()
+
+
+def settle_on(index: int) -> None:
+    """For one of our own threads, before it uses that GPU."""
+    if current_index() != index:
+        cupy.cuda.Device(index).use()
+    spare_captures()
 
 
 def cuda_failure(error: Exception) -> DistributedError:
@@ -69,11 +72,23 @@ class DeviceStream:
         self.index, self.stream, self._allocate = index, stream, allocate
         self.device = f"cuda:{index}"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceStream) and (self.index, self.handle) == (other.index, other.handle)
+
+    def __hash__(self) -> int:
+        return self.handle
+
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Leaving CuPy's own `with stream` would undo an earlier `use()` of the user's."""
         try:
-            with selected(self.index), self.stream:
-                yield
+            with selected(self.index):
+                before = cupy.cuda.get_current_stream()
+                try:
+                    self.stream.use()
+                    yield
+                finally:
+                    before.use()
         except runtime.CUDARuntimeError as error:
             raise cuda_failure(error) from error
 
@@ -89,6 +104,8 @@ class DeviceStream:
             return bool(self.handle and self.stream.is_capturing())
         except runtime.CUDARuntimeError:
             return False
+        except RuntimeError:  # the capture has been spoiled, but has not ended
+            return True
 
     def mark(self) -> Any:
         with self.current():
@@ -104,11 +121,8 @@ class DeviceStream:
 
     def follow(self, other: "DeviceStream") -> None:
         """Work enqueued here from now on comes after what `other` holds now. The host does not wait."""
-        if other.handle != self.handle or other.index != self.index:
+        if other != self:
             self.wait_for(other.mark())
-
-    def wait(self) -> None:
-        wait_until(partial(self.has_passed, self.mark()))
 
     def allocate(self, nbytes: int) -> tuple[object, int]:
         """From the pool of the stream's library, since neither pool can reclaim what the other has cached.
@@ -156,11 +170,6 @@ def foreign_stream(index: int, handle: int, allocate: Allocate | None = None) ->
     with selected(index):
         stream = cupy.cuda.Stream.from_external(owner) if handle else cupy.cuda.Stream.null
     return DeviceStream(index, stream, allocate)
-
-
-def wait_until(done: Callable[[], object]) -> None:
-    """Unlike `synchronize`, this answers Ctrl-C and keeps MPI moving."""
-    poll_until(PROGRESS, done)
 
 
 @cache

@@ -45,7 +45,7 @@ class Handle(Generic[T]):
 
 
 class GpuHandle(Handle[T]):
-    """That of a collective on GPU tensors. It has ended once its work is enqueued, and is then joined."""
+    """That of a collective on GPU tensors. It counts as ended once its work is enqueued on the GPU."""
 
     def __init__(self, future: Future[T], gpu_work: GpuWork) -> None:
         super().__init__(future)

@@ -149,11 +149,11 @@ class MessageCalls:
     ) -> "MessageHandle[T]":
         handle = MessageHandle(self, call, request, timeout, finish, gpu_work)
         self.keep(handle, handle)
-        if request.ended:
+        if self.messages.has_ended(request):
             handle.settle()
         if len(self._open) > self._sweep_at:  # handles that the user has dropped must not pile up
             for each in list(self._open):
-                if each.request.ended:
+                if self.messages.has_ended(each.request):
                     each.settle()
             self._sweep_at = 2 * len(self._open) + _FIRST_SWEEP
         return handle

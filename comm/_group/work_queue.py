@@ -1,8 +1,8 @@
 """Runs one communicator's checked collectives: in call order, each after its agreement round."""
 
 import time
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -91,8 +91,8 @@ class WorkQueue:
         self.worker = Worker(control.progress.lock)
         if engines and not engines.transport.thread_safe:
             self.worker.stop()  # background calls then run on the caller
-        #: That of the background calls, oldest first, as far as the caller's streams may not be behind it.
-        self.gpu_work: deque[GpuWork] = deque()
+        #: The GPU work of background calls, oldest first. The next blocking call joins it.
+        self.gpu_work: dict[GpuWork, None] = {}
 
     def share_with(self, fast_path: "FastPath") -> None:
         """From now on, it and the fast path take turns."""
@@ -223,7 +223,7 @@ class WorkQueue:
             return future
         if gpu_work:
             self._forget_gpu_work()
-            self.gpu_work.append(gpu_work)
+            self.gpu_work[gpu_work] = None
         return self._engines.submit(self.worker.submit, work) if self._engines else self.worker.submit(work)
 
     def submit_watched(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -237,10 +237,13 @@ class WorkQueue:
             self.join_gpu_work()
 
     def join_gpu_work(self) -> None:
-        while self.gpu_work and self.gpu_work[0].has_run and not this_thread.is_ours:
-            if not self.gpu_work[0].is_joined:
-                self.gpu_work[0].join()
-            self.gpu_work.popleft()
+        """Our own threads need not: they are on the communication stream."""
+        for each in () if this_thread.is_ours else list(self.gpu_work):
+            if each.has_run:
+                with suppress(UsageError):  # in a graph's capture, where a call on GPU tensors is refused
+                    if not each.is_joined:
+                        each.join()
+                    self.gpu_work.pop(each, None)
 
     def wait_for_gpu_work(self) -> None:
         """On the host, for what has been enqueued."""
@@ -250,8 +253,8 @@ class WorkQueue:
 
     def _forget_gpu_work(self) -> None:
         """Calls that nobody waits for must not keep their tensors for long."""
-        while self.gpu_work and self.gpu_work[0].has_ended():
-            self.gpu_work.popleft()
+        while (oldest := next(iter(self.gpu_work), None)) and oldest.has_ended():
+            self.gpu_work.pop(oldest, None)
 
 
 def _prepared(call: str, prepare: Prepare, args: Any) -> WorkItem | Exception:

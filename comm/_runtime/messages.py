@@ -105,12 +105,14 @@ class Messages:
 
     def post_rest(self, source: int, tag: int, buffer: Buffer) -> Receive:
         """For an `accept` whose message goes on in another one. `wait_for_rest` must follow."""
-        request = Receive(source, tag, lambda envelope: buffer)
+        self._post_rest(request := Receive(source, tag, lambda envelope: buffer))
+        return request
+
+    def _post_rest(self, request: Receive) -> None:
         request.on_error = self.endpoint.fail
         with self._lock:
             self._point_to_point.post_receive(request)
         self.keep_moving(request)
-        return request
 
     def wait_for_rest(self, request: Receive) -> None:
         """Half a message cannot be put back, so the communicator fails if the rest does not come."""
@@ -170,6 +172,10 @@ class Messages:
             if isinstance(request, Send):  # its receiver may be sending to us, and waiting likewise
                 self._point_to_point.poll()
             return request.ended
+
+    def has_ended(self, request: Request) -> bool:
+        """As far as the last poll knows."""
+        return request.ended
 
     def is_over(self, request: Request) -> bool:
         """Whether a wait for it would soon return or raise, as far as the last poll knows."""

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 
 from collectives.comm._base.clock import WARN_AFTER, RunningClock
@@ -18,10 +19,11 @@ from collectives.comm._base.errors import (
     name_ranks,
     say_of_ranks,
 )
+from collectives.comm._base.gpu_work import Stream
 from collectives.comm._transport.interface import Transfer, Transport
 
 from .endpoint import CloseNotice, Endpoint
-from .progress import ProgressEngine
+from .progress import PROGRESS, ProgressEngine
 
 #: How long to stay awake for a rank to arrive, or after any packet. A transfer gets much longer.
 AWAKE_FOR_ARRIVAL = 1e-3
@@ -62,6 +64,11 @@ def poll_until(
             else leisure * sleep_after(waited, len(progress.endpoints))
         )
         time.sleep(seconds)
+
+
+def wait_for_stream(stream: Stream) -> None:
+    """Unlike CUDA's `synchronize`, this answers Ctrl-C and the other ranks."""
+    poll_until(PROGRESS, partial(stream.has_passed, stream.mark()))
 
 
 class Wait:

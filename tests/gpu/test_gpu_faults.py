@@ -35,6 +35,15 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def test_a_job_on_the_cpu_opens_no_context(run):
+    source = """
+        comm = cc.init("mpi")
+        part = cc.scatter(comm, None if comm.rank else {"a": np.arange(2)}, async_op=True).wait()
+        assert (part["a"].tolist(), standin.contexts()) == ([comm.rank], set())
+    """
+    run(2, source)
+
+
 @roads
 def test_a_rank_opens_a_context_only_on_its_own_gpu(run, backend):
     source = """

@@ -96,3 +96,4 @@ class NCCLEngineSet(SharedMemoryEngineSet):
     def close(self) -> None:
         super().close()
         self._gpu_engines.clear()
+        self.messages.close()

@@ -14,7 +14,7 @@ from collectives.comm._base.errors import BackendUnavailableError
 from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._base.gather import all_gather_or_raise
 from collectives.comm._base.threads import start_thread
-from collectives.comm._cuda.streams import selected
+from collectives.comm._cuda.streams import settle_on
 from collectives.comm._runtime.control_plane import ControlPlane
 
 from .startup import slurm_hint
@@ -52,8 +52,8 @@ def join(control: ControlPlane, size: int, index: int) -> Any:
 
 
 def _construct(size: int, unique_id: bytes, rank: int, index: int) -> Any:
-    with selected(index):
-        return nccl.NcclCommunicator(size, unique_id, rank)
+    settle_on(index)
+    return nccl.NcclCommunicator(size, unique_id, rank)
 
 
 def _wait_for_all(control: ControlPlane, starting: Future[Any]) -> None:

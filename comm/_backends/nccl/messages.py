@@ -1,19 +1,9 @@
 """Messages of GPU data: over NCCL if both ranks are waiting for them, and otherwise through the host.
 
-An NCCL send blocks its stream until it is matched, and has no tags. So a message takes three steps:
-
-1. The sender posts an offer, an ordinary message that holds only the header.
-2. The receiver answers whether it is ready, as soon as it has taken the offer and waits for any message.
-3. The sender decides, under a tag that belongs to the offer: with no data if both now enqueue, or else with
-   the data itself. Without an answer by the offer's deadline, it sends the data.
-
-A rank that is ready stays in its `_Group` until it has the decision, and then enqueues the group as one. So
-each transfer is decided at a moment when both ranks have its group open, and a rank's groups follow each
-other in time. The earliest unfinished transfer is therefore at the head of both streams: nothing deadlocks.
+`offers.py` describes the protocol. This module runs it.
 """
 
 import os
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -21,10 +11,9 @@ from functools import partial
 from itertools import count
 
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.counters import Counters
+from collectives.comm._base.counters import Counters, running
 from collectives.comm._base.threads import this_thread
-from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
-from collectives.comm._group.patterns import NOTHING
+from collectives.comm._cuda.buffer import GpuBuffer
 from collectives.comm._group.worker import Worker
 from collectives.comm._runtime.endpoint import Endpoint
 from collectives.comm._runtime.messages import Messages
@@ -34,258 +23,194 @@ from collectives.topology._estimates import ESTIMATES
 
 from . import order
 from .engine import transfer
+from .offers import (
+    ANSWER,
+    ANSWER_TAG,
+    FIRST_TAG,
+    NO_DATA,
+    OVER_NCCL,
+    STAGED,
+    TAGS,
+    Group,
+    Incoming,
+    Offer,
+    unwrap,
+)
 from .watchdog import Watchdog
 
 #: How long a sender waits for the answer, besides the time that staging would take.
 READY_TIMEOUT = float(os.environ.get("COLLECTIVES_GPU_SEND_WAIT", 5e-3))
 _SMALL_BYTES = 4096  # staged at once, so that a short send never waits for its receiver
-
-_OFFER = struct.Struct("<8sQQ")  # the mark, the tag of the decision, the length of the data
-_ANSWER = struct.Struct("<Q?")  # that tag, and whether the receiver is ready
-_MARK = b"an offer"
-_FIRST_TAG, _TAGS = 1 << 15, 1 << 30  # above the user's
-_ANSWER_TAG = _FIRST_TAG + _TAGS
-_NO_DATA = Buffer(NOTHING.owner.copy(), NOTHING.dtype)  # one that can be written
+_LONGEST_SLEEP = 0.05
 
 _one_group_at_a_time = threading.Lock()
 
 
-class _Offer:
-    """The sender's side. To its request it is a transfer, which ends when the decision has been sent."""
-
-    def __init__(self, data: GpuBuffer, dest: int, tag: int) -> None:
-        self.data, self.decision = data, Send(dest, tag)
-        self.deadline = time.monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
-        self.answer: bool | None = None
-        self.is_in_group = False
-
-    @property
-    def is_due(self) -> bool:
-        return self.answer is not None or time.monotonic() > self.deadline
-
-    def Test(self) -> bool:
-        return self.decision.ended and not self.is_in_group
-
-    def Cancel(self) -> None:
-        """Only a receive is ever cancelled."""
-
-
 class _GpuReceive(Receive):
-    """If its message is an offer, it is posted a second time, for the decision."""
+    __slots__ = ("incoming",)
 
-    def __init__(self, source: int | None, tag: int | None, accept: Accept) -> None:
-        super().__init__(source, tag, accept)
-        self.target: Buffer = _NO_DATA
-        self.staged: Buffer | None = None  # where data for a GPU comes first
-        self.decision_tag: int | None = None  # until it is posted again
-        self.is_decided = False
-        self.group: _Group | None = None
-
-    def landing(self) -> Buffer:
-        target = self.target
-        if isinstance(target, GpuBuffer):
-            self.staged = pinned_buffer(target.count, target.dtype, target.device_stream)
-        return self.staged or target
-
-
-class _Group:
-    """The transfers that one thread is about to enqueue together, in the order of their decisions."""
-
-    def __init__(self) -> None:
-        self.offers: list[_Offer] = []
-        self.answered: list[_GpuReceive] = []
-        self.recvs: list[tuple[int, Buffer]] = []
+    def __init__(self, source: int | None, tag: int | None, incoming: Incoming) -> None:
+        super().__init__(source, tag, incoming.accept_first)
+        self.incoming = incoming
 
 
 class GpuMessages(Messages):
-    """The progress engine's lock guards `_offers` and `_unanswered`. Whoever takes one out deals with it."""
+    """Whoever takes an offer out of `_offers` decides it, and likewise answers one from `_unanswered`."""
 
     def __init__(self, endpoint: Endpoint, counters: Counters) -> None:
         super().__init__(endpoint)
         self._host = Messages(endpoint)
         self.watchdog: Watchdog | None = None
         self._counters = counters
-        self._serials = count()
-        self._offers: dict[int, _Offer] = {}  # the undecided ones, by the tags of their decisions
-        self._unanswered: list[tuple[_GpuReceive, int]] = []  # with the tags of their decisions
-        self._timer = Worker(self._lock)  # for the deadlines of offers that nobody waits for
+        self._tags = count(step=2)
+        self._offers: dict[int, Offer] = {}  # by their tags
+        self._unanswered: dict[Incoming, None] = {}
+        self._timer = Worker(self._lock)
+        self._stager = Worker(self._lock)  # it waits for the GPU, which the timer must never do
 
     def _can_enqueue(self) -> bool:
         """Background collectives could be enqueued before the message on one rank, and after on another."""
         return self.watchdog is not None and order.is_quiet() and not this_thread.is_ours
+
+    def close(self) -> None:
+        self._timer.stop()
+        self._stager.stop()
 
     # Sending
 
     def _start_send(self, request: Send, header: bytes, data: Buffer) -> None:
         if not isinstance(data, GpuBuffer):
             return super()._start_send(request, header, data)
-        dest = request.peer
-        if data.nbytes <= _SMALL_BYTES or dest == self.endpoint.transport.rank or not self._can_enqueue():
+        dest, transport = request.peer, self.endpoint.transport
+        is_worth_it = data.nbytes > _SMALL_BYTES and dest != transport.rank
+        if not (is_worth_it and transport.thread_safe and self._can_enqueue()):
             return super()._start_send(request, header, data.to_host())
-        offer = _Offer(data, dest, tag := _FIRST_TAG + next(self._serials) % _TAGS)
+        offer = Offer(data, dest, FIRST_TAG + next(self._tags) % TAGS)
         self.adopt(request, 0, [offer], None)
-        self._offers[tag] = offer
-        self._host.isend(_OFFER.pack(_MARK, tag, data.nbytes) + header, NOTHING, dest, request.tag)
+        self._offers[offer.tag] = offer
+        self._tell(offer, offer.header(header), NO_DATA, request.tag)
+        deadline = time.monotonic() + READY_TIMEOUT + data.nbytes / ESTIMATES["pcie"].bandwidth
+        self._timer.submit(partial(self._guarded, self._decide_at, deadline, offer.tag))
 
-    def keep_moving(self, request: Request) -> None:
-        super().keep_moving(request)
-        if request.transfers and isinstance(offer := request.transfers[0], _Offer):
-            if self.endpoint.transport.thread_safe:
-                self._timer.submit(partial(self._stage_at_deadline, offer))
-            else:
-                self._decide(offer, None)
+    def _tell(self, offer: Offer, header: bytes, data: Buffer, tag: int) -> None:
+        offer.sends.append(self._host.isend(header, data, offer.dest, tag))
 
-    def _stage_at_deadline(self, offer: _Offer) -> None:
-        while offer.decision.tag in self._offers and (left := offer.deadline - time.monotonic()) > 0:
-            time.sleep(min(left, 0.05))
-        self._counters.begin("send")
-        self._guarded(partial(self._decide, offer, None))
+    def _decide_at(self, deadline: float, tag: int) -> None:
+        while tag in self._offers and (left := deadline - time.monotonic()) > 0 and not self.endpoint.closed:
+            time.sleep(min(left, _LONGEST_SLEEP))
+        self._decide(tag, None)
 
-    def _decide(self, offer: _Offer, group: _Group | None) -> None:
+    def _decide(self, tag: int, group: Group | None) -> None:
         """Without a group, the data goes through the host."""
-        if self._offers.pop(offer.decision.tag, None) is None:
-            return
-        if group:
-            offer.is_in_group = True
-            group.offers.append(offer)
-        data = NOTHING if group else offer.data.to_host()
-        self.endpoint.check("send")
-        super()._start_send(offer.decision, b"", data)
+        if offer := self._offers.pop(tag, None):
+            self._tell(offer, OVER_NCCL if group else STAGED, NO_DATA, tag)
+            if group:
+                group.offers.append(offer)
+            else:
+                self._stager.submit(partial(self._guarded, self._stage, offer))
 
-    def _hear_answers(self) -> None:
+    def _stage(self, offer: Offer) -> None:
+        running.operation = offer.operation
+        self._tell(offer, b"", offer.data.to_host(), offer.tag + 1)
+        offer.is_handed_over = True
+
+    def _answered_offers(self) -> list[Offer]:
         """Answers that come too late are dropped here, or with the communicator."""
         matcher = self._point_to_point.matcher
         with self._lock:
-            while answer := matcher.oldest_message(None, _ANSWER_TAG):
+            while answer := matcher.oldest_message(None, ANSWER_TAG):
                 matcher.remove_message(answer)
-                tag, is_ready = _ANSWER.unpack(answer.envelope.header)
+                tag, is_ready = ANSWER.unpack(answer.envelope.header)
                 if offer := self._offers.get(tag):
                     offer.answer = is_ready
+        return [offer for offer in self._offers.copy().values() if offer.answer is not None]
 
     # Receiving
 
     def new_receive(self, source: int | None, tag: int | None, accept: Accept) -> Receive:
-        def open_first(first: Envelope) -> Buffer | None:
-            envelope, decision_tag = _unwrap(first)
-            request.envelope = envelope
-            if (target := accept(envelope)) is None:
-                return None
-            request.target, request.decision_tag = target, decision_tag
-            if decision_tag is None:
-                return request.landing()
-            self._unanswered.append((request, decision_tag))
-            return _NO_DATA
+        return _GpuReceive(source, tag, Incoming(accept, self._post_rest, self._unanswered))
 
-        request = _GpuReceive(source, tag, open_first)
-        return request
+    def recv(self, source: int | None, tag: int | None, accept: Accept, timeout: float | None) -> Envelope:
+        return unwrap(super().recv(source, tag, accept, timeout))[0]
 
-    def _post_again(self, request: _GpuReceive) -> None:
-        envelope = request.envelope
-
-        def open_decision(decision: Envelope) -> Buffer:
-            request.envelope, request.is_decided = envelope, True
-            if decision.nbytes:
-                return request.landing()
-            assert request.group
-            request.group.recvs.append((envelope.source, request.target))
-            return _NO_DATA
-
-        request.tag, request.accept, request.on_error = (
-            request.decision_tag,
-            open_decision,
-            self.endpoint.fail,
-        )
-        request.decision_tag, request.ended = None, False
-        self._point_to_point.post_receive(request)
-
-    def _post(self, request: Receive, on_error: Callable[[BaseException], None]) -> None:
-        super()._post(request, on_error)
-        self.test(request)  # one that has taken an offer has not ended
-
-    def test(self, request: Request) -> bool:
-        if not isinstance(request, _GpuReceive):
-            return super().test(request)
+    def _answer(self, group: Group | None) -> None:
         with self._lock:
-            if super().test(request) and request.decision_tag is not None:
-                self._post_again(request)
-            return request.ended and not request.group
-
-    def _answer(self, request: _GpuReceive, tag: int, group: _Group | None) -> None:
-        with self._lock:
-            self.test(request)
-            if request.is_decided:
-                return
-            if group and isinstance(request.target, GpuBuffer):
-                request.group = group
-                group.answered.append(request)
-        answer = _ANSWER.pack(tag, bool(request.group))
-        self._host.isend(answer, NOTHING, request.envelope.source, _ANSWER_TAG)
+            taken = list(self._unanswered)
+            self._unanswered.clear()
+            for incoming in taken:
+                if group and incoming.is_for_gpu:
+                    incoming.group = group
+                    group.answered.append(incoming)
+        for incoming in taken:
+            answer = ANSWER.pack(incoming.tag, bool(incoming.group))
+            self._host.isend(answer, NO_DATA, incoming.envelope.source, ANSWER_TAG)
 
     # Waiting
+
+    def test(self, request: Request) -> bool:
+        if not super().test(_latest_part(request)) or not self.has_ended(request):
+            return False
+        if isinstance(request, _GpuReceive):
+            request.incoming.land()
+        return True
+
+    def has_ended(self, request: Request) -> bool:
+        with self._lock:
+            is_in_group = isinstance(request, _GpuReceive) and request.incoming.group
+            return request.ended and _latest_part(request).ended and not is_in_group
+
+    def is_over(self, request: Request) -> bool:
+        return super().is_over(_latest_part(request))
 
     def wait(
         self, request: Request, timeout: float | None, enough: Callable[[], object] | None = None
     ) -> None:
-        """Any wait serves all the offers of the communicator, since their order is not known."""
+        """Any wait serves all the offers of the communicator, since the peers' order is not known."""
 
         def should_stop() -> object:
             return (enough and enough()) or (self._has_news() and not _one_group_at_a_time.locked())
 
-        while True:
-            super().wait(request, timeout, should_stop)
-            if self.test(request):
-                break
-            if enough and enough():
-                return
-            if _one_group_at_a_time.acquire(blocking=False):
+        while not (self.test(request) or (enough and enough())):
+            part = _latest_part(request)
+            self._host.wait(part, timeout if part is request else self.endpoint.timeout, should_stop)
+            if self._has_news() and _one_group_at_a_time.acquire(blocking=False):
                 try:
                     self._guarded(self._settle_offers)
                 finally:
                     _one_group_at_a_time.release()
-        if isinstance(request, _GpuReceive) and (staged := request.staged):
-            request.target.assign(staged)
-            request.staged = None
 
     def _has_news(self) -> bool:
-        if self._offers:
-            self._hear_answers()
-        return bool(self._unanswered) or any(offer.is_due for offer in self._offers.copy().values())
+        return bool(self._unanswered or (self._offers and self._answered_offers()))
 
     def _settle_offers(self) -> None:
-        """Answer and decide whatever is due, until no decision is outstanding, and enqueue the transfers."""
-        group = _Group()
+        """Answer and decide what can be, until no decision is outstanding, and enqueue the transfers."""
+        group = Group()
         open_group = group if self._can_enqueue() else None
         while True:
-            while self._unanswered:
-                self._answer(*self._unanswered.pop(0), open_group)
-            for offer in [offer for offer in self._offers.copy().values() if offer.is_due]:
-                self._decide(offer, open_group if offer.answer else None)
-            if not (request := next((each for each in group.answered if not each.is_decided), None)):
+            self._answer(open_group)
+            with self._lock:
+                awaited = next((each.rest for each in group.answered if not each.is_decided), None)
+            for offer in self._answered_offers():
+                self._decide(offer.tag, open_group if offer.answer else None)
+            if awaited is None:
                 break
-            super().wait(request, self.endpoint.timeout, partial(self._is_worth_a_look, request))
+            self._host.wait(awaited, self.endpoint.timeout, self._has_news)
         if self.watchdog and (group.offers or group.recvs):
             self._counters.paths["nccl"] += 1
-            transfer(self.watchdog, [(each.decision.peer, each.data) for each in group.offers], group.recvs)
+            transfer(self.watchdog, [(offer.dest, offer.data) for offer in group.offers], group.recvs)
         for offer in group.offers:
-            offer.is_in_group = False
-        for request in group.answered:
-            request.group = None
+            offer.is_handed_over = True
+        for incoming in group.answered:
+            incoming.group = None
 
-    def _is_worth_a_look(self, request: _GpuReceive) -> bool:
-        return request.is_decided or self._has_news()
-
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[..., None], *args: object) -> None:
         """A message that is half delivered cannot be taken back."""
         try:
-            action()
+            action(*args)
         except BaseException as error:
             self.endpoint.fail(error)
             raise
 
 
-def _unwrap(first: Envelope) -> tuple[Envelope, int | None]:
-    """The envelope that the user's message has, and the tag of the decision if it came as an offer."""
-    if not first.header.startswith(_MARK):
-        return first, None
-    _, decision_tag, nbytes = _OFFER.unpack_from(first.header)
-    return first._replace(header=first.header[_OFFER.size :], nbytes=nbytes), decision_tag
+def _latest_part(request: Request) -> Request:
+    return (isinstance(request, _GpuReceive) and request.incoming.rest) or request

@@ -26,9 +26,10 @@ from collectives.comm._cuda.streams import (
     has_passed,
     new_event,
     selected,
-    wait_until,
+    settle_on,
 )
 from collectives.comm._runtime.control_plane import ControlPlane
+from collectives.comm._runtime.waiting import poll_until
 
 from . import order
 from .joining import NCCL_ERRORS, describe_status
@@ -146,14 +147,14 @@ class Watchdog:
                 return bool(self._error) or not self._events
 
         with selected(self._index):
-            wait_until(ended)
+            poll_until(self._endpoint.progress, ended)
         if self._error and not self._reported:
             self._endpoint.check(call)
 
     # The watcher's side
 
     def _watch(self) -> None:
-        selected(self._index)  # one of our own threads stays there
+        settle_on(self._index)
         endpoint = self._endpoint
         while not self._is_over():
             self._wakeup.wait(_WATCH_EVERY)

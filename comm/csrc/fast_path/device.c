@@ -6,7 +6,8 @@ enum { DEVICE_KIND = 4 << 20 };
 
 /* A dtype's address stands for it only as the key of a recipe: `check` compares the dtypes themselves. */
 static bool find_device_recipe(FastPath *fast, Call *call, PyObject *x) {
-    PyObject *dtype = PyObject_GetAttr(x, names.dtype);
+    /* A container's own `__getattr__` might raise anything. */
+    PyObject *dtype = PyObject_HasAttr((PyObject *)Py_TYPE(x), names.dtype) ? PyObject_GetAttr(x, names.dtype) : NULL;
     if (!dtype) {
         if (PyErr_ExceptionMatches(PyExc_AttributeError))
             PyErr_Clear();

@@ -141,3 +141,20 @@ def test_calls_on_host_tensors_leave_a_capture_valid(comm):
     with left_pending_during_a_capture(stream, on_the_host):
         cc.all_reduce(comm, x)
     assert_same(x.get(stream=stream), total(comm))
+
+
+def test_what_a_background_call_leaves_behind_does_not_spoil_a_capture(comm):
+    handle = cc.all_reduce(comm, mine(comm), async_op=True)
+    results = [handle.wait(), cc.all_gather(comm, mine(comm), async_op=True).wait()]
+    comm.sync()
+    with cupy.cuda.Stream() as stream, capturing(stream):  # a blocking stream, which the default one follows
+        assert handle.done()
+        del results[1]
+    assert_same(results[0].get(), total(comm))
+
+
+def test_a_first_wait_in_a_capture_is_refused(comm):
+    handle = cc.all_reduce(comm, mine(comm), async_op=True)
+    with new_stream() as stream, capturing(stream), pytest.raises(cc.UsageError, match="CUDA graph"):
+        handle.wait()
+    assert_same(handle.wait().get(), total(comm))

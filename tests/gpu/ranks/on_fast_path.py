@@ -107,3 +107,10 @@ def test_recipes_do_not_keep_their_communicator(comm):
         if cc.all_reduce(comm, queue() is None, "min"):
             return
     pytest.fail("the communicator is still alive")
+
+
+def test_a_container_is_not_asked_for_a_dtype(comm):
+    class ByAttribute(dict):
+        __getattr__ = dict.__getitem__
+
+    assert_same(cc.all_reduce(comm, ByAttribute(a=np.ones(2))).a, np.full(2, float(comm.size)))

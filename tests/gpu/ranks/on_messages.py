@@ -1,16 +1,21 @@
 """Both roads of a GPU message. test_gpu_jobs.py runs these on the ranks of a job."""
 
+import gc
+import threading
 import time
+import weakref
 from functools import partial
 
 import cupy
 import numpy as np
 import pytest
 import standin
+from stream_tools import eventually
 from support.values import assert_same, counting
 
 import collectives as cc
 from collectives.comm._backends.nccl import messages
+from collectives.comm._runtime import payloads
 
 N = 40_000
 
@@ -203,3 +208,87 @@ def test_any_mix_of_messages_and_collectives_arrives(comm, seed):
         assert_same((total.wait() if total else cc.all_reduce(comm, x, "min")).get(), counting(0, 3))
         for tag, out in outs.items():
             assert_same(out.get(), counting(tag, N))
+
+
+def test_a_result_may_be_read_before_the_other_handles_are_waited_for(comm):
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for seed in range(40):
+        out = cupy.zeros(N)
+        received = cc.recv(comm, before, out=out, async_op=True)
+        sent = cc.send(comm, data(seed + comm.rank), after, async_op=True)
+        assert_same(received.wait().get(), counting(seed + before, N))
+        sent.wait()
+
+
+def test_messages_arrive_although_nccl_blocks_the_host(comm, monkeypatch):
+    """At a connection's first use it does, until the peer has got as far. Here it does so every time."""
+
+    def transfer_and_block(watchdog, sends, recvs, transfer=messages.transfer):
+        transfer(watchdog, sends, recvs)
+        cupy.cuda.get_current_stream().synchronize()
+
+    monkeypatch.setattr(messages, "transfer", transfer_and_block)
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for seed in range(40):
+        got = cc.send_recv(comm, data(seed + comm.rank), after, before)
+        assert_same(got.get(), counting(seed + before, N))
+
+
+def test_two_threads_use_two_communicators(comm):
+    with comm.split(0) as other:
+        for seed in range(10 * (comm.rank < 2)):
+            outgoing, incoming = (comm, other) if comm.rank else (other, comm)
+            sender = threading.Thread(target=cc.send, args=(outgoing, data(seed), 1 - comm.rank))
+            sender.start()
+            assert_same(cc.recv(incoming, 1 - comm.rank).get(), counting(seed, N))
+            sender.join()
+
+
+def test_a_message_that_comes_as_a_wait_gives_up_is_not_lost(comm):
+    out, asked = cupy.zeros(8), []
+
+    def enough():
+        asked.append(True)
+        if len(asked) == 2:
+            cc.barrier(comm)
+            cc.barrier(comm)
+        return len(asked) > 1
+
+    if comm.rank == 1:
+        handle = cc.recv(comm, 0, out=out, async_op=True)
+        handle.settle(enough)
+        assert_same(handle.wait().get(), counting(3, 8))
+    else:
+        cc.barrier(comm)
+        if comm.rank == 0:
+            cc.send(comm, cupy.asarray(counting(3, 8)), 1)
+        cc.barrier(comm)
+
+
+def test_a_posted_receive_takes_its_data_without_a_wait(comm, monkeypatch):
+    monkeypatch.setattr(payloads, "BUFFER_LIMIT", 0)
+    handles = [cc.recv(comm, 0, out=cupy.zeros(N), async_op=True) for _ in range(3 * (comm.rank == 1))]
+    cc.barrier(comm)
+    for seed in range(3 * (comm.rank == 0)):
+        cc.send(comm, data(seed), 1)
+    cc.barrier(comm)
+    for seed, handle in enumerate(handles):
+        assert_same(handle.wait().get(), counting(seed, N))
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize(("length", "is_late"), [(8, False), (N, False), (N, True)])
+def test_a_message_that_has_ended_holds_no_tensor(comm, length, is_late, async_op):
+    x = cupy.zeros(length)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        time.sleep(0.05 * is_late * comm.rank)
+        if comm.rank < 2:
+            call = partial(cc.recv, comm, 0, out=x) if comm.rank else partial(cc.send, comm, x, 1)
+            call(async_op=True).wait() if async_op else call()
+            del call
+        del x
+        eventually(lambda: alive() is None)
+    finally:
+        gc.enable()

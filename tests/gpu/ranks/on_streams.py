@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 import pytest
 import standin
+from stream_tools import eventually, new_stream
 from support.paths import NETWORK
 from support.values import ALGORITHMS, assert_same, counting, reduced
 
@@ -22,10 +23,6 @@ def total(comm, shape, dtype="float64", op="sum"):
     return reduced([counting(rank, shape, dtype) for rank in range(comm.size)], op)
 
 
-def new_stream():
-    return cupy.cuda.Stream(non_blocking=True)
-
-
 @cache
 def lasting_streams():
     """torch never destroys its streams."""
@@ -36,13 +33,6 @@ def ready(array):
     result = cupy.asarray(array)
     cupy.cuda.runtime.deviceSynchronize()
     return result
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -78,6 +68,27 @@ def test_background_work_uses_the_stream_of_the_call(comm):
             assert_same(row.get()[0], counting(0, (comm.size, 3))[comm.rank])
             assert_same(cc.all_reduce(comm, x, async_op=True).wait().get(), total(comm, x.shape))
         stream.synchronize()
+
+
+def test_a_stream_that_was_chosen_with_use_stays_current(comm):
+    x, stream = ready(counting(comm.rank, 4)), new_stream()
+    stream.use()
+    try:
+        joined = cc.all_gather(comm, cc.all_reduce(comm, x, "mean"), async_op=True).wait()
+        assert cupy.cuda.get_current_stream().ptr == stream.ptr
+        assert_same(joined.get(), np.tile(total(comm, 4, op="mean"), comm.size))
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_results_reach_a_given_out_without_the_host(comm):
+    x, outs = ready(counting(comm.rank, 4)), [ready(np.zeros(4)) for _ in range(2)]
+    with standin.hold(cupy.cuda.get_current_stream(), 10):
+        cc.all_reduce(comm, {"a": x}, out={"a": outs[0]})
+        cc.broadcast(comm, x, out=outs[1])
+    assert_same(outs[0].get(), total(comm, 4))
+    assert_same(outs[1].get(), counting(0, 4))
+    assert comm.stats()["paths"]["staged"] == 0
 
 
 def test_the_per_thread_stream_is_followed_from_the_background(comm):
