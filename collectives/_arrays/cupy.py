@@ -127,7 +127,9 @@ def allocate(shape: tuple[int, ...], dtype: DType, device: str, device_stream: D
     with device_stream.current():
         array = cupy.empty(shape, _storage(dtype))
     if array.size and (gpu_work := this_call.gpu_work):
-        array = _lent(array, gpu_work.callers_of(device_stream))
+        users: set[DeviceStream] = set()
+        gpu_work.lend(device_stream, users.add)
+        array = _lent(array, users)
     return CuPyTensor(array.view(dtype.numpy), device_stream)
 
 
@@ -135,7 +137,7 @@ class _Loan:
     """It lives as long as any view of a lent array."""
 
 
-def _lent(array: Any, streams: list[DeviceStream]) -> Any:
+def _lent(array: Any, streams: set[DeviceStream]) -> Any:
     """The same memory, which returns to its pool only once those streams have finished with it too. That is
     what torch's `record_stream` does."""
     loan = _Loan()
@@ -144,10 +146,10 @@ def _lent(array: Any, streams: list[DeviceStream]) -> Any:
     return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
-_returned: list[tuple[Any, list[DeviceStream]]] = []
+_returned: list[tuple[Any, set[DeviceStream]]] = []
 
 
-def _give_back(array: Any, streams: list[DeviceStream]) -> None:
+def _give_back(array: Any, streams: set[DeviceStream]) -> None:
     """An event would spoil a graph's capture. So then the array stays, until the next one is given back."""
     _returned.append((array, streams))
     with suppress(IndexError, DistributedError):  # none is left, or the GPU runs no more

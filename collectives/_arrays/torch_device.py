@@ -1,7 +1,9 @@
 """torch tensors on a GPU of any make. torch does their copying, so only NCCL needs CuPy."""
 
+import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -152,6 +154,10 @@ def allocate(shape: tuple[int, ...], dtype: DType, device: str, stream: TorchStr
     with _on(stream):
         x = empty(shape, dtype, where)
     if stream and (gpu_work := this_call.gpu_work):
-        for caller in gpu_work.callers_of(stream):
-            caller.record(x)
+        gpu_work.lend(stream, partial(_record, weakref.ref(x)))
     return TorchDeviceTensor(x, stream)
+
+
+def _record(result: Callable[[], torch.Tensor | None], stream: TorchStream) -> None:
+    if (x := result()) is not None:
+        stream.record(x)

@@ -64,6 +64,7 @@ class GpuWork:
         self._marks: dict[Stream, Any] = {}  # on the caller's streams
         self._ends: dict[Stream, Any] = {}  # on the communication streams, once it has run
         self._kept: list[object] = []
+        self._results: list[tuple[Stream, Callable[[Any], object]]] = []
 
     def __bool__(self) -> bool:
         return bool(self._marks)
@@ -77,8 +78,13 @@ class GpuWork:
                 stream.for_communication().wait_for(mark)
         return stream.for_communication()
 
-    def callers_of(self, communication: S) -> list[Any]:
-        """The streams that it has taken over for that one. They will use its new results."""
+    def lend(self, communication: S, record: Callable[[S], object]) -> None:
+        """For a new result from that stream's pool. `record` is told of each stream that may use it."""
+        self._results.append((communication, record))
+        for stream in self._callers_of(communication):
+            record(stream)
+
+    def _callers_of(self, communication: Stream) -> list[Any]:
         return [
             stream
             for stream in self._marks
@@ -129,8 +135,11 @@ class GpuWork:
                 raise UsageError(
                     "wait: the current stream is being captured in a CUDA graph. Wait before that"
                 )
-            for stream in streams if self.is_joined else streams.union(self.callers_of(communication)):
+            for stream in streams if self.is_joined else streams.union(self._callers_of(communication)):
                 stream.wait_for(end)
+            for pool, record in self._results:
+                if pool == communication:
+                    record(current)
         self.is_joined = True
         self._kept.clear()
 

@@ -8,9 +8,11 @@ import os
 import platform
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from collectives.comm._base import threads
 from collectives.comm._base.device import CPU, Device
 from collectives.comm._base.errors import BackendUnavailableError, UsageError
 from collectives.comm._base.gather import AllGather, all_gather_values
@@ -100,6 +102,8 @@ def make_current(device: Device) -> None:
         return
     if runtime := _working_runtime():
         runtime.setDevice(device.index)
+        # The garbage collector may destroy CuPy's events on any thread, which opens a context on its GPU.
+        threads.at_start["GPU"] = partial(runtime.setDevice, device.index)
     if torch := cuda_torch():
         torch.cuda.set_device(device.index)
 

@@ -35,6 +35,18 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def test_our_threads_open_no_context_by_collecting_garbage(run):
+    source = """
+        from collectives.comm._base.threads import start_thread
+
+        comm, events = cc.init(), []
+        events.append(cupy.cuda.Event())
+        start_thread("collector", events.clear).join()
+        assert standin.contexts() == {comm.rank}
+    """
+    run(2, source)
+
+
 def test_a_job_on_the_cpu_opens_no_context(run):
     source = """
         comm = cc.init("mpi")

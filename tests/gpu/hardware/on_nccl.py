@@ -1,6 +1,7 @@
 """What holds only where the host need not wait for the GPU."""
 
 import time
+from functools import partial
 
 import numpy as np
 from cupy.cuda import nccl, runtime
@@ -12,21 +13,23 @@ from .kits import rehearsed
 from .on_streams import operands
 
 
+class Spy:
+    """CuPy's destructor can crash on a subclass, and on a local class that is collected with its instance."""
+
+    def __init__(self, calls, make, *arguments):
+        self.calls, self.real = calls, make(*arguments)
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def allReduce(self, *arguments):
+        self.calls.append(arguments[-1])
+        self.real.allReduce(*arguments)
+
+
 def test_nccl_is_called_on_the_callers_stream_or_an_urgent_one(start, kit, monkeypatch):
-    calls, communicator = [], nccl.NcclCommunicator
-
-    class Spy:  # a subclass would crash in CuPy's destructor
-        def __init__(self, *arguments):
-            self.real = communicator(*arguments)
-
-        def __getattr__(self, name):
-            return getattr(self.real, name)
-
-        def allReduce(self, *arguments):
-            calls.append(arguments[-1])
-            self.real.allReduce(*arguments)
-
-    monkeypatch.setattr(nccl, "NcclCommunicator", Spy)
+    calls = []
+    monkeypatch.setattr(nccl, "NcclCommunicator", partial(Spy, calls, nccl.NcclCommunicator))
     with start() as comm, kit.on(stream := kit.streams()[0]):
         total, given, out = operands(comm, kit, 1)
         calls.clear()

@@ -38,9 +38,10 @@ class Branches(nn.Module):
 
 
 def train(model, comm=None, kit=None, backward=torch.Tensor.backward):
-    """Each backward pass begins behind a long kernel, so the host is ahead of the GPU."""
+    """Each backward pass begins behind a long kernel, so the host is ahead of the GPU. In GradientSync's
+    first eight blocks it cannot be."""
     generator, optimizer = torch.Generator().manual_seed(1), torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(4):
+    for _ in range(12):
         x = torch.randn(24, 7, generator=generator, dtype=torch.float64)
         if comm:
             x = x[comm.rank :: comm.size].to(kit.library.device)

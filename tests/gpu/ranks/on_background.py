@@ -149,10 +149,14 @@ def test_a_dropped_input_lives_until_its_work_ends_and_no_longer(either):
     eventually(lambda: all(ref() is None for ref in alive))
 
 
-def test_a_dropped_result_is_not_reused_while_a_kernel_still_reads_it(either):
+@pytest.mark.parametrize("calling", [nullcontext, new_stream], ids=["one stream", "called on another"])
+def test_a_dropped_result_is_not_reused_while_a_kernel_still_reads_it(either, calling):
     x, zeros, saved = mine(either), ready(np.zeros(N)), ready(np.zeros(N * either.size))
     with new_stream() as stream:
-        result = cc.all_gather(either, x, async_op=True).wait()
+        with calling():
+            handle = cc.all_gather(either, x, async_op=True)
+        result = handle.wait()
+        del handle
         either.sync()
         with held(stream):
             cupy.copyto(saved, result)

@@ -220,6 +220,16 @@ def test_a_result_may_be_read_before_the_other_handles_are_waited_for(comm):
         sent.wait()
 
 
+def test_a_message_may_be_staged_behind_one_that_went_over_nccl(comm):
+    peer = 1 - comm.rank
+    for seed in range(0, 80 * (comm.rank < 2), 2):
+        handles = [cc.recv(comm, peer, out=cupy.zeros(N), async_op=True) for _ in range(2)]
+        cc.send(comm, cupy.asarray(counting(seed, N)), peer)
+        cc.send(comm, cupy.asarray(counting(seed + 1, N)), peer, async_op=True)
+        for step, got in enumerate(cc.wait_all(handles)):
+            assert_same(got.get(), counting(seed + step, N))
+
+
 def test_messages_arrive_although_nccl_blocks_the_host(comm, monkeypatch):
     """At a connection's first use it does, until the peer has got as far. Here it does so every time."""
 
