@@ -78,7 +78,8 @@ def test_other_builds_of_torch_stay_on_the_cpu(gpus_of_torch, monkeypatch, build
         cc.init(device="cuda")
 
 
-@pytest.mark.parametrize("env", [{}, pytest.param(jobs.TCP, marks=pytest.mark.slow)], ids=["MPI", "TCP"])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, jobs.TCP], ids=["MPI", "TCP"])
 def test_a_job_with_cuda_torch_and_no_cupy_stages(run, env):
     source = """
         from support import pretended_gpus
@@ -131,6 +132,7 @@ def test_gpus_that_no_library_can_use(run):
 
 
 @needs_standin
+@pytest.mark.slow
 def test_ranks_stage_on_their_gpus_when_they_share_one_or_lack_nccl(run):
     source = """
         import standin; standin.install(2)
@@ -148,6 +150,7 @@ def test_ranks_stage_on_their_gpus_when_they_share_one_or_lack_nccl(run):
 
 
 @needs_standin
+@pytest.mark.slow
 def test_the_communicator_numbers_the_ranks_of_a_host_if_the_launcher_does_not(run):
     source = """
         import standin; standin.install(4)

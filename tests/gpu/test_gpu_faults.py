@@ -7,11 +7,12 @@ import pytest
 import standin
 from support import jobs
 
-pytestmark = pytest.mark.skipif(bool(standin.unavailable()), reason=standin.unavailable() or "")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(standin.unavailable()), reason=standin.unavailable() or ""),
+]
 
-networks = pytest.mark.parametrize(
-    "env", [{}, pytest.param(jobs.TCP, marks=pytest.mark.slow)], ids=["MPI", "TCP"]
-)
+networks = pytest.mark.parametrize("env", [{}, jobs.TCP], ids=["MPI", "TCP"])
 roads = pytest.mark.parametrize("backend", ["nccl", "mpi"], ids=["nccl", "staged"])
 
 PRELUDE = """
@@ -151,7 +152,7 @@ def test_a_device_side_assert_is_reported_at_once_on_every_rank(run, tmp_path, b
 
 
 @networks
-@pytest.mark.parametrize("culprit", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("culprit", [1, 0])
 def test_one_ranks_failure_to_start_nccl_reaches_the_ranks_that_wait_for_it(run, env, culprit):
     source = """
         rank, culprit = cc.init(NETWORK).rank, int(sys.argv[1])
@@ -171,7 +172,6 @@ def test_one_ranks_failure_to_start_nccl_reaches_the_ranks_that_wait_for_it(run,
     assert f"NCCL did not start on rank {culprit}" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_start_of_nccl_that_never_returns_ends_at_the_timeout(run):
     source = """
         host = cc.init(NETWORK)

@@ -33,7 +33,8 @@ def run_script(folder, ranks, source, check=True, **env):
 
 
 @needs_standin
-@pytest.mark.parametrize("backend", ["nccl", pytest.param("mpi", id="staged", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["nccl", "mpi"], ids=["nccl", "staged"])
 def test_the_common_suite_on_the_stand_in(own_machine, backend):
     run_tests(2, backend, "cupy", "-p", "standin.plugin", SUITE, "-k", "cupy", env=STAND_IN)
 
@@ -92,6 +93,7 @@ def test_a_message_outlives_a_sender_that_sees_only_its_own_gpu(own_machine, tmp
 
 
 @needs_standin
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, jobs.TCP], ids=["MPI", "TCP"])
 def test_a_job_whose_last_call_was_aborted_does_not_end_well(own_machine, tmp_path, env):
     source = """
