@@ -21,20 +21,21 @@ class TorchStream:
     def __init__(self, stream: Any) -> None:
         self._stream, self._device = stream, stream.device
         self._module = getattr(torch, self._device.type)
-        self._can_capture = self._device.type == "cuda" and bool(stream.cuda_stream)
+        self._is_cuda = self._device.type == "cuda"
+        self._can_capture = self._is_cuda and bool(stream.cuda_stream)
         self.device = str(self._device)
 
     def mark(self) -> Any:
-        with self.current():
-            return self._stream.record_event()
+        self._settle()
+        return self._stream.record_event()
 
     def wait_for(self, event: Any) -> None:
-        with self.current():
-            self._stream.wait_event(event)
+        self._settle()
+        self._stream.wait_event(event)
 
     def has_passed(self, event: Any) -> bool:
-        with self.current():
-            return bool(event.query())
+        self._settle()
+        return bool(event.query())
 
     def is_capturing(self) -> bool:
         """Only for the current stream."""
@@ -42,18 +43,20 @@ class TorchStream:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A new thread is on GPU 0. Leaving a stream's block selects the GPU of before, and that would open a
-        context there. So our threads move for good, and the user's go back by `device`, which opens none."""
-        if this_thread.is_ours:
-            self._module.set_device(self._device)
-            spare_captures()
+        """Leaving a stream's block selects the GPU of before, and so opens a context there. Leaving a
+        device's block does not."""
+        self._settle()
         with self._module.device(self._device), self._module.stream(self._stream):
             yield
 
+    def _settle(self) -> None:
+        """Our own threads begin on GPU 0, and move here for good."""
+        if this_thread.is_ours:
+            self._module.set_device(self._device)
+            spare_captures()
+
     def now_current(self) -> "TorchStream":
-        stream = current_stream(self._device)
-        assert stream
-        return stream
+        return _current_cuda_stream(self._device.index) if self._is_cuda else _ask_torch(self._device)
 
     def for_communication(self) -> "TorchStream":
         if self._device not in _for_communication:
@@ -88,19 +91,25 @@ def _wrapped(stream: Any) -> TorchStream:
     return _streams.setdefault((stream.device, stream.stream_id), TorchStream(stream))
 
 
+def _ask_torch(device: torch.device) -> TorchStream:
+    return _wrapped(getattr(torch, device.type).current_stream(device))
+
+
+def _current_cuda_stream(index: int) -> TorchStream:
+    """Asking torch for the stream's object takes longer than the rest of a call."""
+    key = index, torch._C._cuda_getCurrentRawStream(index)
+    if key not in _by_cuda_handle:
+        _by_cuda_handle[key] = _ask_torch(torch.device("cuda", index))
+    return _by_cuda_handle[key]
+
+
 def current_stream(device: torch.device) -> TorchStream | None:
     """None where torch has no streams: on the CPU or mps, or on a device that this build of it cannot use."""
     module: Any = getattr(torch, device.type, None)
     usable = device.type != "cpu" and hasattr(module, "current_stream") and module.is_available()
-    return _wrapped(module.current_stream(device)) if usable else None
+    return _ask_torch(device) if usable else None
 
 
 def stream_of(x: torch.Tensor) -> TorchStream | None:
-    """The current stream of its device. Asking torch for that takes longer than the rest of a call."""
-    if not x.is_cuda:
-        return current_stream(x.device)
-    index = x.get_device()
-    key = index, torch._C._cuda_getCurrentRawStream(index)
-    if key not in _by_cuda_handle:
-        _by_cuda_handle[key] = _wrapped(torch.cuda.current_stream(index))
-    return _by_cuda_handle[key]
+    """The current stream of its device."""
+    return _current_cuda_stream(x.get_device()) if x.is_cuda else current_stream(x.device)

@@ -22,14 +22,11 @@ _Checked = tuple[int, int, Tensor, Tensor]
 def recipe_for(
     call: str, x: object, pattern: Pattern, size: int, keeps_version: bool
 ) -> "DeviceRecipe | None":
-    is_staged = pattern.dtype is None or (pattern.op and pattern.dtype.name.startswith("float8"))
+    wrap, dtype = wrapper_for(type(x)), pattern.dtype
+    if not (wrap and dtype) or (pattern.op and dtype.name.startswith("float8")):  # that one is staged
+        return None
     all_get_results = pattern.in_place or pattern.sender is pattern.receiver is None
-    wrap = wrapper_for(type(x))
-    return (
-        DeviceRecipe(call, wrap, pattern, size, keeps_version)
-        if wrap and all_get_results and not is_staged
-        else None
-    )
+    return DeviceRecipe(call, wrap, pattern, size, keeps_version) if all_get_results else None
 
 
 class DeviceRecipe:

@@ -90,9 +90,8 @@ class Group(Identity):
             body, args = agree, (f"{call} on the meta device", {})
         arguments = _awaited(list(args))
         with profiled(call, used := _listed(arguments)):
-            if options.async_op and self._overlaps(
-                on_devices := [x for x in used if not (x.is_cpu or x.is_meta)]
-            ):
+            on_devices = [x for x in used if not (x.is_cpu or x.is_meta)] if options.async_op else []
+            if options.async_op and self._overlaps(on_devices):
                 self._rank_group.check(call)
                 gpu_work = GpuWork()
                 for x in on_devices:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache, partial
 from queue import SimpleQueue
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 from cupy.cuda import runtime
@@ -14,6 +14,8 @@ from cupy.cuda import runtime
 from collectives.comm._base.errors import DistributedError
 from collectives.comm._base.gpu_work import spare_captures
 from collectives.comm._base.threads import start_thread, this_thread
+
+T = TypeVar("T")
 
 _PER_THREAD = 2  # cudaStreamPerThread
 _NOT_READY = 600  # cudaErrorNotReady
@@ -108,16 +110,20 @@ class DeviceStream:
             return True
 
     def mark(self) -> Any:
-        with self.current():
-            return self.stream.record(new_event())
+        return self._on_its_gpu(lambda: self.stream.record(new_event()))
 
     def wait_for(self, event: Any) -> None:
-        with self.current():
-            self.stream.wait_event(event)
+        self._on_its_gpu(self.stream.wait_event, event)
 
     def has_passed(self, event: Any) -> bool:
-        with selected(self.index):
-            return has_passed(event)
+        return self._on_its_gpu(has_passed, event)
+
+    def _on_its_gpu(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            with selected(self.index):
+                return function(*args)
+        except runtime.CUDARuntimeError as error:
+            raise cuda_failure(error) from error
 
     def follow(self, other: "DeviceStream") -> None:
         """Work enqueued here from now on comes after what `other` holds now. The host does not wait."""

@@ -28,9 +28,7 @@ _LEAST_TIMEOUT = 60.0  # a sound start can take many seconds
 
 def describe_status(error: BaseException) -> str:
     text = f"NCCL status {error}" if isinstance(error, KeyError) else str(error)
-    return ". ".join(
-        filter(None, [text, slurm_hint().rstrip("."), "Set NCCL_DEBUG=WARN for NCCL's own account"])
-    )
+    return " ".join(filter(None, [f"{text}.", slurm_hint(), "Set NCCL_DEBUG=WARN for NCCL's own account"]))
 
 
 def join(control: ControlPlane, size: int, index: int) -> Any:

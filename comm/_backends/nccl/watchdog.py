@@ -80,13 +80,13 @@ class Watchdog:
         for buffer in buffers:
             if buffer.device_stream is not first.device_stream:
                 with first.working(buffers):
-                    return self.enqueue(first.device_stream, calls)
-        self.enqueue(first.device_stream, calls)
+                    return self._enqueue(first.device_stream, calls)
+        self._enqueue(first.device_stream, calls)
 
-    def enqueue(self, device_stream: DeviceStream, calls: Sequence[Call]) -> None:
+    def _enqueue(self, device_stream: DeviceStream, calls: Sequence[Call]) -> None:
         if current_index() != self._index:
             with selected(self._index):
-                return self.enqueue(device_stream, calls)
+                return self._enqueue(device_stream, calls)
         if order.background:
             order.await_turn(self._control)
         with self._lock:
