@@ -44,7 +44,8 @@ class CuPyTensor(Tensor):
     library = CUPY
 
     def __init__(self, x: Any, device_stream: DeviceStream | None = None) -> None:
-        self.source, self.shape = x, x.shape
+        self.source = x
+        self.shape = x.shape
         self.dtype = dtype = _numeric_dtype(x.dtype)
         data = x.data
         self._device_stream = device_stream = device_stream or stream_for_call(cupy_stream(data.device_id), x)

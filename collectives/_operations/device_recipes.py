@@ -30,7 +30,7 @@ def recipe_for(
 
 
 class DeviceRecipe:
-    """It must not refer to its communicator, which would then never be freed."""
+    """It must not refer to its communicator, which would then never be freed. The `hooks` keep what does."""
 
     def __init__(self, call: str, wrap: Any, pattern: Pattern, size: int, keeps_version: bool) -> None:
         self._call, self._wrap, self._pattern, self._size = call, wrap, pattern, size
@@ -57,7 +57,7 @@ class DeviceRecipe:
         return hash(source.shape), (x if self._op or self._is_cut else target.source).nbytes, source, target
 
     def _target_for(self, source: Tensor, out: Any) -> Tensor | None:
-        """None unless the rows make equal parts, and `out` is on the same device."""
+        """None unless the rows make equal parts, and `out` is on the same stream."""
         shape, size = source.shape, self._size
         source.check_detached()
         if self._is_cut or not self._op:
@@ -66,7 +66,7 @@ class DeviceRecipe:
             rows = shape[0] // size if self._is_cut else shape[0]
             shape = with_length(shape, 0, rows if self._op else rows * size)
         target = target_for(out, source, shape)
-        return target if target.device == source.device else None
+        return target if target.device == source.device and target.library == source.library else None
 
     def run(self, comm: Communicator, hooks: Any, source: Tensor, target: Tensor) -> Any:
         result = data = source.read(True)
@@ -75,8 +75,9 @@ class DeviceRecipe:
             # The one overlap that needs no copy is that of a rank's share, lying in its place in the whole.
             offset = comm.rank * (data.count if data.count < result.count else -result.count)
             data = apart_from(result, data, None if data.count == result.count else offset)
-        if self._op and not self._is_cut:
-            hooks.all_reduce_on_device(self._call, data, result, self._op)
+        direct = hooks.direct.get(self) or hooks.find_direct(self, self._call, self._pattern, data)
+        if direct and data.count:
+            direct(data, result)
         else:
             size = self._size
             sent, received = [data.count // size] * size, [result.count // size] * size

@@ -23,8 +23,9 @@ def writable_out(out: object) -> Tensor:
 def checked_out(out: object, like: Tensor, shape: Sequence[int | str]) -> Tensor:
     """`out`, if it has that shape and the dtype of `like`. A length of "*" is not known yet."""
     tensor = wrap(out, "out")
-    fits = len(shape) == len(tensor.shape) and all(
-        wanted in (length, "*") for wanted, length in zip(shape, tensor.shape, strict=True)
+    fits = shape == tensor.shape or (
+        len(shape) == len(tensor.shape)
+        and all(wanted in (length, "*") for wanted, length in zip(shape, tensor.shape, strict=True))
     )
     if tensor.dtype is not like.dtype or not fits:
         raise UsageError(f"out is {tensor}, but the result is {format_tensor(like.dtype, shape)}")

@@ -123,7 +123,8 @@ class GpuBuffer(Buffer):
     def overlaps(self, other: Buffer) -> bool:
         if not (isinstance(other, GpuBuffer) and self.count and other.count):
             return False
-        return self.pointer < other.pointer + other.nbytes and other.pointer < self.pointer + self.nbytes
+        first, second = (self, other) if self.pointer < other.pointer else (other, self)
+        return second.pointer < first.pointer + first.nbytes
 
     def to_host(self) -> Buffer:
         """A copy in pinned memory."""

@@ -6,6 +6,9 @@ from typing import Protocol
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.dtypes import DType, ReduceOp
 
+#: Enqueues one kind of exchange from a source to a target, which are not empty and on one stream.
+Direct = Callable[[Buffer, Buffer], None]
+
 
 class Engine(Protocol):
     """The arguments are those of `Communicator`."""

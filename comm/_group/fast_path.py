@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from collectives.comm._base.arguments import LAST_TAG
 from collectives.comm._base.buffer import Buffer
-from collectives.comm._base.dtypes import OPAQUE_NUMBERS, UINT8, ReduceOp
+from collectives.comm._base.dtypes import OPAQUE_NUMBERS, UINT8
 from collectives.comm._base.errors import has_passed_a_guard, is_outcome_of, tensor_has_moved
 from collectives.comm._base.extension import core
 from collectives.comm._base.pool import POOL, Bytes
 from collectives.comm._engines.engine_set import EngineSet
+from collectives.comm._engines.interface import Direct
 from collectives.comm._engines.shared_memory import spins_for
 from collectives.comm._runtime.control_plane import ControlPlane
 from collectives.comm._runtime.packets import EAGER_BYTES
@@ -36,6 +37,7 @@ class Hooks:
     def __init__(self, control: ControlPlane, engines: EngineSet, queue: WorkQueue) -> None:
         self._control, self._messages, self.queue = control, engines.messages, queue
         self.defer_receive, self._choose_engine = queue.messages.defer, engines.choose
+        self.direct: dict[object, Direct | None] = {}
 
     def wait_in_round(self, call: str, transfers: list[Transfer]) -> None:
         endpoint = self._control.endpoint
@@ -86,11 +88,12 @@ class Hooks:
         move(comm, pattern, source, target, sent, received)
         self._control.call = None
 
-    def all_reduce_on_device(self, call: str, source: Buffer, target: Buffer, op: ReduceOp) -> None:
-        """The commonest of those exchanges. It only enqueues, so it can go straight to its engine."""
-        self._control.call = call
-        self._choose_engine(None, source).all_reduce(source, target, op)
-        self._control.call = None
+    def find_direct(self, key: object, call: str, pattern: Pattern, like: Buffer) -> Direct | None:
+        """Collective: have the engine of such device buffers fill in `direct[key]`."""
+        if key not in self.direct:
+            engine: Any = self._choose_engine(None, like)
+            self.direct[key] = engine.direct(call, pattern)
+        return self.direct[key]
 
     def adopt_send(self, dest: int, tag: int, *moving: Any) -> Send:
         self._messages.adopt(request := Send(dest, tag), *moving)

@@ -8,7 +8,8 @@ from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.counters import Counters
 from collectives.comm._base.dtypes import DTYPES, FLOAT32, DType, ReduceOp
 from collectives.comm._cuda.buffer import GpuBuffer, pinned_buffer
-from collectives.comm._engines.interface import Engine, reduce_as, share_of
+from collectives.comm._engines.interface import Direct, Engine, reduce_as, share_of
+from collectives.comm._group.patterns import Pattern
 from collectives.comm.protocol import Meanwhile, Transfers
 
 from .watchdog import Call, Watchdog
@@ -68,6 +69,30 @@ class NCCLEngine:
         self._algorithm, self._counters = algorithm, counters
         self._native = algorithm in (None, "native")
         self._planned, self._host = planned, host
+
+    def direct(self, name: str, pattern: Pattern) -> Direct | None:
+        """The exchange as one call of NCCL's, if it is no more than that. The fast path repeats it."""
+        dtype, op, sender, _, is_cut, _ = pattern
+        assert dtype
+        if op:
+            if op is ReduceOp.MEAN or dtype.kind == "complex" or _method(dtype, op, None) is not dtype:
+                return None
+            method = self._nccl.reduceScatter if is_cut else self._nccl.allReduce
+            unit, rest = 1, [_TYPES[dtype], _OPS[op]]
+        elif sender is not None:
+            method, unit, rest = self._nccl.broadcast, dtype.itemsize, [BYTES, sender]
+        elif not is_cut:
+            method, unit, rest = self._nccl.allGather, dtype.itemsize, [BYTES]
+        else:
+            return None
+        paths, enqueue = self._counters.paths, self._watchdog.enqueue
+
+        def run(source: Any, target: Any) -> None:
+            paths["nccl"] += 1
+            count = unit * (target.count if is_cut else source.count)
+            enqueue(name, target.device_stream, method, (source.pointer, target.pointer, count, *rest))
+
+        return run
 
     def all_reduce(self, source: Any, target: Any, op: ReduceOp) -> None:
         method = _method(source.dtype, op, self._algorithm)

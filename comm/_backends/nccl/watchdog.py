@@ -8,6 +8,7 @@ import threading
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from time import monotonic
 from typing import Any
 
@@ -76,17 +77,23 @@ class Watchdog:
 
     def run(self, buffers: Sequence[GpuBuffer], calls: Sequence[Call]) -> None:
         """Enqueue the calls as one group, on the first buffer's stream and in order with the others'."""
-        first = buffers[0]
-        for buffer in buffers:
-            if buffer.device_stream is not first.device_stream:
-                with first.working(buffers):
-                    return self._enqueue(first.device_stream, calls)
-        self._enqueue(first.device_stream, calls)
+        first, name = buffers[0], self._control.call
+        method, arguments = calls[0] if len(calls) == 1 else (_as_group, (calls,))
+        is_alone = all(buffer.device_stream is first.device_stream for buffer in buffers)
+        with nullcontext() if is_alone else first.working(buffers):
+            self.enqueue(name, first.device_stream, method, arguments)
 
-    def _enqueue(self, device_stream: DeviceStream, calls: Sequence[Call]) -> None:
+    def enqueue(
+        self,
+        name: str | None,
+        device_stream: DeviceStream,
+        method: Callable[..., None],
+        arguments: tuple[Any, ...],
+    ) -> None:
+        """One call of NCCL's, for the collective of that name. All its buffers are on that stream."""
         if current_index() != self._index:
             with selected(self._index):
-                return self._enqueue(device_stream, calls)
+                return self.enqueue(name, device_stream, method, arguments)
         if order.background:
             order.await_turn(self._control)
         with self._lock:
@@ -95,18 +102,18 @@ class Watchdog:
                     last = _last.get(self._index)
                     if last and last[0].handle != device_stream.handle:
                         device_stream.stream.wait_event(last[1])
-                    _call(calls, device_stream.handle)
+                    method(*arguments, device_stream.handle)
                     event = self._spare_events.pop() if self._spare_events else new_event()
                     event.record(device_stream.stream)
                     _last[self._index] = device_stream, event
                     self._events.append(event)
-                    self._calls.append(self._control.call)
+                    self._calls.append(name)
                     return
             except NCCL_ERRORS as error:  # the peers have enqueued their part, so there is no way back
                 self._abort(self._sweep() or _refusal(device_stream, error))
             except CUDARuntimeError as error:
                 self._abort(cuda_failure(error))
-        self._endpoint.check(self._control.call or "message")
+        self._endpoint.check(name or "message")
 
     def _sweep(self) -> DistributedError | None:
         """Forget the work that has ended, which is in order. Returns the error if the GPU runs no more."""
@@ -246,10 +253,7 @@ class Watchdog:
         self._exiting = threading.get_ident() if exiting else None
 
 
-def _call(calls: Sequence[Call], stream: int) -> None:
-    if len(calls) == 1:
-        method, arguments = calls[0]
-        return method(*arguments, stream)
+def _as_group(calls: Sequence[Call], stream: int) -> None:
     nccl.groupStart()
     try:
         for method, arguments in calls:
