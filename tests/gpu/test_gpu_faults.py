@@ -174,10 +174,13 @@ def test_one_ranks_failure_to_start_nccl_reaches_the_ranks_that_wait_for_it(run,
 
 def test_a_start_of_nccl_that_never_returns_ends_at_the_timeout(run):
     source = """
+        from collectives.comm._backends.nccl import joining
+
+        joining._LEAST_TIMEOUT = 0
         host = cc.init(NETWORK)
         if host.rank == 1:
             standin.stall_next_nccl_start()
-        with pytest.raises((cc.BackendUnavailableError, cc.CollectiveTimeoutError, cc.PeerLostError)):
+        with pytest.raises(cc.BackendUnavailableError, match="did not return within 2 s"):
             cc.init("nccl", timeout=2)
         cc.barrier(host)
         print("ended", end="")
