@@ -11,7 +11,7 @@ from typing import NamedTuple
 from support import jobs
 
 HERE = Path(__file__).parent
-_LAST_RESTART = time.monotonic() + 300  # so that a machine on which everything hangs still gets its report
+_RESTART_FOR = 120  # seconds of each job, so that a machine on which everything hangs still gets its report
 
 #: The last check of every job, which is made from outside.
 ENDING = "the_job_ends_well"
@@ -50,7 +50,7 @@ def python(ranks, *arguments, env=None, timeout=240):
 
 def run(ranks, checks, options, env):
     """The outcome of each of `checks`, and of `ENDING`."""
-    outcomes, left = {}, dict(checks)
+    outcomes, left, last_restart = {}, dict(checks), time.monotonic() + _RESTART_FOR
     while True:
         status, output, logs = _start(ranks, left.values(), options, env)
         story = Outcome("failed", f"the job ended with status {status}:\n{output[-8000:]}")
@@ -67,7 +67,7 @@ def run(ranks, checks, options, env):
                 outcomes[name] = Outcome("failed", f"{_merge(reports).text}\n{story.text}")
                 break
             outcomes[name] = _merge(reports)
-        if not left or time.monotonic() > _LAST_RESTART:
+        if not left or time.monotonic() > last_restart:
             return outcomes | dict.fromkeys(
                 left, Outcome("failed", "not run: an earlier check ended the job")
             )
