@@ -70,12 +70,8 @@ class Worker:
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future = Future(work)
-        with self._lock:
-            if self._takes_work():
-                self.take_deferred()
-                self._enqueue(future)
-                return future
-        self.run_here(future)
+        if not self._under_lock(self._queue_last, future):
+            self.run_here(future)
         return future
 
     def run_here(self, future: Future[Any]) -> None:
@@ -96,14 +92,36 @@ class Worker:
 
     def take_deferred(self) -> None:
         """Queue the deferred calls. If that is interrupted, it can be repeated."""
-        if not self.deferred:
-            return
-        with self._lock:
-            for call in self.deferred[:]:
-                if not (call.worker_future.done() or call.worker_future in self.queued):
-                    self._enqueue(call.worker_future)
-                with suppress(ValueError):  # its caller has just finished it
-                    self.deferred.remove(call)
+        if self.deferred:
+            self._under_lock(self._queue_deferred)
+
+    def _under_lock(self, update: Callable[..., T], *args: Any) -> T:
+        """An exception just as a `with` block ends can leave its lock held. The guard sees to that in most
+        calls, but a handle's `wait` and the hooks of a backward pass come here without one."""
+        lock: Any = self._lock  # the stubs of `RLock` lack `_is_owned`
+        was_held = lock._is_owned()
+        try:
+            with lock:
+                return update(*args)
+        except BaseException:
+            if lock._is_owned() and not was_held:
+                lock.release()
+            raise
+
+    def _queue_last(self, future: Future[Any]) -> bool:
+        """False if the thread takes no more work."""
+        if not self._takes_work():
+            return False
+        self._queue_deferred()
+        self._enqueue(future)
+        return True
+
+    def _queue_deferred(self) -> None:
+        for call in self.deferred[:]:
+            if not (call.worker_future.done() or call.worker_future in self.queued):
+                self._enqueue(call.worker_future)
+            with suppress(ValueError):  # its caller has just finished it
+                self.deferred.remove(call)
 
     def _takes_work(self) -> bool:
         return not (self._stopped or threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
@@ -145,7 +163,7 @@ class Worker:
         if not fast_path.running and (self.deferred or fast_path.deferrals == self._deferrals_seen):
             with self._lock:
                 fast_path.is_watched = False
-                self.take_deferred()
+                self._queue_deferred()
             return True
         self._deferrals_seen = fast_path.deferrals
         self._wakeup.wait(_LOOK_EVERY)

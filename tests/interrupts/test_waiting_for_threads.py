@@ -5,8 +5,10 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+from intruders import EachLine
 
 from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._group.worker import Worker
@@ -48,3 +50,27 @@ def test_the_worker_outlives_interrupts_at_any_moment(on_alarm):
             time.sleep(0.02)  # the alarm comes here at the latest
     assert wait_for_any([worker.submit(int)], 10)
     assert ran and ran == sorted(set(ran))
+
+
+@pytest.mark.parametrize("call", [Worker.drain, Worker.take_deferred, partial(Worker.submit, work=int)])
+def test_an_interrupt_at_any_line_leaves_the_lock_free(call):
+    """A handle's `wait`, DDP's buckets and `GradientSync` make these calls outside the guard."""
+
+    def interrupt():
+        raise Interrupt
+
+    intruder, lock = EachLine(), threading.RLock()
+    while intruder.wants_more:
+        worker, future = Worker(lock), Future(int)
+        worker.submit(int).result()
+        worker.deferred.append(SimpleNamespace(worker_future=future))
+        intruder.begin_round(interrupt)
+        with suppress(Interrupt):
+            intruder.run(partial(call, worker), [])
+        is_held = lock._is_owned()
+        while lock._is_owned():  # or the worker's thread would hold up the end of the tests
+            lock.release()
+        assert not is_held, f"after an interrupt at {intruder.where}"
+        worker.take_deferred()
+        assert wait_for_any([future], 10)
+    assert len(intruder.tried) > 10
