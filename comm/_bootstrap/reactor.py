@@ -9,7 +9,7 @@ import select
 import socket
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -97,6 +97,20 @@ class Reactor:
             self._woken.recv(4096)
             while self._submitted:
                 self.start(self._submitted.popleft())
+
+
+def run(task: Task[T]) -> T:
+    """Run one task to its end, on this thread."""
+    results: list[T] = []
+
+    def keep_result() -> Task[None]:
+        results.append((yield from task))
+
+    with closing(Reactor()) as reactor:
+        reactor.start(keep_result())
+        while not results:
+            reactor.turn()
+    return results[0]
 
 
 def sleep(seconds: float) -> Task[None]:

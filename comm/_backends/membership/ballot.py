@@ -1,0 +1,91 @@
+"""How the members of a job agree on who survives. It does no I/O, and `tests/models/survivors.pml` models it.
+
+Each member keeps a set of survivors, which only shrinks. It tells them that set, again whenever it changes,
+and gives up on whoever they have given up on. It never listens or writes to such a member again.
+
+A member decides when all its survivors have last told it the very set that it has, and they are a quorum: more
+than half of the members that are not known to be dead. It passes the decision on to them, since one of them
+may have missed the last word of a rank that died.
+
+Two members may still decide on different sets. Then one set lies within the other, and the members outside it
+can never gather a quorum again. So a decision counts only once all its survivors have met on it.
+
+The quorum is safe because of what "dead" means: gone for good, without having given up on the member that
+first saw it go (`_bootstrap/witness.py`). Such a rank has been in no group that leaves out those who count it.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+_REPORT, _DECISION = range(2)
+
+
+class Ballot:
+    """One member's side. Every decision holds the `value` of each survivor.
+
+    The survivors must be a quorum of each of `electorates`. `send(rank, message)` delivers in order, or not at
+    all. `give_up(ranks)` is called for members that may be alive, before anyone is told.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        electorates: Sequence[Collection[int]],
+        value: Any,
+        send: Callable[[int, Any], None],
+        give_up: Callable[[set[int]], None],
+    ) -> None:
+        self._rank, self._electorates, self._send, self._give_up = rank, electorates, send, give_up
+        self.survivors, self.dead = set(range(size)), set[int]()
+        self._values = {rank: value}
+        self._reported: dict[int, set[int]] = {}  # each member's latest set of survivors
+        self._dead_when_reported = 0
+        self.decision: dict[int, Any] | None = None
+
+    def lose(self, lost: Iterable[int], dead: Iterable[int] = ()) -> None:
+        self.dead.update(dead)
+        if given_up := self.survivors.intersection(lost) - self.dead:
+            self._give_up(given_up)
+        self.survivors -= given_up | self.dead
+
+    def hear(self, source: int, message: Any) -> None:
+        if self.decision is not None or source not in self.survivors:
+            return
+        if message[0] == _DECISION:
+            self._decide(message[1])
+            return
+        _, survivors, dead, self._values[source] = message
+        self._reported[source] = survivors
+        self.lose(self.survivors - survivors, dead)
+
+    def act(self) -> None:
+        """Tell the survivors what is new, and decide if the time has come."""
+        if self.decision is not None:
+            return
+        if self._reported.get(self._rank) != self.survivors or self._dead_when_reported < len(self.dead):
+            self._reported[self._rank], self._dead_when_reported = set(self.survivors), len(self.dead)
+            self._tell(self.survivors, (_REPORT, set(self.survivors), set(self.dead), self._values[self._rank]))
+        if not self.awaited and self.has_quorum:
+            self._decide({rank: self._values[rank] for rank in sorted(self.survivors)})
+
+    @property
+    def awaited(self) -> list[int]:
+        """The survivors that have yet to report this member's set."""
+        return [rank for rank in self.survivors if self._reported.get(rank) != self.survivors]
+
+    @property
+    def has_quorum(self) -> bool:
+        return all(
+            2 * len(self.survivors.intersection(voters)) > len(set(voters) - self.dead)
+            for voters in self._electorates
+        )
+
+    def _decide(self, decision: dict[int, Any]) -> None:
+        self.decision = decision
+        self._tell(self.survivors, (_DECISION, decision))
+
+    def _tell(self, ranks: Iterable[int], message: Any) -> None:
+        for rank in sorted(ranks):
+            if rank != self._rank:
+                self._send(rank, message)
