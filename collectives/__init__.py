@@ -20,6 +20,7 @@ _keep_dynamo_out()
 # The rest loads on first use, which keeps the import quick and free of torch.
 _HOMES = {
     "._abort": ("abort",),
+    "._elastic.job": ("Elastic",),
     "._init": ("init",),
     "._operations.copies": ("barrier", "broadcast"),
     "._operations.exchanges": ("all_to_all", "gather"),
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from . import testing as testing
     from . import torch_backend as torch_backend
     from ._abort import abort
+    from ._elastic.job import Elastic
     from ._init import init
     from ._operations.copies import barrier, broadcast
     from ._operations.exchanges import all_to_all, gather
@@ -103,6 +105,7 @@ __all__ = [
     "Communicator",
     "Device",
     "DistributedError",
+    "Elastic",
     "GradientSync",
     "Grid",
     "Handle",

@@ -1,6 +1,6 @@
 """A model's buffers, which GradientSync broadcasts at the end of each step."""
 
-from torch import Tensor, nn, strided
+from torch import Tensor, nn
 
 from collectives._arrays import wrap
 from collectives._operations.copies import broadcast
@@ -9,7 +9,7 @@ from collectives.comm._api.base import Communicator, MismatchError, UsageError
 from collectives.comm._api.group import Signature
 
 from .batch_norm import is_batch_norm
-from .tensors import describe, overwrite, same_values
+from .tensors import describe, overwrite, same_values, unexpanded
 
 _REMEDY = "Pass broadcast_buffers=False to leave each rank's buffers alone"
 
@@ -37,7 +37,7 @@ class Buffers:
 
     def _current(self) -> dict[str, Tensor]:
         return {
-            name: _unexpanded(buffer)
+            name: unexpanded(buffer)
             for name, (layer, key) in self._places.items()
             if (buffer := layer._buffers[key]) is not None
         }
@@ -82,10 +82,3 @@ class Buffers:
         for name in uneven:
             self._places.pop(name, None)
         return bool(uneven)
-
-
-def _unexpanded(buffer: Tensor) -> Tensor:
-    """The distinct elements of a buffer that `expand` made, which can be written."""
-    if buffer.layout is not strided or buffer.is_contiguous():
-        return buffer
-    return buffer[tuple(slice(None if stride else 1) for stride in buffer.stride())]

@@ -28,9 +28,18 @@ from collectives.comm._api.base import (
     UsageError,
     checked_int,
     in_call,
+    may_be_loss,
     named,
 )
-from collectives.comm._api.group import Backend, WorkItem, WorkQueue, group_of, queue_of
+from collectives.comm._api.group import (
+    Backend,
+    Signature,
+    WorkItem,
+    WorkQueue,
+    follows_membership,
+    group_of,
+    queue_of,
+)
 
 from .buckets import Bucket, group
 from .gradients import (
@@ -71,39 +80,61 @@ class GradientSync:
         compress: Literal["bfloat16"] | None = None,
         broadcast_buffers: bool = True,
     ) -> None:
-        options = overlap, bucket_bytes, compress, broadcast_buffers
-        agreed: tuple[Model, bool] = collective(CALL, False, _agree, comm, model, *options)
-        self._model, self._on_gpu = agreed
+        self._users_comm, self._module = comm, model
+        self._options = overlap, bucket_bytes, compress, broadcast_buffers
+        self._cleanup = ExitStack()  # of the hooks, which would otherwise outlive this object
+        weakref.finalize(self, self._cleanup.close)
+        self._users_queue: WorkQueue | None = None  # the one that it has been set up for
+        self._overlap: Overlap | None = None
+        self._amount: bytes | None = None  # set inside a block
+        self._backward_calls = 0  # on the user's communicator, when the block began
+        self._closed = self._forgotten = self._told_of_buffers = False
+        if follows_membership(comm):  # a newcomer makes it while the other ranks are between two steps
+            try:
+                self._model = _checked(model, *self._options)[0]
+            except UsageError as error:
+                raise named(CALL, error) from None
+        else:
+            self._set_up()
+        if comm.rank == 0 and comm.size > 1:
+            _warn(self._model.norms.per_rank_warning())
+            _warn(self._model.per_rank_warning())
+
+    def _set_up(self) -> None:
+        """Collective. It is done again whenever the user's communicator has other ranks."""
+        self._unhook()
+        comm, (overlap, self._bucket_bytes, compress, _) = self._users_comm, self._options
+        self._model, self._on_gpu = collective(CALL, False, _agree, comm, self._module, *self._options)
         private = comm.split(0, comm.rank)
         assert private is not None
         self._comm, self._reduce = private, reducer(private)
-        self._cleanup = ExitStack()  # of the hooks, which would otherwise outlive this object
-        weakref.finalize(self, self._cleanup.close)
+        self._comms: list[Communicator | ByHost] = [private]
 
         hosts = len(group_of(private).ranks.hosts) if isinstance(private, Backend) else 1
-        self._by_host: ByHost | None = None
         if (
             isinstance(private, Backend)
             and hosts > 1
             and (compress or (hosts < comm.size and not self._on_gpu))
         ):
-            self._reduce = self._by_host = ByHost(private, bool(compress), self._on_gpu)
+            self._reduce = by_host = ByHost(private, bool(compress), self._on_gpu)
+            self._comms.append(by_host)
         self._wants_buckets = comm.size > 1 and (hosts > 1 or self._on_gpu if overlap is None else overlap)
         if self._on_gpu and self._wants_buckets:
             self._wants_buckets = all(all_gather_object(private, _allows_threads(private, self._model)))
-        self._bucket_bytes = bucket_bytes
-        self._overlap: Overlap | None = None
-        self._amount: bytes | None = None  # set inside a block
-        self._closed = self._forgotten = self._told_of_buffers = False
 
         self._watch = Watch(self._model)
         self._hook((p, self._watch.hook) for p in self._model.parameters if p.requires_grad)
         self._replicas = Replicas(private, self._model.names, self._model.parameters)
         self._users_queue = queue_of(comm)
-        self._backward_calls = 0  # on the user's communicator, when the block began
-        if comm.rank == 0 and comm.size > 1:
-            _warn(self._model.norms.per_rank_warning())
-            _warn(self._model.per_rank_warning())
+
+    def _is_set_up(self) -> bool:
+        return self._users_queue is queue_of(self._users_comm)
+
+    def _unhook(self) -> None:
+        self._cleanup.close()
+        if self._overlap:
+            self._overlap.interrupt()
+        self._overlap = None
 
     @shield
     def __call__(self, *, weight: float | None = None, count: float | None = None) -> "_Block":
@@ -113,6 +144,8 @@ class GradientSync:
         """
         if self._forgotten:
             _warn("the last sync() averaged nothing. Write `with sync():` round the backward pass")
+        if not (self._is_set_up() or self._closed):
+            self._set_up()
         try:
             block = _Block(self, pack_amount(weight, count, self._model.norms.mix_gradients()))
         except UsageError as error:
@@ -123,11 +156,11 @@ class GradientSync:
 
     def close(self) -> None:
         """Remove the hooks and release the private communicator. The model keeps its gradients."""
-        self._cleanup.close()
-        self._closed, self._overlap = True, None
-        self._comm.close()
-        if self._by_host:
-            self._by_host.close()
+        self._closed = True
+        self._unhook()
+        if self._is_set_up():  # a change of ranks closes all communicators
+            for each in self._comms:
+                each.close()
 
     def __reduce__(self) -> Any:
         raise UsageError(f"a {CALL} cannot be pickled or copied. It has no state to save: make a new one")
@@ -143,7 +176,7 @@ class GradientSync:
         if self._amount:
             raise UsageError(f"{CALL}: its blocks cannot be nested")
         self._watch.begin()
-        self._backward_calls = self._users_queue.backward_calls
+        self._backward_calls = queue_of(self._users_comm).backward_calls
         if self._overlap:
             self._overlap.begin(amount)
         self._amount = amount
@@ -180,7 +213,8 @@ class GradientSync:
         return doubts
 
     def _leave_after(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
+        will_repeat = follows_membership(self._users_comm) and may_be_loss(error)
+        if isinstance(error, Exception) and not will_repeat:
             local_error = UsageError(f"{CALL}: the block raised {type(error).__name__}: {error}")
             if not isinstance(error, DistributedError):  # all ranks meet one of those in the same call
                 self._model.norms.refuse(CALL, local_error)
@@ -188,7 +222,7 @@ class GradientSync:
             return
         if self._overlap:
             self._overlap.interrupt()
-        if isinstance(self._comm, Backend):  # the process is ending, and must not stay for a last word
+        if isinstance(self._comm, Backend):  # a process is ending, so nobody may wait for a last word
             group_of(self._comm).close_after(error)
 
     def _checked_kinds(self, gradients: list[Tensor | None], averaged: bool) -> bytes:
@@ -250,7 +284,7 @@ class GradientSync:
                 f"buffer {changed[0]} differed between ranks, and now has the values of rank "
                 f"{scaling.first_rank}. If it follows the data, results depend on the number of ranks"
             )
-        if scaling.uneven and self._users_queue.backward_calls > self._backward_calls:
+        if scaling.uneven and queue_of(self._users_comm).backward_calls > self._backward_calls:
             doubts.append(f"the ranks are weighted unequally, but a differentiable call has {ALREADY_MIXED}")
         return doubts
 
@@ -313,15 +347,14 @@ def _suits_a_bucket(parameter: Tensor) -> bool:
     return parameter.numel() > 0 and not (parameter.grad is not None and parameter.grad.is_sparse)
 
 
-def _agree(
-    comm: Communicator,
-    queue: WorkQueue,
-    module: Any,
-    overlap: Any,
-    bucket_bytes: Any,
-    compress: Any,
-    buffers: Any,
-) -> WorkItem:
+def _agree(comm: Communicator, queue: WorkQueue, module: Any, *options: Any) -> WorkItem:
+    model, signature = _checked(module, *options)
+    return WorkItem(signature, lambda notes: (model, any(notes)), b"gpu" if model.on_gpu else b"")
+
+
+def _checked(
+    module: Any, overlap: Any, bucket_bytes: Any, compress: Any, buffers: Any
+) -> tuple[Model, Signature]:
     if overlap is not None and not isinstance(overlap, bool):
         raise UsageError(f"overlap must be True, False or None, not {overlap!r}")
     if compress not in (None, "bfloat16"):
@@ -336,6 +369,4 @@ def _agree(
         "compress": compress,
         "broadcast_buffers": buffers,
     }
-    return WorkItem(
-        signature | model.signature, lambda notes: (model, any(notes)), b"gpu" if model.on_gpu else b""
-    )
+    return model, signature | model.signature

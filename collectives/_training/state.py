@@ -43,6 +43,16 @@ def broadcast_state(comm: Communicator, *objects: Any, root: int = 0) -> None:
         warnings.warn(f"{_CALL}: on rank {comm.rank}, {doubt}", UserWarning, stacklevel=2)
 
 
+def describe_objects(objects: Sequence[Any]) -> dict[str, str | None]:
+    """What they must have in common with those whose state they are to take. None stands for anything."""
+    targets = _targets(objects)
+    description: dict[str, str | None] = {"the objects": ", ".join(target.title for target in targets)}
+    for target in targets:
+        signature = target.signature() | dict.fromkeys(target.unshaped())
+        description |= {f"{subject} of {target.title}": value for subject, value in signature.items()}
+    return description
+
+
 def _agree_on_objects(comm: Communicator, queue: WorkQueue, objects: Sequence[Any], root: Any) -> WorkItem:
     """The root piggybacks its parameters' shapes, which a rank with lazy layers needs to state its own."""
     root = checked_rank("root", root, comm.size)

@@ -34,6 +34,10 @@ class Target:
         """What it cannot take from a state, and must already have."""
         return {}
 
+    def unshaped(self) -> list[str]:
+        """The subjects of its signature that will take their shapes from the root."""
+        return []
+
     def mode(self) -> AbstractContextManager[object]:
         """The context in which its new tensors are made and loaded."""
         return nullcontext()

@@ -40,7 +40,7 @@ class TorchTarget(Target):
 
     def __init__(self, number: int, source: Any) -> None:
         super().__init__(number, source)
-        self.parameters = _parameters_of(source)
+        self.parameters = parameters_of(source)
 
     def layouts(self) -> dict[str, Layout]:
         return {subject: (tuple(p.shape), dense_strides(p)) for subject, p in self.parameters.items()}
@@ -57,6 +57,9 @@ class TorchTarget(Target):
             except UsageError as error:
                 raise UsageError(f"{subject} of {self.title}: {error}") from None
         return signature
+
+    def unshaped(self) -> list[str]:
+        return [subject for subject, parameter in self.parameters.items() if is_lazy(parameter)]
 
     def mode(self) -> AbstractContextManager[object]:
         """Tensors made in inference mode cannot be trained, so only an object that has some stays in it."""
@@ -132,7 +135,7 @@ class ModelTarget(TorchTarget):
         return None
 
 
-def _parameters_of(source: Any) -> dict[str, Tensor]:
+def parameters_of(source: Any) -> dict[str, Tensor]:
     if hasattr(source, "named_parameters"):
         return {f"parameter {name}": parameter for name, parameter in source.named_parameters()}
     return {

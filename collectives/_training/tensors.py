@@ -29,6 +29,13 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
+def unexpanded(buffer: Tensor) -> Tensor:
+    """The distinct elements of a buffer that `expand` made, which can be written."""
+    if buffer.layout is not torch.strided or buffer.is_contiguous():
+        return buffer
+    return buffer[tuple(slice(None if stride else 1) for stride in buffer.stride())]
+
+
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 

@@ -1,4 +1,4 @@
 """Everything that `comm` offers to `collectives`, which imports from nowhere else in it.
 
-There are six modules, so that a program loads only the layers that it uses.
+There are several modules, so that a program loads only the layers that it uses.
 """

@@ -47,6 +47,7 @@ from collectives.comm._base.errors import (
     in_call,
     is_from_signal_handler,
     mark_as_outcome,
+    may_be_loss,
     name_ranks,
     named,
     say_of_ranks,

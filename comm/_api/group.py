@@ -10,7 +10,7 @@ from collectives.comm._group.agreement import (
     fingerprint_of,
     format_tensor,
 )
-from collectives.comm._group.communicator import Backend, communicator_for, group_of
+from collectives.comm._group.communicator import Backend, communicator_for, follows_membership, group_of
 from collectives.comm._group.foreign import queue_of
 from collectives.comm._group.group import TopologySource
 from collectives.comm._group.guard import Attempt

@@ -121,7 +121,7 @@ def _over_tcp(request: Request) -> tuple[type[Backend], OpenGroup]:
     from collectives.comm._backends.tcp.communicator import TCPCommunicator, join, open_tcp_group
 
     job = join(request.find_seat(), request.timeout, request.heartbeat_timeout)
-    return TCPCommunicator, partial(open_tcp_group, job)
+    return TCPCommunicator, partial(open_tcp_group, job.open_transport)
 
 
 _NETWORKS = {"mpi": _over_mpi, "tcp": _over_tcp}

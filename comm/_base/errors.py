@@ -88,6 +88,14 @@ def has_passed_a_guard(error: BaseException) -> bool:
     return bool(vars(error).get("_call_id"))
 
 
+def may_be_loss(error: BaseException | None) -> bool:
+    """Whether a lost rank can have caused it. NCCL's errors do not say, and torch wraps ours in its own."""
+    while isinstance(error, RuntimeError):
+        error = error.__cause__
+    has_other_cause = isinstance(error, UsageError | MismatchError | CollectiveTimeoutError)
+    return isinstance(error, DistributedError) and not has_other_cause
+
+
 def is_from_signal_handler(error: BaseException) -> bool:
     from signal import getsignal, valid_signals
     from traceback import walk_tb

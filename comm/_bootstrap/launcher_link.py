@@ -1,7 +1,7 @@
 """A rank's link to the `collectives run` that started it.
 
-The rank reports events in the launcher's journal. Any rank of the job, on any host, may call the launcher with
-one question, after the usual handshake. The key is the job's secret, and both ends call themselves rank 0.
+The rank reports events in the launcher's journal. Any rank of the job, on any host, may call the launcher
+with one question, after the usual handshake. The key is the job's secret, and both ends pose as rank 0.
 """
 
 import json

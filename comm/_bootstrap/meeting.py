@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from collectives.comm._base.clock import WARN_AFTER
 from collectives.comm._base.errors import (
@@ -33,6 +33,7 @@ from .addresses import INTERFACE, Address
 from .handshake import read_message, write_message
 from .reactor import Reactor, Task, Until, sleep
 from .seat import SECRET, Route, Seat, Store, as_launch_error, listen_at, secret
+from .witness import Card
 
 _STORE_KEY = "collectives/meeting-point"
 _RETRY_SECONDS = 0.05  # the longest pause between two calls to a meeting point that is not open yet
@@ -41,7 +42,7 @@ _HOPELESS_AFTER = 30.0  # a name or a route may appear a little after a containe
 _RIVAL_SECONDS = 0.5  # between two of rank 0's looks at the store
 _MOST_REFUSALS_SHOWN = 3
 
-_Entry = tuple[str, int, int]  # a rank's host, and its ports for calls and for pings
+_Entry = tuple[str, int, int, Any]  # a rank's host, its ports for calls and for pings, and its card
 
 
 class Directory(NamedTuple):
@@ -51,6 +52,7 @@ class Directory(NamedTuple):
     addresses: list[Address]  # of all the ranks' listeners
     ping_addresses: list[Address]
     listener: socket.socket  # this rank's
+    cards: list[Card]
 
 
 class _Verdict(NamedTuple):
@@ -69,11 +71,11 @@ class _Verdict(NamedTuple):
         return PeerLostError(text, self.lost_ranks) if self.lost_ranks else LaunchError(text)
 
 
-def meet(seat: Seat, timeout: float | None, answer_pings: Callable[[int], None]) -> Directory:
+def meet(seat: Seat, card: Card, timeout: float | None, answer_pings: Callable[[int], None]) -> Directory:
     """Collective. A rank that does not fit the job gets the error, and the others keep waiting.
     `answer_pings` takes the descriptor of the listener for pings, before any peer knows of that."""
     with closing(Reactor()) as reactor, ExitStack() as unless_met:
-        side = (_Guest if seat.rank else _Host)(seat, timeout, answer_pings, reactor, unless_met)
+        side = (_Guest if seat.rank else _Host)(seat, card, timeout, answer_pings, reactor, unless_met)
         reactor.start(side.run())
         reactor.start(side.warn_when_long())
         while not side.directory:
@@ -90,12 +92,13 @@ class _Side(ABC):
     def __init__(
         self,
         seat: Seat,
+        card: Card,
         timeout: float | None,
         answer_pings: Callable[[int], None],
         reactor: Reactor,
         unless_met: ExitStack,
     ) -> None:
-        self._seat, self._answer_pings = seat, answer_pings
+        self._seat, self._card, self._answer_pings = seat, card, answer_pings
         self._reactor, self._unless_met = reactor, unless_met
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
@@ -118,14 +121,15 @@ class _Side(ABC):
         self._unless_met.enter_context(self._listener)
         pings, ping_address = self._seat.listen(route, own_ip)
         self._answer_pings(pings.detach())
-        return address.host, address.port, ping_address.port
+        return address.host, address.port, ping_address.port, (*self._card,)
 
     def _accept(self, verdict: _Verdict, meeting_ip: str) -> None:
         if verdict.problem:
             raise verdict.error()
-        for_calls = [Address(host or meeting_ip, port) for host, port, _ in verdict.entries]
-        for_pings = [Address(host or meeting_ip, port) for host, _, port in verdict.entries]
-        self.directory = Directory(self._key + verdict.token, for_calls, for_pings, self._listener)
+        for_calls = [Address(host or meeting_ip, port) for host, port, _, _ in verdict.entries]
+        for_pings = [Address(host or meeting_ip, port) for host, _, port, _ in verdict.entries]
+        cards = [Card(*card) for *_, card in verdict.entries]
+        self.directory = Directory(self._key + verdict.token, for_calls, for_pings, self._listener, cards)
 
 
 class _Host(_Side):

@@ -34,9 +34,11 @@ class Card(NamedTuple):
 
 def has_exited(journal: Journal, card: Card, asker: str) -> bool:
     """Whether that rank is gone for good, and had not given up on the one whose id is `asker`."""
-    return JournalAddress(*card.journal).is_gone() and not any(
-        entry.get("gave_up") == [card.id, asker] for entry in journal.entries()
-    )
+    return JournalAddress(*card.journal).is_gone() and not _has_given_up(journal, card, asker)
+
+
+def _has_given_up(journal: Journal, card: Card, asker: str) -> bool:
+    return any(entry.get("gave_up") == [card.id, asker] for entry in journal.entries())
 
 
 class Witness:
@@ -76,6 +78,11 @@ class Witness:
                 JournalAddress(*card.journal).append(gave_up=[self.card.id, card.id])
             if self.link:
                 self.link.journal.append(gave_up=[self.card.id, card.id])
+
+    def is_given_up_by(self, card: Card) -> bool:
+        """It knows that only of a neighbour."""
+        with self._lock:
+            return _has_given_up(self._journal, card, self.card.id)
 
     def inquire(self, card: Card) -> Task[bool]:
         """Whether a rank that this one has lost turns out to be dead."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.dtypes import ReduceOp
@@ -22,6 +22,7 @@ class Backend:
     """A built-in `Communicator`. A subclass only chooses the parts of its group, which has all the state."""
 
     backend: str
+    _follows = False  # see `follow`
 
     def __init__(self, group: RankGroup) -> None:
         self._group, self._control, self._engines = group, group.control, group.engines
@@ -92,6 +93,19 @@ class Backend:
         group = self._group.split(color, key)
         return communicator_for(type(self), group) if group else None
 
+    def shrink(self) -> Self:
+        """Collective among the ranks that are left: a new communicator of those, in their old order.
+
+        Only a job without MPI can outlive a rank. In any other, it is one of all the ranks.
+        """
+        if self._group.endpoint.failure:
+            raise UsageError(
+                f"shrink: a failed communicator can shrink only if its ranks have met over TCP, and this one "
+                f'is on "{self.backend}". {self._group.endpoint.failure}'
+            )
+        self._group.check("shrink")
+        return cast(Self, self.split(0, self.rank))
+
     def stats(self, *, gather: bool = False) -> dict[str, Any]:
         """This rank's calls, bytes, failures and paths on this communicator, and the process's pool.
 
@@ -139,6 +153,17 @@ def communicator_for(kind: type[B], group: RankGroup) -> B:
     comm = kind.__new__(kind)
     Backend.__init__(comm, group)
     return comm
+
+
+def follow(comm: Backend, group: RankGroup) -> None:
+    """Make `comm` the face of another group, as when a job's members have changed."""
+    Backend.__init__(comm, group)
+    comm._follows = True
+
+
+def follows_membership(comm: object) -> bool:
+    """If so, whatever is built on it must be built again when its group changes."""
+    return isinstance(comm, Backend) and comm._follows
 
 
 def group_of(comm: Backend) -> RankGroup:

@@ -191,16 +191,16 @@ class RankGroup:
         def make(attempt: Attempt) -> RankGroup:
             self.queue.drain()
             meet(self.engines.messages, list(members))
-            return self._child(self.endpoint.transport.subgroup(members), members, timeout, "new_group")
+            return self.child(self.endpoint.transport.subgroup(members), members, timeout, "new_group")
 
         return self.queue.guard.run("new_group", True, make)
 
     def _split_off(self, members: Sequence[int], made_by: str, is_host: bool = False) -> "RankGroup | None":
         """Collective: the group of `members`, or None for no members."""
         transport = self.control.step(self.endpoint.transport.split, members)
-        return self._child(transport, members, self.timeout, made_by, is_host) if transport else None
+        return self.child(transport, members, self.timeout, made_by, is_host) if transport else None
 
-    def _child(
+    def child(
         self,
         transport: Transport,
         members: Sequence[int],
@@ -208,17 +208,14 @@ class RankGroup:
         made_by: str,
         is_host: bool = False,
     ) -> "RankGroup":
-        topology = None
-        if self.engines.given_topology:
-            with suppress(UsageError):  # they are linked only through other ranks; the network will route
-                topology = self.engines.given_topology.subset(members)
+        """Collective among `members`: their group, on a transport that they have made for it."""
         return RankGroup(
             KnownRanks([self.ranks.infos[rank] for rank in members]),
             transport,
             self.engines.for_child,
             self.endpoint.progress,
             device=self.ranks.me.device,
-            topology=topology,
+            topology=part_of(self.engines.given_topology, members),
             timeout=timeout,
             made_by=made_by,
             parent=self,
@@ -314,6 +311,12 @@ class RankGroup:
             group.endpoint.close(reason)
             group.queue.messages.forget_all()
             group.engines.close()
+
+
+def part_of(topology: "Topology | None", members: Sequence[int]) -> "Topology | None":
+    with suppress(UsageError):  # they are linked only through other ranks; the network will route
+        return topology.subset(members) if topology else None
+    return None
 
 
 def _close_orphan(endpoint: Endpoint) -> bool:

@@ -34,13 +34,13 @@ class TCPTransport(Transport):
     spins = 64  # enough for a round trip on a local network
 
     def __init__(self, connections: Connections, context: int, ids: Sequence[int], rank: int) -> None:
-        self._connections, self._context, self._ids = connections, context, ids
+        self._connections, self._context, self.ids = connections, context, ids
         self.rank, self.size = rank, len(ids)
         self._channel = channel = core.Channel(connections.network, context, list(ids), rank)
         self.isend: Post = channel.isend
         self.irecv: Post = channel.irecv
         self.poll = channel.poll
-        self._children: Counter[tuple[int, ...]] = Counter()  # how many each list of members has made
+        self._children: Counter[tuple[object, ...]] = Counter()  # by purpose and members
         connections.transports.add(self)
 
     def pause(self, seconds: float) -> None:
@@ -54,21 +54,22 @@ class TCPTransport(Transport):
 
     def watch(self, peers: Sequence[int]) -> None:
         for peer in peers:
-            self._connections.network.want(self._ids[peer])
+            self._connections.network.want(self.ids[peer])
 
     def lost_peers(self) -> Mapping[int, str]:
         lost = self._connections.lost
-        return {rank: lost[id] for rank, id in enumerate(self._ids) if id in lost} if lost else lost
+        return {rank: lost[id] for rank, id in enumerate(self.ids) if id in lost} if lost else lost
 
     def split(self, members: Sequence[int]) -> "TCPTransport | None":
         return self.subgroup(members) if members else None
 
-    def subgroup(self, members: Sequence[int]) -> "TCPTransport":
-        key = tuple(members)
+    def subgroup(self, members: Sequence[int], purpose: str = "") -> "TCPTransport":
+        """The members must have made equally many for that `purpose`, whatever they have made for others."""
+        key = purpose, *members
         self._children[key] += 1
         name = repr((self._context, self._children[key], key)).encode()
         context = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
-        ids = [self._ids[member] for member in members]
+        ids = [self.ids[member] for member in members]
         return TCPTransport(self._connections, context, ids, members.index(self.rank))
 
     def discard(self) -> None:

@@ -16,6 +16,7 @@ import collectives as cc
 from collectives.comm._bootstrap.addresses import Address, avoid_pacing, is_same_user
 from collectives.comm._bootstrap.meeting import meet
 from collectives.comm._bootstrap.seat import Seat
+from collectives.comm._bootstrap.witness import Card
 
 RANK = """
 import os, sys, time
@@ -315,7 +316,7 @@ def test_of_two_rank_0s_in_a_store_the_first_is_told_and_the_second_meets_the_jo
     store = SimpleNamespace(set=values.__setitem__, get=lambda key: values.get(key, b""))
 
     def join(rank):
-        directory = meet(Seat(rank, 2, Address("127.0.0.1", 0), store), 60, os.close)
+        directory = meet(Seat(rank, 2, Address("127.0.0.1", 0), store), Card("", "", (), None), 60, os.close)
         directory.listener.close()
         return directory.addresses
 

@@ -3,18 +3,18 @@
 Each member keeps a set of survivors, which only shrinks. It tells them that set, again whenever it changes,
 and gives up on whoever they have given up on. It never listens or writes to such a member again.
 
-A member decides when all its survivors have last told it the very set that it has, and they are a quorum: more
-than half of the members that are not known to be dead. It passes the decision on to them, since one of them
-may have missed the last word of a rank that died.
+A member decides when all its survivors have last told it the very set that it has, and they are a quorum:
+more than half of the members that are not known to be dead. It passes the decision on to them, since one of
+them may have missed the last word of a rank that died.
 
 Two members may still decide on different sets. Then one set lies within the other, and the members outside it
 can never gather a quorum again. So a decision counts only once all its survivors have met on it.
 
 The quorum is safe because of what "dead" means: gone for good, without having given up on the member that
-first saw it go (`_bootstrap/witness.py`). Such a rank has been in no group that leaves out those who count it.
+first saw it go (`_bootstrap/witness.py`). Such a rank is in no group that leaves out those who count it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _REPORT, _DECISION = range(2)
@@ -23,20 +23,19 @@ _REPORT, _DECISION = range(2)
 class Ballot:
     """One member's side. Every decision holds the `value` of each survivor.
 
-    The survivors must be a quorum of each of `electorates`. `send(rank, message)` delivers in order, or not at
-    all. `give_up(ranks)` is called for members that may be alive, before anyone is told.
+    `send(rank, message)` delivers in order, or not at all. `give_up(ranks)` is called for members that may be
+    alive, before anyone is told.
     """
 
     def __init__(
         self,
         rank: int,
         size: int,
-        electorates: Sequence[Collection[int]],
         value: Any,
         send: Callable[[int, Any], None],
         give_up: Callable[[set[int]], None],
     ) -> None:
-        self._rank, self._electorates, self._send, self._give_up = rank, electorates, send, give_up
+        self._rank, self._size, self._send, self._give_up = rank, size, send, give_up
         self.survivors, self.dead = set(range(size)), set[int]()
         self._values = {rank: value}
         self._reported: dict[int, set[int]] = {}  # each member's latest set of survivors
@@ -65,7 +64,9 @@ class Ballot:
             return
         if self._reported.get(self._rank) != self.survivors or self._dead_when_reported < len(self.dead):
             self._reported[self._rank], self._dead_when_reported = set(self.survivors), len(self.dead)
-            self._tell(self.survivors, (_REPORT, set(self.survivors), set(self.dead), self._values[self._rank]))
+            self._tell(
+                self.survivors, (_REPORT, set(self.survivors), set(self.dead), self._values[self._rank])
+            )
         if not self.awaited and self.has_quorum:
             self._decide({rank: self._values[rank] for rank in sorted(self.survivors)})
 
@@ -76,10 +77,7 @@ class Ballot:
 
     @property
     def has_quorum(self) -> bool:
-        return all(
-            2 * len(self.survivors.intersection(voters)) > len(set(voters) - self.dead)
-            for voters in self._electorates
-        )
+        return 2 * len(self.survivors) > self._size - len(self.dead)
 
     def _decide(self, decision: dict[int, Any]) -> None:
         self.decision = decision

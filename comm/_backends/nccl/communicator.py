@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from collectives.comm._backends.mpi.communicator import MPICommunicator, open_mpi_group
 from collectives.comm._base.arguments import DEFAULT_TIMEOUT
@@ -40,6 +40,11 @@ class NCCLCommunicator(MPICommunicator):
         with closing(open_group("cpu", None, timeout)) as meeting, meeting.starting():
             settle_local_rank(meeting.control.all_gather, meeting.ranks)
         Backend.__init__(self, open_nccl_group(open_group, device, topology, timeout))
+
+    def shrink(self) -> Self:
+        from collectives.comm._backends.membership.shrink import shrink
+
+        return shrink(self)
 
 
 def open_nccl_group(

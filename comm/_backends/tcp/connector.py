@@ -6,6 +6,7 @@ its own to the lost one goes by that, since data may still be arriving on it.
 
 import os
 import socket
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from enum import IntEnum
@@ -46,7 +47,8 @@ class _State(IntEnum):
 class Connector:
     """It runs on a thread of its own, and closes the network when it ends.
 
-    `on_abort(rank, status)` gives the task to run when another rank has ended the job.
+    `on_abort(rank, status)` gives the task to run when another rank has ended the job. `inquire(peer)` gives
+    one that finds out whether a lost peer is dead.
     """
 
     def __init__(
@@ -55,14 +57,17 @@ class Connector:
         rank: int,
         directory: Directory,
         on_abort: Callable[[int, int], Task[None]],
+        inquire: Callable[[int], Task[bool]],
     ) -> None:
-        self._network, self._rank, self._on_abort = network, rank, on_abort
-        self._key, self._addresses, self._ping_addresses, self._listener = directory
+        self._network, self._rank, self._on_abort, self._inquire = network, rank, on_abort, inquire
+        self._key, self._addresses, self._ping_addresses, self._listener, _ = directory
         self._peers = [peer for peer in range(len(self._addresses)) if peer != rank]
         self.heartbeat_timeout: float | None = None
         #: Why each lost peer is lost. It is replaced and never changed, so any thread may read it.
         self.lost: Mapping[int, str] = {}
-        self._silent: dict[int, str] = {}  # those that are about to be
+        self.dead = frozenset[int]()  # those of them that are known to be gone for good
+        self._losing = threading.Lock()
+        self._silent: dict[int, str] = {}  # those that are about to be lost
         self._dialling: set[int] = set()
         self.calls_open = 0  # that tell peers of a loss or an abort
         #: Set once some rank has ordered all to exit. This thread then ends the process when it stops.
@@ -83,6 +88,14 @@ class Connector:
         """Unlike `abort`, it leaves the peers no time to end in their own way."""
         self.exit_status = status
         self._tell_all(_EXIT, status)
+
+    def give_up(self, reasons: Mapping[int, str]) -> None:
+        """Nothing more is said to those peers, or taken from them."""
+        with self._losing:
+            for peer in reasons.keys() - self.lost.keys():
+                self._network.dismiss(peer)
+                self._reactor.submit(self._look_into_loss(peer))
+            self.lost = {**reasons, **self.lost}
 
     def stop(self) -> None:
         self._is_running = False
@@ -131,12 +144,13 @@ class Connector:
             self._dialling.add(peer)
             self._reactor.start(self._dial(peer))
         elif state == _State.LEFT:
-            self._lose({peer: "has exited"})
+            self.dead |= {peer}
+            self.give_up({peer: "has exited"})
         elif state == _State.DISMISSED:
-            self._lose({peer: _HAS_DISMISSED_US})
+            self.give_up({peer: _HAS_DISMISSED_US})
         elif state == _State.BROKEN:
-            self._lose({peer: _KILLED})
-            self._tell_all(_REPORT_LOSS, (peer, _KILLED, False))
+            self.give_up({peer: _KILLED})
+            self._tell_all(_REPORT_LOSS, (peer, self.lost[peer], False))
 
     def _watch_silence(self) -> Task[None]:
         while True:
@@ -150,15 +164,14 @@ class Connector:
                     longest = max(longest, silence)
             yield from sleep(min(max(self._patience - longest, _RETRY_SECONDS), _LEAST_HEARTBEAT_TIMEOUT))
 
-    def _lose(self, reasons: Mapping[int, str]) -> None:
-        for peer in reasons:
-            self._network.dismiss(peer)
-        self.lost = {**reasons, **self.lost}
+    def _look_into_loss(self, peer: int) -> Task[None]:
+        if peer not in self.dead and (yield from self._inquire(peer)):
+            self.dead |= {peer}
 
     def _note_silence(self, peer: int, reason: str) -> None:
         def lose_together() -> Task[None]:
             yield from sleep(_SILENCE_SETTLES)
-            self._lose(self._silent)
+            self.give_up(self._silent)
             self._silent = {}
 
         if not self._silent:
@@ -172,7 +185,7 @@ class Connector:
         if is_silent:
             self._note_silence(peer, reason)
         else:
-            self._lose({peer: reason})
+            self.give_up({peer: reason})
 
     # Calling
 
@@ -244,7 +257,7 @@ class Connector:
                 if reply == _ACCEPTED:
                     self._adopt(peer, sock)
                 elif reply == _GIVEN_UP:
-                    self._lose({peer: _HAS_DISMISSED_US})
+                    self.give_up({peer: _HAS_DISMISSED_US})
                 else:
                     yield from sleep(_RETRY_SECONDS)
         self._dialling.remove(peer)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from collectives.comm._base.errors import format_error
 from collectives.comm._base.last_words import announce, flush_output
+from collectives.comm._bootstrap.launcher_link import Event, LauncherLink
 from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
 from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._runtime.shutdown import Shutdown, status_after
@@ -27,6 +28,14 @@ _ORDER_SECONDS = 5.0  # and to take the order to exit, which one that holds the 
 
 class TCPShutdown(Shutdown):
     _has_ended_the_job = False
+
+    def on_exit(self, really: bool) -> None:
+        self._tell_launcher()
+        super().on_exit(really)
+
+    def _tell_launcher(self) -> None:
+        if os.getpid() == self._pid and (link := LauncherLink.of_this_process()):
+            link.report(Event.ENDING)
 
     def _is_in_job(self) -> bool:
         return super()._is_in_job() and bool(JOBS)
@@ -44,6 +53,7 @@ class TCPShutdown(Shutdown):
 
     def _end_all_ranks(self, status: int) -> NoReturn:
         try:
+            self._tell_launcher()
             if self._chosen_status is None:
                 self._tell_peers("has ended the job", status)
             else:

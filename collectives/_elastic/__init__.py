@@ -1,0 +1,1 @@
+"""Training that outlives a lost rank, and takes a new one in."""
