@@ -1,1 +1,1 @@
-"""`spawn`. Of its modules, `processes`, `keeper` and `environment` serve any command, and know no pickles."""
+"""`spawn`. Its `processes`, `keeper` and `environment` know no pickles, and serve `_launch` too."""

@@ -6,6 +6,8 @@ LINK is the descriptor of a socket to the launcher, which is sent the command's 
 ended, or the launcher has shut the socket or died, the keeper ends all its descendants and exits. Linux hands
 it the orphans among them, so a new session hides none.
 
+To signal the command, the launcher sends two bytes: the signal, and whether its process group has had it.
+
 It is a process because a thread can do nothing while the command holds the GIL, or after `kill -9`. It
 imports little, since every rank waits for one to start.
 """
@@ -29,6 +31,7 @@ class Keeper:
         os.set_inheritable(link, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._launchers_group = os.getpgrp()
         self._command: int | None = _start(command)
         # The command stays in the launcher's process group, where Ctrl-C and Ctrl-Z reach it. The keeper
         # leaves, to outlive what is sent to that group.
@@ -43,21 +46,28 @@ class Keeper:
 
     def watch(self, launcher: int) -> None:
         while self._reap() and self._command and os.getppid() == launcher:
-            if self._link in self._sleep(_LOOK_EVERY, self._link):
+            if self._link in self._sleep(_LOOK_EVERY, self._link) and not self._obey(self._command):
                 break
+
+    def _obey(self, command: int) -> bool:
+        """Returns whether the launcher is still there."""
+        try:
+            number, has_reached_group = os.read(self._link, 2)
+        except (ConnectionError, ValueError):
+            return False
+        if not (has_reached_group and os.getpgid(command) == self._launchers_group):
+            _signal(command, number)
+        return True
 
     def end_descendants(self) -> None:
         """It signals only its own children, whose ids cannot be reused. Theirs are its own in turn."""
         start, warned = time.monotonic(), set[int]()
         while self._reap() and (waited := time.monotonic() - start) < _GIVE_UP_AFTER:
             for child in _children():
-                try:
-                    if waited > _KILL_AFTER:
-                        os.kill(child, signal.SIGKILL)
-                    elif child not in warned:
-                        os.kill(child, signal.SIGTERM)
-                except PermissionError:
-                    pass
+                if waited > _KILL_AFTER:
+                    _signal(child, signal.SIGKILL)
+                elif child not in warned:
+                    _signal(child, signal.SIGTERM)
                 warned.add(child)
             self._sleep(_LOOK_EVERY)
 
@@ -92,12 +102,24 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
+def _signal(child: int, number: int) -> None:
+    try:  # noqa: SIM105
+        os.kill(child, number)
+    except PermissionError:
+        pass
+
+
 def _start(command: list[str]) -> int:
     keeper = os.getpid()
     if child := os.fork():
         return child
     try:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for number in (
+            signal.SIGPIPE,
+            signal.SIGXFSZ,
+        ):  # Python ignores them, and a command would inherit that
+            signal.signal(number, signal.SIG_DFL)
         if os.getppid() == keeper:
             os.execv(command[0], command)
     except OSError as error:

@@ -25,7 +25,7 @@ class Processes:
     """
 
     def __init__(self) -> None:
-        #: Of the ranks that have ended, as in `subprocess`: a negative one is a signal.
+        #: Of those that have ended, by their numbers. As in `subprocess`, a negative one is a signal.
         self.statuses: dict[int, int] = {}
         self._links: list[socket.socket] = []  # to the keepers that still run
         self._readers: dict[int, Callable[[], None]] = {}
@@ -46,10 +46,16 @@ class Processes:
             self._flush()
 
     def start(
-        self, rank: int, command: Sequence[str], environment: Mapping[str, str], descriptors: Sequence[int]
+        self,
+        number: int,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        descriptors: Sequence[int] = (),
+        outputs: Sequence[int] = (),
     ) -> None:
-        """The process inherits `descriptors`, and has no standard input."""
-        stdout, stderr = (
+        """The process inherits `descriptors`, and has no standard input. `outputs`, if given, are the
+        descriptors for its standard output and error."""
+        stdout, stderr = outputs or (
             None if stream in (None, original) else subprocess.PIPE
             for stream, original in zip(self._streams, (sys.__stdout__, sys.__stderr__), strict=True)
         )
@@ -66,12 +72,18 @@ class Processes:
             )
             self._resources.enter_context(keeper)
             self._resources.enter_context(unless_started.pop_all())  # it closes before the keeper is awaited
-        self._readers[link.fileno()] = partial(self._hear_keeper, rank, link, keeper)
+        self._readers[link.fileno()] = partial(self._hear_keeper, number, link, keeper)
         self._links.append(link)
         for pipe, stream in zip((keeper.stdout, keeper.stderr), self._streams, strict=True):
             if pipe:
                 decoder = codecs.getincrementaldecoder(getattr(sys.__stdout__, "encoding", "utf-8"))
                 self._readers[pipe.fileno()] = partial(self._copy, pipe, decoder("replace"), stream)
+
+    def send_signal(self, number: int, has_reached_group: bool) -> None:
+        """To all that run. If it was sent to this process's group, then only to those that have left that."""
+        for link in self._links:
+            with suppress(ConnectionError):
+                link.send(bytes([number, has_reached_group]), socket.MSG_NOSIGNAL)
 
     def wait(self, timeout: float | None = None, descriptors: Collection[int] = ()) -> list[int]:
         """Until a process prints or ends, or one of `descriptors` can be read. Returns those that can."""
@@ -84,13 +96,15 @@ class Processes:
                 self._readers[descriptor]()
         return [descriptor for descriptor in ready if descriptor in descriptors]
 
-    def _hear_keeper(self, rank: int, link: socket.socket, keeper: "subprocess.Popen[bytes]") -> None:
-        if status := link.recv(16):
-            self.statuses[rank] = int(status)
-        else:
-            self.statuses.setdefault(rank, keeper.wait())  # a process dies with its keeper
-            self._links.remove(link)
-            del self._readers[link.fileno()]
+    def _hear_keeper(self, number: int, link: socket.socket, keeper: "subprocess.Popen[bytes]") -> None:
+        with suppress(ConnectionResetError):  # it has exited with a signal unread
+            if status := link.recv(16):
+                self.statuses[number] = int(status)
+                return
+        self.statuses.setdefault(number, keeper.wait())  # a process dies with its keeper
+        self._links.remove(link)
+        del self._readers[link.fileno()]
+        link.close()
 
     def _copy(self, pipe: IO[bytes], decoder: codecs.IncrementalDecoder, stream: TextIO) -> None:
         data = os.read(pipe.fileno(), _PIPE_BYTES)
