@@ -102,10 +102,16 @@ class Job:
             self.connector.stop()
             self.witness.release()
 
+    def close_now(self) -> None:
+        """Unlike `close`, it returns only once the peers have been told goodbye."""
+        self.close()
+        if self.connector:
+            self.connector.thread.join()
+
     def abandon(self) -> None:
         """Close it under its endpoints, which then wait for no peer."""
         self._is_abandoned = True
-        self.close()
+        self.close_now()
 
     def _inquire(self, peer: int) -> Task[bool]:
         return self.witness.inquire(self.directory.cards[peer])

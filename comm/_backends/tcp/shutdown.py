@@ -100,9 +100,7 @@ class TCPShutdown(Shutdown):
             self._leave()
         flush_output()
         for job in JOBS[:]:
-            job.close()
-            if job.connector:
-                job.connector.thread.join()  # it says goodbye
+            job.close_now()
 
 
 @cache
