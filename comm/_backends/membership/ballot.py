@@ -23,8 +23,8 @@ _REPORT, _DECISION = range(2)
 class Ballot:
     """One member's side. Every decision holds the `value` of each survivor.
 
-    `send(rank, message)` delivers in order, or not at all. `give_up(ranks)` is called for members that may be
-    alive, before anyone is told.
+    `send(rank, message)` delivers in order, or not at all. `give_up(ranks)` is called for members that must stay
+    out of all later ballots too, before anyone is told.
     """
 
     def __init__(
@@ -80,6 +80,10 @@ class Ballot:
         return 2 * len(self.survivors) > self._size - len(self.dead)
 
     def _decide(self, decision: dict[int, Any]) -> None:
+        """Another's decision may hold members whose deaths this one has reported, and others have counted. It
+        must not vote with those again, and what it has given up on stays so in later ballots."""
+        if dead := self.dead & decision.keys():
+            self._give_up(dead)
         self.decision = decision
         self._tell(self.survivors, (_DECISION, decision))
 

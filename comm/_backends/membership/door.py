@@ -76,7 +76,7 @@ class Door:
             return
         version, request = yield from read_message(sock)
         if version != VERSION:
-            text = f"this process has version {version} of tensor-collectives, and the job has {VERSION}"
+            text = f"It has version {version} of tensor-collectives, and the job has {VERSION}"
             yield from write_message(sock, (_REFUSED, text))
         elif difference := _difference(request[1], self._description):
             yield from write_message(sock, (_MISMATCH, difference))
@@ -111,7 +111,7 @@ def _difference(theirs: Description, ours: Description) -> str:
     for subject in {**ours, **theirs}:
         here, there = theirs.get(subject, "missing"), ours.get(subject, "missing")
         if here != there and ("missing" in (here, there) or None not in (here, there)):
-            return f"{subject}: {here} in this process, and {there} in the job"
+            return f"{subject}: {here} here, and {there} in the job"
     return ""
 
 
@@ -178,7 +178,9 @@ def _knock_at(
         yield from write_message(sock, (VERSION, (me, dict(description))))
         reply, text = yield from read_message(sock, deadline)
         if reply != _WAIT:
-            raise (MismatchError if reply == _MISMATCH else LaunchError)(f"it cannot join the job. {text}")
+            raise (MismatchError if reply == _MISMATCH else LaunchError)(
+                f"this process cannot join the job. {text}"
+            )
         try:
             members, newcomers, token, terms = yield from read_message(sock, time.monotonic() + _WAIT_SECONDS)
         except OSError:
