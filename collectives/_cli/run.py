@@ -8,6 +8,8 @@ import os
 import shutil
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 from collectives._launch.launcher import Options, launch
 from collectives._seats import MOST_RANKS
@@ -65,6 +67,9 @@ def _command(arguments: Namespace) -> list[str]:
         raise UsageError("name a script to run, as in `collectives run -n 4 train.py`")
     name, *rest = words
     if arguments.module:
+        package = name.partition(".")[0]  # finding a module within it would import it
+        if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
+            raise UsageError(f"cannot run {name}: there is no module named {package!r}")
         return [sys.executable, "-m", name, *rest]
     if arguments.no_python:
         if not (program := shutil.which(name)):

@@ -1,6 +1,5 @@
 """Starts one host's ranks, watches them, and ends them."""
 
-import os
 import secrets
 import signal
 from collections.abc import Sequence
@@ -48,18 +47,16 @@ def launch(options: Options) -> int:
     """The exit status."""
     with ExitStack() as outer:
         fill_standard_descriptors(outer)
-        output, patience = Output(), GRACE
+        output, may_linger = Output(), False
         try:
             with ExitStack() as resources:
                 launcher = _Launcher(options, output, resources)
                 status = launcher.run()
+                may_linger = not launcher.signals.first  # for a pager, say
         except OSError as error:
             raise LaunchError(f"cannot start the ranks: {error}") from error
-        else:
-            if not launcher.signals.first:
-                patience = 0
         finally:
-            output.finish(patience or None)  # a pager may take its time, unless the launcher was told to stop
+            output.finish(None if may_linger else GRACE)
     return status
 
 
@@ -70,7 +67,8 @@ class _Launcher:
         placement = self._find_placement(resources)
         self._first_rank = placement.first_rank
         self._variables = job_variables(placement.size, options.local_size, placement.master)
-        self._variables[SECRET] = os.fsdecode(self._desk.key)
+        if self._desk.key != secret():
+            self._variables[SECRET] = self._desk.key.decode()
         if options.has_prefix:
             self._variables.setdefault("PYTHONUNBUFFERED", "1")
 
@@ -103,8 +101,7 @@ class _Launcher:
                     self._update(roster)
                     is_cut_short = self.signals.has_second or monotonic() > self._deadline
                     if roster.is_over or is_cut_short:
-                        is_unfinished, has_lost = not roster.is_over, roster.has_lost
-                        status = roster.conclude()
+                        status, has_lost = self._conclude(roster), roster.has_lost
                         break
                     process = roster.next_to_start()
                 if process:
@@ -112,9 +109,14 @@ class _Launcher:
                 self._processes.wait(0 if process else _LOOK_EVERY)
         if self._meeting and has_lost:
             self._stay_for_inquiries()
-        if is_unfinished and self.signals.first and not roster.has_failed:
-            return 128 + self.signals.first
         return status
+
+    def _conclude(self, roster: Roster) -> int:
+        is_unfinished = not (roster.is_over or roster.has_failed)
+        status, number = roster.conclude(), self.signals.first
+        # A rank's KeyboardInterrupt can give the status 1, like any other exception.
+        is_interrupted = number == signal.SIGINT and status == 1
+        return 128 + number if number and (is_unfinished or is_interrupted) else status
 
     def _pass_on_signal(self) -> None:
         if self._is_stopping or not (number := self.signals.first):

@@ -42,6 +42,10 @@ class Process:
     def has_finished(self) -> bool:
         return self.status == 0 and not (self.is_outside or self.is_leaving or self.is_dropped)
 
+    @property
+    def has_left(self) -> bool:
+        return self.status == 0 and self.is_leaving and not self.has_left_in_vain
+
     def describe_end(self) -> str:
         return f"rank {self.rank} {describe_status(self.status or 0)}"
 
@@ -105,7 +109,7 @@ class Roster:
 
     def stop(self) -> None:
         """The launcher has been told to stop, and the ranks have been too."""
-        self._is_stopping = True
+        self._is_stopping |= not self.has_failed
 
     def note_end(self, number: int, status: int) -> None:
         process = self._processes[number]
@@ -128,7 +132,8 @@ class Roster:
                 each.has_left_in_vain |= each.is_leaving
         if self._is_stopping and not (process.is_outside or process.is_dropped):
             self._lost_while_stopping.append(process)
-        self._say(process.describe_end())
+        others_go_on = self._goes_on and self.has_member
+        self._say(process.describe_end() + ". The other ranks keep running" * others_go_on)
         if self._restarts and self._goes_on:
             self._restarts -= 1
             self._to_replace.append(process.rank)
@@ -138,10 +143,8 @@ class Roster:
     def _fail(self, process: Process) -> None:
         if process.ending_turn is None:
             process.ending_turn = next(self._turns)
-        if self.has_failed:
-            self._say(process.describe_end())
-        else:
-            self._say(f"{process.describe_end()}, so the job has failed")
+        self._say(process.describe_end() + ", so the job has failed" * self._goes_on)
+        if not self.has_failed:
             self._leave_vacancy(process, is_failure=True)
         self._failed.append(process)
 
@@ -248,20 +251,21 @@ class Roster:
                 f"--restarts did not replace {name_ranks(self._to_replace)}: once the ranks have met, only a "
                 "job that runs cc.Elastic takes newcomers"
             )
-        if running := self._running():
-            self._say(f"ending {name_ranks(each.rank for each in running)}")
-        if self._failed and not self._is_called_off:  # the first to exit may only have heard of the cause
-            return _shell_status(min(self._failed, key=lambda each: each.ending_turn or 0))
+        if dropped := [each.rank for each in self.cast_out()]:
+            self._say(f"the job has dropped {name_ranks(dropped)}, which will now be ended")
+        if others := [each.rank for each in self._running() if not each.is_cast_out]:
+            self._say(f"ending {name_ranks(others)}")
+        self._is_stopping = True
         if self._lost_while_stopping:
             return _shell_status(self._lost_while_stopping[0])
-        has_left = any(p.status == 0 and p.is_leaving and not p.has_left_in_vain for p in self._processes)
-        if (self._has_finished or has_left) and not self._is_called_off:
+        if self._failed and not self._is_called_off:  # the first to exit may only have heard of the cause
+            return _shell_status(min(self._failed, key=lambda each: each.ending_turn or 0))
+        if not self._is_called_off and any(each.has_finished or each.has_left for each in self._processes):
             return 0
         lost = [each for each in self._lost if not each.is_outside]
-        ended_badly = lost or [each for each in self._processes if each.status]
-        if ended_badly:
+        if ended_badly := lost or [each for each in self._processes if each.status]:
             return _shell_status(ended_badly[-1])
-        return int(self._is_called_off or not self._processes or bool(running))
+        return int(self._is_called_off or {each.status for each in self._processes} != {0})
 
 
 def _shell_status(process: Process) -> int:

@@ -37,7 +37,7 @@ _PLACED, _MISFIT, _REFUSED = "placed", "misfit", "refused"  # the first host's a
 
 
 class Hosts(NamedTuple):
-    count: int  # type: ignore[assignment]
+    number: int
     address: Address
     timeout: float  # for all of them to come
 
@@ -59,7 +59,7 @@ class LauncherMeeting:
             socket.socket, int
         ] = {}  # the first host's, or on that one all others and their sizes
         self._acceptor: handshake.Acceptor | None = None  # on the first host
-        self._cause = "it has not answered"
+        self._cause, self._is_port_busy = "it has not answered", False
         #: Those of other hosts, as they come.
         self.setbacks: deque[Setback] = deque()
 
@@ -143,6 +143,8 @@ class LauncherMeeting:
             return f"{count - 1 - len(self._peers)} of the {count} hosts to call this one at {address}{note}"
         if self._peers:
             return f"all {count} hosts to call the first one at {address}. It says how many are missing"
+        if self._is_port_busy:
+            return f"a launcher to answer at {address}, since that port is in use here ({self._cause})"
         return f"the first host, which is the one that has the address {address} ({self._cause})"
 
     # On the first host.
@@ -150,7 +152,7 @@ class LauncherMeeting:
     def _host(self, listener: socket.socket) -> Task[None]:
         """It never returns."""
         self._acceptor = handshake.Acceptor(
-            self._desk.reactor, self._desk.key, _LAUNCHER, self._hosts.count, self._serve
+            self._desk.reactor, self._desk.key, _LAUNCHER, self._hosts.number, self._serve
         )
         yield from self._place_all_if_here()
         yield from self._acceptor.run(listener)
@@ -175,12 +177,12 @@ class LauncherMeeting:
     def _misfit(self, version: str, request: list[int]) -> str:
         if version != VERSION:
             return f"it has version {version} of tensor-collectives, and the first host has {VERSION}"
-        if request[0] != self._hosts.count:
-            return f"it has --hosts {request[0]}, and the first host has --hosts {self._hosts.count}"
+        if request[0] != self._hosts.number:
+            return f"it has --hosts {request[0]}, and the first host has --hosts {self._hosts.number}"
         return ""
 
     def _place_all_if_here(self) -> Task[None]:
-        if len(self._peers) + 1 < self._hosts.count:
+        if len(self._peers) + 1 < self._hosts.number:
             return
         # The others' calls show where they reach this host, even if its name resolves to loopback here.
         ips = [addresses.ip_of(sock.getsockname()) for sock in self._peers]
@@ -218,7 +220,7 @@ class LauncherMeeting:
             yield from self._greet(sock)
             self._peers[sock] = 0
             try:
-                yield from write_message(sock, (VERSION, self._hosts.count, self._local_size))
+                yield from write_message(sock, (VERSION, self._hosts.number, self._local_size))
                 self._take_answer(sock, *(yield from read_message(sock)))
                 yield from self._hear_setbacks(sock)
             finally:
