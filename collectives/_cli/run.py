@@ -68,8 +68,10 @@ def _command(arguments: Namespace) -> list[str]:
     name, *rest = words
     if arguments.module:
         package = name.partition(".")[0]  # finding a module within it would import it
-        if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
-            raise UsageError(f"cannot run {name}: there is no module named {package!r}")
+        if package in ("", "__main__") or not (
+            PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)
+        ):
+            raise UsageError(f"cannot run {name}: there is no module named {package!r} to import")
         return [sys.executable, "-m", name, *rest]
     if arguments.no_python:
         if not (program := shutil.which(name)):

@@ -23,6 +23,7 @@ OUTER_JOB = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "RANK": "1", "WOR
         ("-n 2 absent.py", "cannot run absent.py: No such file"),
         ("-n 2 sh -c true", "add --no-python"),
         ("-n 2 -m absent.train", "no module named 'absent'"),
+        ("-n 2 -m __main__", "no module named '__main__'"),
         ("-n 2 --no-python ./job.py", "not executable"),
         ("-n 2 -m --no-python job", "not allowed with"),
         ("-n 2 --hosts 2 job.py", "--hosts needs --address"),
