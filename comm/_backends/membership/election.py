@@ -4,6 +4,8 @@ import marshal
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from collectives.comm._backends.tcp.job import Job
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.errors import CollectiveTimeoutError, PeerLostError, name_ranks, say_of_ranks
@@ -38,7 +40,7 @@ class Election:
         find_departed: Callable[[], Iterable[int]],
     ) -> dict[int, Any]:
         """Each survivor's value. `find_departed` may name ranks that have said that they will not come."""
-        transport, packet = self._transport, memoryview(bytearray(PACKET_BYTES))
+        transport, packet = self._transport, np.empty(PACKET_BYTES, np.uint8).data
         ballot = Ballot(transport.rank, transport.size, value, self._send, self._give_up)
         clock = RunningClock(self._progress.clock)
         hopeful_at = 0.0
