@@ -1,5 +1,6 @@
 """The one pool of host memory: scratch and pinned blocks are reused, shared ones are accounted for."""
 
+import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,12 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _SMALLEST = 1 << 16  # malloc serves less than this without page faults
+
+
+def sparse_memory(nbytes: int) -> memoryview:
+    """For a long buffer of which most is never used. From malloc, many of those would leave the heap spread
+    over pages that are never given back."""
+    return memoryview(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
 
 
 def _allocate_scratch(nbytes: int) -> Bytes:

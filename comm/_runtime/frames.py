@@ -8,7 +8,7 @@ here too.
 import struct
 from collections.abc import Iterator
 
-import numpy as np
+from collectives.comm._base.pool import sparse_memory
 
 _HEAD = struct.Struct("<II")  # the frame's length, without the padding to a whole word; and its mark
 LAST, MORE, FROM_FAST_PATH = range(3)  # the marks; MORE says that the rank has more bytes than fit
@@ -24,7 +24,7 @@ class Frames:
         self.size = size
         self.inline_bytes = (_INLINE_BYTES_OF_A_PAIR if size == 2 else _INLINE_BYTES) // size // 8 * 8
         self.longest = self.inline_bytes + _POST_BYTES + 8 * size  # of a frame's content
-        self.memory = np.empty(size * (_HEAD.size + self.longest), np.uint8).data
+        self.memory = sparse_memory(size * (_HEAD.size + self.longest))
         self._words = self.memory.cast("I")
 
     def limit_to(self, nbytes: int) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import count, islice
 from math import inf
 
-import numpy as np
-
 from collectives.comm._base.buffer import Buffer
 from collectives.comm._base.errors import is_from_signal_handler
+from collectives.comm._base.pool import sparse_memory
 from collectives.comm._transport.interface import PACKET_BYTES, PACKET_TAG, Transfer, Transport, post_pieces
 from collectives.comm.protocol import Envelope
 
@@ -47,8 +46,7 @@ class PointToPoint:
         self.matcher = Matcher()
         self.payloads = Payloads(transport, progress)
         self.payload_numbers = count(1)
-        self.packet = np.empty(PACKET_BYTES, np.uint8).data  # its kind is cleared once it is dealt with
-        self.packet[: FRONT.size] = bytes(FRONT.size)
+        self.packet = sparse_memory(PACKET_BYTES)  # its kind is cleared once it is dealt with
         self.moving: OrderedDict[Request, None] = OrderedDict()  # begun, and neither ended nor abandoned
         self._detached: list[tuple[list[Transfer], object, int | None]] = []
         self._stopped = self._is_wary_for_good = False

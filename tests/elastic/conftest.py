@@ -15,7 +15,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def run_without_launcher(tmp_path):
-    """The same with only torch's variables, so that a rank of the same host is the only witness of a death."""
+    """The same with only torch's variables, so that only a rank of the same host can witness a death."""
 
     def run(size, source, hosts=1):
         env = jobs.TCP | {"MPIR_CVAR_NUM_CLIQUES": str(hosts)}

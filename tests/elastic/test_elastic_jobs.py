@@ -78,6 +78,21 @@ def test_a_newcomer_skips_the_loops_that_are_over(run):
 
 
 @slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_the_others_start_is_replaced(run, victim):
+    source = f"""
+    import threading
+    if RANK == {victim} and not os.path.exists("died"):
+        threading.Timer(1, lambda: (open("died", "w").close(), send())).start()
+    while RANK == 2 and not os.path.exists("died"):
+        time.sleep(0.05)
+    time.sleep(0.2 * (RANK == 2))
+    say("result", **train(WithNumpy(), 5))
+    """
+    assert field(run(3, source, "--restarts", 1).results(WithNumpy, [0, 1, 2]), "sizes") == [[3]] * 3
+
+
+@slow
 def test_too_few_survivors(run):
     ran = run(3, "train(WithNumpy(), 20, faults((1, 2, 'end'), (0, 5, 'end')), min_size=2)")
     assert ran.status == 1
@@ -87,8 +102,8 @@ def test_too_few_survivors(run):
 BAD_NEWCOMERS = {
     "model": (
         "training = WithTorch(width=5 if IS_NEWCOMER else 8)",
-        "MismatchError: Elastic: this process cannot join the job. parameter 0.weight of object 0 (Sequential): "
-        "float64[5, 6] here, and float64[8, 6] in the job",
+        "MismatchError: Elastic: this process cannot join the job. parameter 0.weight of object 0 "
+        "(Sequential): float64[5, 6] here, and float64[8, 6] in the job",
     ),
     "objects": (
         "training.objects *= 1 + IS_NEWCOMER",

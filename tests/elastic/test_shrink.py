@@ -136,7 +136,7 @@ def test_a_rank_that_wakes_up_does_not_go_on_even_if_the_others_have_gone(run_wi
     {then}
     """
     ran = run_without_launcher(4, SHRINK + source)
-    assert members(ran) == dict.fromkeys(range(3), [0, 1, 2]), ran.stderr
+    assert members(ran) == {0: [0, 1, 2], 1: [0, 1, 2], 2: [0, 1, 2]}, ran.stderr
     assert "shrink: rank 3 cannot go on" in ran.stderr
 
 

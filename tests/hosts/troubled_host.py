@@ -1,4 +1,4 @@
-"""On one virtual host: runs `collectives run`, and brings trouble on the host when its first rank asks for it.
+"""On one virtual host: runs `collectives run`, and brings trouble on the host when a rank asks for it.
 
     python troubled_host.py ARGUMENTS...
 

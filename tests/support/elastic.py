@@ -139,7 +139,7 @@ def train(training, steps, hook=lambda step, point: None, **options):
 
 
 def faults(*plan):
-    """A hook. Each fault is a rank of the launch, a step, a point, and perhaps a signal other than SIGKILL."""
+    """A hook. Each fault is a launched rank, a step, a point, and perhaps a signal other than SIGKILL."""
 
     def hook(step, point):
         for rank, index, where, *number in plan:

@@ -4,11 +4,10 @@ import marshal
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from collectives.comm._backends.tcp.job import Job
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.errors import CollectiveTimeoutError, PeerLostError, name_ranks, say_of_ranks
+from collectives.comm._base.pool import sparse_memory
 from collectives.comm._bootstrap.witness import INQUIRY_SECONDS
 from collectives.comm._runtime.progress import ProgressEngine
 from collectives.comm._transport.interface import PACKET_BYTES, PACKET_TAG, Transfer
@@ -40,7 +39,7 @@ class Election:
         find_departed: Callable[[], Iterable[int]],
     ) -> dict[int, Any]:
         """Each survivor's value. `find_departed` may name ranks that have said that they will not come."""
-        transport, packet = self._transport, np.empty(PACKET_BYTES, np.uint8).data
+        transport, packet = self._transport, sparse_memory(PACKET_BYTES)
         ballot = Ballot(transport.rank, transport.size, value, self._send, self._give_up)
         clock = RunningClock(self._progress.clock)
         hopeful_at = 0.0

@@ -4,10 +4,11 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
-from collectives.comm._base.errors import BackendUnavailableError, LaunchError
+from collectives.comm._base.errors import BackendUnavailableError, LaunchError, PeerLostError
 from collectives.comm._base.extension import HAVE_CORE, core
 from collectives.comm._base.last_words import announce
 from collectives.comm._bootstrap import addresses
@@ -141,18 +142,26 @@ def start_job(seat: Seat, timeout: float | None) -> Job:
             "init: this process replaces a rank of a running job, which only cc.Elastic can join. Leave "
             "`init` out, and use the Elastic's `comm`"
         )
-    witness = Witness(locate().host_key, link) if seat.size > 1 else None
+    while True:
+        witness = Witness(locate().host_key, link) if seat.size > 1 else None
+        try:
+            job = Job(seat.rank, seat.size, witness, partial(_meet_others, seat, witness, timeout))
+        except PeerLostError:
+            if not link:  # the launcher either replaces the rank that has left, or ends the job
+                raise
+        else:
+            job.launchers_place, job.stays_open = seat.launchers_place, seat.from_launcher and seat.size > 1
+            return job
 
-    def meet_others(answer_pings: Callable[[int], None]) -> Directory:
-        assert witness
-        witness.report(Event.MEETING)
-        directory = meet(seat, witness.card, timeout, answer_pings)
-        witness.report(Event.JOINED, id=witness.card.id)
-        return directory
 
-    job = Job(seat.rank, seat.size, witness, meet_others)
-    job.launchers_place, job.stays_open = seat.launchers_place, seat.from_launcher and seat.size > 1
-    return job
+def _meet_others(
+    seat: Seat, witness: Witness | None, timeout: float | None, answer_pings: Callable[[int], None]
+) -> Directory:
+    assert witness
+    witness.report(Event.MEETING)
+    directory = meet(seat, witness.card, timeout, answer_pings)
+    witness.report(Event.JOINED, id=witness.card.id)
+    return directory
 
 
 def job_under(endpoint: Endpoint) -> Job | None:
