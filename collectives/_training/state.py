@@ -28,7 +28,7 @@ def broadcast_state(comm: Communicator, *objects: Any, root: int = 0) -> None:
     problem, doubts = None, []
     for target, state in zip(targets, states, strict=True):
         with target.mode():
-            received = share(comm, state, root)
+            received = share(comm, state, root, target.homes())
             try:
                 if received and (doubt := target.load(received)):
                     doubts.append(f"{target.title} differs from that of rank {root} after loading: {doubt}")

@@ -38,6 +38,10 @@ class Target:
         """The subjects of its signature that will take their shapes from the root."""
         return []
 
+    def homes(self) -> dict[str, Any]:
+        """By subject, the flat memory of the tensors that can receive the root's values where they are."""
+        return {}
+
     def mode(self) -> AbstractContextManager[object]:
         """The context in which its new tensors are made and loaded."""
         return nullcontext()

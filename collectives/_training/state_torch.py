@@ -4,6 +4,7 @@ It leaves parameters in their own layout, skips non-persistent buffers, converts
 rank's dtype, and converts an optimizer's state to the dtype of its parameters.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -107,6 +108,21 @@ class TorchTarget(Target):
 
 
 class ModelTarget(TorchTarget):
+    def homes(self) -> dict[str, Any]:
+        """The plain parameters that have memory of their own, laid out as the root's."""
+        plain = {
+            subject: each.data
+            for subject, each in self.parameters.items()
+            if type(each) is nn.Parameter and not (each.is_conj() or each.is_inference())
+        }
+        owners = Counter(each.untyped_storage().data_ptr() for each in plain.values())
+        return {
+            subject: each.as_strided([each.numel()], [1])
+            for subject, each in plain.items()
+            if owners[each.untyped_storage().data_ptr()] == 1
+            and each.stride() == self.root_layouts[subject][1]
+        }
+
     def state(self) -> Any:
         """Beside its `state_dict`, all its parameters and buffers. What is in both travels once."""
         saved = super().state()

@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,9 @@ class Packed(pickle.Pickler):
         self._places: dict[Hashable, int] = {}
         self.dump(state)
         self.frame = file.getvalue()
+
+    def place_of(self, x: Any) -> int | None:
+        return self._places.get(wrap(x).identity())
 
     def persistent_id(self, obj: Any) -> _Reference | None:
         try:
@@ -111,13 +114,23 @@ def _laid_out(x: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None) -
     return x.data.as_strided_(shape, strides)
 
 
-def share(comm: Communicator, packed: Packed | None, root: int) -> Callable[[], Any] | None:
-    """Collective. The ranks that pass None get a function that builds the root's state."""
+def share(
+    comm: Communicator, packed: Packed | None, root: int, homes: Mapping[str, Any]
+) -> Callable[[], Any] | None:
+    """Collective. The ranks that pass None get a function that builds the root's state.
+
+    `homes` are flat tensors. What is in one of the root's lands in this rank's of that name, if it has one.
+    """
     if packed:
         outlines = [_Outline(t.library, t.shape, t.dtype.name, t.device != "cpu") for t in packed.tensors]
-        broadcast_object(comm, (packed.frame, outlines), root)
+        names = {packed.place_of(home): name for name, home in homes.items()}
+        broadcast_object(comm, (packed.frame, outlines, names), root)
         broadcast(comm, [tensor.source for tensor in packed.tensors], root)
         return None
-    frame, outlines = broadcast_object(comm, None, root)
-    received = broadcast(comm, [outline.allocate(device_of(comm)) for outline in outlines], root)
+    frame, outlines, names = broadcast_object(comm, None, root)
+    received = [
+        homes[names[place]] if names.get(place) in homes else outline.allocate(device_of(comm))
+        for place, outline in enumerate(outlines)
+    ]
+    broadcast(comm, received, root)
     return lambda: _Unpickler(frame, received).load()

@@ -189,3 +189,19 @@ def test_loose_tensors_keep_their_kind(comm):
     for got, sent in zip(box.state[1], arrays, strict=True):
         assert (type(got), got.dtype, got.strides) == (type(sent), sent.dtype, sent.strides)
         assert (got == sent).all()
+
+
+def test_parameters_arrive_in_place_unless_they_share_memory(comm):
+    def model_of(rank):
+        flat = torch.arange(8.0) + 10 * rank
+        parts = {"own": flat.clone(), "first": flat[:6], "overlapping": flat[2:]}
+        return nn.ParameterDict({name: nn.Parameter(part) for name, part in parts.items()})
+
+    def note_homes(module, state, *_):
+        in_place.extend(name for name in state if state[name].data_ptr() == module[name].data_ptr())
+
+    model, in_place = model_of(comm.rank), []
+    model.register_load_state_dict_pre_hook(note_homes)
+    cc.broadcast_state(comm, model)
+    torch.testing.assert_close(model.state_dict(), model_of(0).state_dict(), rtol=0, atol=0)
+    assert in_place == ["own"] * bool(comm.rank)

@@ -23,8 +23,8 @@ _REPORT, _DECISION = range(2)
 class Ballot:
     """One member's side. Every decision holds the `value` of each survivor.
 
-    `send(rank, message)` delivers in order, or not at all. `give_up(ranks)` is called for members that must stay
-    out of all later ballots too, before anyone is told.
+    `send(rank, message)` delivers in order, or not at all. `give_up(ranks)` is called for members that must
+    stay out of all later ballots too, before anyone is told.
     """
 
     def __init__(
