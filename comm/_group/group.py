@@ -19,7 +19,7 @@ from collectives.comm._base.gather import all_gather_values
 from collectives.comm._bootstrap.interface import Bootstrap, KnownRanks
 from collectives.comm._engines.engine_set import Context, EngineSet
 from collectives.comm._runtime.control_plane import ControlPlane
-from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
+from collectives.comm._runtime.endpoint import CloseNotice, Endpoint, endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
 from collectives.comm._system.rank_info import RankInfo, RankTable, numa_node, usable_cores
 from collectives.comm._transport.interface import Transport
@@ -49,6 +49,8 @@ class RankGroup:
     It is open, failed or closed, as its `endpoint` is. It has no lock of its own: the progress engine's
     guards messages and that state, and the queue's guard lets one thread at a time make a collective call.
 
+    `find_absent` gives the close notices of members that broke off before they could begin to make it.
+
     Nothing that it owns refers back to it, so it is closed as soon as the user drops it.
     """
 
@@ -65,6 +67,7 @@ class RankGroup:
         made_by: str = "init",
         parent: "RankGroup | None" = None,
         is_host: bool = False,
+        find_absent: Callable[[], dict[int, CloseNotice]] = dict,
     ) -> None:
         self.endpoint = Endpoint(transport, progress, bootstrap.ids, initial_timeout(timeout))
         self.host: RankGroup | None = None  # the group of this host's ranks; that one has none
@@ -72,6 +75,7 @@ class RankGroup:
         with self.starting():
             self.control, counters = ControlPlane(self.endpoint), Counters()
             self.control.timeout = timeout_to_meet(timeout)  # the ranks wait for each other to call `init`
+            self.endpoint.find_absent = find_absent
             infos = bootstrap.introduce(transport.rank, device, self.control.all_gather)
             self.control.timeout = ...
             if parent:
@@ -86,6 +90,7 @@ class RankGroup:
                 # A split cannot be interrupted. This round also shows that no rank has failed.
                 self.control.agree_on_pieces()
                 self.host = self._split_off(ranks.neighbours, made_by, is_host=True)
+        self.endpoint.find_absent = dict
         progress.communicators.add(self)
         weakref.finalize(self, progress.deferred.append, partial(_close_orphan, self.endpoint)).atexit = False
 
@@ -198,7 +203,8 @@ class RankGroup:
     def _split_off(self, members: Sequence[int], made_by: str, is_host: bool = False) -> "RankGroup | None":
         """Collective: the group of `members`, or None for no members."""
         transport = self.control.step(self.endpoint.transport.split, members)
-        return self.child(transport, members, self.timeout, made_by, is_host) if transport else None
+        absent = partial(self.endpoint.missed_last_step, members)
+        return self.child(transport, members, self.timeout, made_by, is_host, absent) if transport else None
 
     def child(
         self,
@@ -207,6 +213,7 @@ class RankGroup:
         timeout: float | None,
         made_by: str,
         is_host: bool = False,
+        find_absent: Callable[[], dict[int, CloseNotice]] = dict,
     ) -> "RankGroup":
         """Collective among `members`: their group, on a transport that they have made for it."""
         return RankGroup(
@@ -220,6 +227,7 @@ class RankGroup:
             made_by=made_by,
             parent=self,
             is_host=is_host,
+            find_absent=find_absent,
         )
 
     # Ending

@@ -109,6 +109,8 @@ class Endpoint:
         self.report_fault: Callable[[], None] | None = None
         self.in_collective = False
         self.starting_in: str | None = None  # the call that is making the communicator, until that ends
+        #: While it is split off: the members that have left its parent before that step, and will never come.
+        self.find_absent: Callable[[], dict[int, CloseNotice]] = dict
         self.steps_in_python = 0
         self.moved_at = -inf  # when a wait last saw a collective's data move
         self.still_open = set(self.peers)
@@ -162,6 +164,15 @@ class Endpoint:
             raise in_call(call, _like(self.failure, text))
         if self.closed:
             raise in_call(call, UsageError("the communicator is closed"))
+
+    def missed_last_step(self, members: Sequence[int]) -> dict[int, CloseNotice]:
+        """The notices of the members that left before the latest step, as a split of `members` would have
+        them."""
+        return {
+            rank: notice._replace(steps=0, missing=(), lost=())
+            for rank, member in enumerate(members)
+            if (notice := self.close_notices.get(member)) and notice.steps < self.steps
+        }
 
     def probe_status(self, ranks: Sequence[int], closed_too: bool = False) -> None:
         """Ask ranks where they are. Those that are waiting, on any communicator, reply. On the

@@ -169,7 +169,7 @@ class Wait:
     def _lost(self) -> dict[int, CloseNotice]:
         endpoint = self._endpoint
         with endpoint.progress.lock:
-            close_notices = dict(endpoint.close_notices)
+            close_notices = endpoint.find_absent() | endpoint.close_notices
         if endpoint.exited and not endpoint.steps:  # it may never have had this communicator
             gone = (rank for rank in endpoint.peers if endpoint.ids[rank] in endpoint.exited)
             close_notices = dict.fromkeys(gone, CloseNotice(0, "has exited")) | close_notices

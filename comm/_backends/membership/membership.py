@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from collectives.comm._backends.tcp.job import Job, job_under, locate
 from collectives.comm._backends.tcp.shutdown import watch_exit
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.device import CPU, Device
-from collectives.comm._base.errors import BackendUnavailableError, PeerLostError
+from collectives.comm._base.errors import BackendUnavailableError, LaunchError, PeerLostError
 from collectives.comm._bootstrap import reactor
 from collectives.comm._bootstrap.addresses import Address
 from collectives.comm._bootstrap.launcher_link import Event, LauncherLink, Question, ask
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from collectives.topology import Topology
 
 _GOODBYE_SECONDS = 1.0
+_ADMISSIONS = 3  # each that fails may hold the job up for a heartbeat timeout
 
 
 class Terms(NamedTuple):
@@ -96,24 +97,25 @@ class Membership:
         may have decided on another view, and never having heard of it, they have not given up on it either.
         """
         chosen, heartbeat_timeout = device and require(device), heartbeat_seconds(heartbeat_timeout)
-        has_formed = False
-        while not has_formed:
+        for _ in range(_ADMISSIONS):
             admission = knock(link, locate().host_key, description, timeout)
             view, (*fields, position), witness, listeners = admission
             job, terms = listeners.start_job(view, witness, heartbeat_timeout), Terms(*fields)
             witness.release()
             chosen = chosen or (terms.has_gpus and choice.usable_gpu()) or CPU
             membership = cls(job, PROGRESS, terms, str(chosen), timeout)
-            try:
+            with ExitStack() as unless_formed:
+                unless_formed.callback(membership.leave)
                 make_current(chosen)
-                has_formed = membership._form([job], view, job.open_transport())
-            finally:
-                if not has_formed:
-                    membership.leave()
-        job.stays_open = False
-        watch_exit(os.getpid()).rank = int(os.environ["RANK"])
-        membership._open_door(description)
-        return membership, position
+                if membership._form([job], view, job.open_transport()):
+                    unless_formed.pop_all()
+                    job.stays_open = False
+                    watch_exit(os.getpid()).rank = int(os.environ["RANK"])
+                    membership._open_door(description)
+                    return membership, position
+        raise LaunchError(
+            f"this process was admitted {_ADMISSIONS} times, and could not reach all the job's ranks"
+        )
 
     # Changes
 
