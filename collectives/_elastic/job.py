@@ -4,11 +4,13 @@ import sys
 import weakref
 from collections.abc import Iterator
 from inspect import signature
+from itertools import count
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from collectives._compute_threads import cap_compute_threads
 from collectives._init import init
+from collectives._seats import find_seat
 from collectives._training.state import describe_objects
 from collectives.comm._api.base import (
     DistributedError,
@@ -28,6 +30,8 @@ from .preemption import Preemption
 if TYPE_CHECKING:
     from .rollback import Rollback
 
+_numbers = count(1)  # a newcomer that is in an earlier part of the script must not join a later one
+
 
 class Elastic:
     """Starts or joins a job that goes on when it loses a rank, and gives all ranks one state of `objects`.
@@ -43,8 +47,9 @@ class Elastic:
             raise named(CALL, error) from None
         self._preemption = Preemption()
         membership: Membership | None
-        link, position = LauncherLink.of_this_process(), None
-        if link and link.is_newcomer:
+        link, position, number = LauncherLink.of_this_process(), None, next(_numbers)
+        description = {"the Elastic": f"the script's number {number}", **description}
+        if link and link.is_newcomer and number == 1:
             membership, position = _join(link, description, options)
             comm = membership.comm
         else:
@@ -150,5 +155,6 @@ def _join(link: LauncherLink, description: Description, options: dict[str, Any])
         membership, position = Membership.join(link, description, device, checked_timeout(timeout), heartbeat)
     except DistributedError as error:
         raise in_call(CALL, error) from None
+    membership.take_launchers_place(find_seat(None, None, None).launchers_place)
     cap_compute_threads(group_of(membership.comm).ranks.core_share, len(usable_cores()))
     return membership, position

@@ -50,8 +50,9 @@ class State(IntEnum):
     """What a rank's objects hold."""
 
     NOTHING = 0  # it is a newcomer
-    OWN = 1  # it was there at the start, when any rank's would do
-    SHARED = 2
+    OWN = 1  # it was there at the start, and awaits rank 0's
+    FIRST = 2  # it is that rank 0
+    SHARED = 3
 
 
 class Standing(NamedTuple):
@@ -81,7 +82,7 @@ class Lifecycle:
         self.comm, self._membership, self._objects, self._preemption = comm, membership, objects, preemption
         self._min_size = min(min_size, membership.terms.first_size if membership else comm.size)
         self._position = Position(*position or (1, _NOT_BEGUN))
-        self._state = State.NOTHING if position else State.OWN
+        self._state = State.NOTHING if position else State.OWN if comm.rank else State.FIRST
         self._has_news = True
         self._has_waited_for_signal = self.is_preempted = False
         self._last_loss: Change | None = None
@@ -95,6 +96,8 @@ class Lifecycle:
     def begin_loop(self, loop: int, start: int) -> None:
         if self._position.loop < loop or self._position == (loop, _NOT_BEGUN):
             self._position = Position(loop, start)
+        if self._membership:
+            self._membership.note_failure(False)
 
     def next_index(self, loop: int, stop: int) -> int | None:
         """That of the step to run next, or None once the loop is over."""
@@ -116,6 +119,8 @@ class Lifecycle:
                 if not self._recover(failure):
                     raise
         elif not self._recover(error):
+            if self._membership and not (isinstance(error, SystemExit) and not error.code):
+                self._membership.note_failure(True)
             return None
         return self._position > position
 
@@ -160,14 +165,14 @@ class Lifecycle:
         try:
             everyones = collective(CALL, False, _gather, self.comm, self._position, self._standing(is_at_end))
             states = [each.state for each in everyones]
-            if min(states) != State.SHARED and max(states) != State.NOTHING:
+            if min(states) != State.SHARED and max(states) >= State.FIRST:
                 self._transfer_state(states)
                 return
         except DistributedError as error:
             if not self._recover(error):
                 raise
             return
-        if max(states) == State.NOTHING:
+        if max(states) < State.FIRST:
             raise self._too_few("none of them has the job's state")
         self._settle(everyones)
 

@@ -5,6 +5,7 @@ badly by its own doing *fails* the job. A *member* has joined the job, and a *ne
 job had met. Nothing here reads a clock, a file or a socket.
 """
 
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -115,10 +116,11 @@ class Roster:
         process = self._processes[number]
         process.status = status
         is_unmeant = process.is_dropped or (process.id is not None and process.ending_turn is None)
+        is_interrupted = status == -signal.SIGINT and process.ending_turn is not None  # as Python ends then
         if status == 0:
             if process.is_leaving and not self._is_stopping:
                 self._say(f"rank {process.rank} has left the job, as it was told to")
-        elif status < 0 or is_unmeant:
+        elif (status < 0 and not is_interrupted) or is_unmeant:
             self._lose(process)
         elif process.is_outside:
             self._say(f"a newcomer could not join the job: {process.describe_end()}")

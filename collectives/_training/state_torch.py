@@ -109,7 +109,10 @@ class TorchTarget(Target):
 
 class ModelTarget(TorchTarget):
     def homes(self) -> dict[str, Any]:
-        """The plain parameters that have memory of their own, laid out as the root's."""
+        """The plain parameters that have memory of their own, laid out as the root's. A model that loads in
+        a way of its own has none, since it may write to them before it reads the state."""
+        if not all(map(_loads_plainly, self.source.modules())):
+            return {}
         plain = {
             subject: each.data
             for subject, each in self.parameters.items()
@@ -149,6 +152,12 @@ class ModelTarget(TorchTarget):
         if name := next(_unlike_buffers(layers, buffers), None):
             return f"buffer {name} cannot take the root's values. That is harmless only if it is a cache"
         return None
+
+
+def _loads_plainly(layer: nn.Module) -> bool:
+    loaders = layer.load_state_dict, layer._load_from_state_dict
+    are_torchs = all(getattr(each, "__module__", "").startswith("torch.nn.") for each in loaders)
+    return are_torchs and not layer._load_state_dict_pre_hooks
 
 
 def parameters_of(source: Any) -> dict[str, Tensor]:

@@ -158,6 +158,80 @@ def test_an_exception_ends_the_job(run, point):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("error", "goes_on"), [("ValueError", False), ("SystemExit(3)", False), ("SystemExit", True)]
+)
+def test_an_exception_in_a_step_ends_the_job_even_if_it_is_caught(run_without_launcher, error, goes_on):
+    source = f"""
+    def hook(step, point):
+        if (RANK, step.index, point) == (1, 4, "backward"):
+            raise {error}
+    try:
+        say("result", **train(WithNumpy(), 20, hook))
+    except ValueError:
+        pass
+    """
+    ran = run_without_launcher(3, source, hosts=3)
+    assert len(ran.all("result")) == 2 * goes_on and ("has ended the job" in ran.stderr) != goes_on
+
+
+@slow
+def test_an_exception_that_all_catch_leaves_time_to_save(run):
+    source = """
+    try:
+        with next(cc.Elastic().steps(1)):
+            raise TimeoutError
+    except TimeoutError:
+        time.sleep(3 * RANK)
+        say("saved")
+    """
+    ran = run(2, source)
+    assert (ran.status, len(ran.all("saved"))) == (0, 2)
+
+
+@slow
+def test_ctrl_c_on_one_rank_is_no_loss(run):
+    ran = run(2, "train(WithNumpy(), 20, faults((1, 4, 'backward', signal.SIGINT)))", "--restarts", 1)
+    assert ran.status == 130 and "replacement" not in ran.stderr
+
+
+@slow
+def test_no_other_state_stands_in_for_that_of_rank_0(run):
+    source = """
+    state = State(value=RANK)
+    if RANK == 0:
+        state.state_dict = send
+    cc.Elastic(state)
+    """
+    ran = run(3, source)
+    assert ran.status == 1 and "none of them has the job's state" in ran.stderr
+
+
+@slow
+def test_a_later_elastic_has_the_ranks_that_are_left_and_no_newcomer_from_an_earlier_one(run):
+    source = """
+    say("result", **train(WithNumpy(), 100, until_size(3, 3, faults((0, 3, "end")))))
+    assert cc.all_reduce(cc.init(), 1) == 3
+    def hook(step, point):
+        faults((1, 3, "end"))(step, point)
+        if point == "committed" and step.index > 3 and not os.path.exists("gone"):
+            time.sleep(0.25)
+    say("later", **train(WithNumpy(), 100, hook))
+    """
+    gone = "\n    import atexit\n    atexit.register(lambda: open('gone', 'w').close())"
+    ran = run(3, gone + source, "--restarts", 2)
+    ran.results(WithNumpy, [0, 1, 2])
+    assert field(ran.all("later"), "sizes") == [[3, 2]] * 2
+    assert "the script's number 1 here, and the script's number 2 in the job" in ran.stderr
+
+
+@slow
+def test_one_stopped_rank_of_two_ends_the_job(run):
+    ran = run(2, "train(WithNumpy(), 20, faults((1, 7, 'end', signal.SIGSTOP)), heartbeat_timeout=1)")
+    assert ran.status == 1 and "only 1 of 2 ranks" in ran.stderr
+
+
+@slow
 def test_a_failure_with_nobody_lost_is_not_repeated_for_ever(run):
     source = """
     job = cc.Elastic()
@@ -167,7 +241,7 @@ def test_a_failure_with_nobody_lost_is_not_repeated_for_ever(run):
             cc.barrier(part) if RANK else part.close()
     """
     ran = run(2, source)
-    assert ran.status == 1 and "though no rank is lost" in ran.stderr and "has closed" in ran.stderr
+    assert ran.status == 1 and "has all its present ranks" in ran.stderr and "has closed" in ran.stderr
 
 
 def test_a_rank_that_gets_sigterm_leaves_and_no_step_is_repeated(run):

@@ -6,6 +6,7 @@ The witnesses and their journals are real too. Processes and launchers are imita
 import gc
 import logging
 from functools import cache, partial
+from itertools import repeat
 from operator import itemgetter
 from random import Random
 from types import SimpleNamespace
@@ -257,7 +258,8 @@ class World:
         monkeypatch.setenv("RANK", "0")
         replace(logging.getLogger("collectives"), disabled=True)
         replace(elastic, init=init, cap_compute_threads=nothing)
-        replace(elastic, Preemption=mine(lambda me: me))
+        replace(elastic, Preemption=mine(lambda me: me), _numbers=repeat(1))
+        replace(elastic, find_seat=mine(lambda me: SimpleNamespace(launchers_place=None)))
         replace(LauncherLink, of_this_process=mine(lambda me: me.link))
         replace(membership, Door=mine(Door), knock=mine(scripted_tcp.knock), locate=locate, PROGRESS=None)
         replace(membership, ask=nothing, reactor=SimpleNamespace(run=is_newcomer_on_its_way))

@@ -131,7 +131,9 @@ class Training(World):
 
 
 def survivors_finish(training):
-    assert not training.failures()
+    """Unless rank 0 has died before any of them had its state."""
+    is_too_early = not training.begun and training.processes[0].fate == "killed"
+    assert all(is_too_early and "job's state" in str(each.fate) for each in training.failures())
 
 
 # A death at every point

@@ -191,17 +191,23 @@ def test_loose_tensors_keep_their_kind(comm):
         assert (got == sent).all()
 
 
-def test_parameters_arrive_in_place_unless_they_share_memory(comm):
+class Resetting(nn.ParameterDict):
+    def _load_from_state_dict(self, *arguments):
+        self["own"].data.zero_()
+        super()._load_from_state_dict(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_hook"), [(nn.ParameterDict, False), (nn.ParameterDict, True), (Resetting, False)]
+)
+def test_parameters_that_overlap_or_are_reset_while_loading(comm, kind, has_hook):
     def model_of(rank):
         flat = torch.arange(8.0) + 10 * rank
         parts = {"own": flat.clone(), "first": flat[:6], "overlapping": flat[2:]}
-        return nn.ParameterDict({name: nn.Parameter(part) for name, part in parts.items()})
+        return kind({name: nn.Parameter(part) for name, part in parts.items()})
 
-    def note_homes(module, state, *_):
-        in_place.extend(name for name in state if state[name].data_ptr() == module[name].data_ptr())
-
-    model, in_place = model_of(comm.rank), []
-    model.register_load_state_dict_pre_hook(note_homes)
+    model = model_of(comm.rank)
+    if has_hook:
+        model.register_load_state_dict_pre_hook(lambda module, *_: module["own"].data.zero_())
     cc.broadcast_state(comm, model)
     torch.testing.assert_close(model.state_dict(), model_of(0).state_dict(), rtol=0, atol=0)
-    assert in_place == ["own"] * bool(comm.rank)

@@ -22,6 +22,8 @@ _LEFT_OUT = "has lost touch with other ranks"
 class NoQuorumError(PeerLostError):
     """The others may be going on without this rank."""
 
+    is_tie = False  # if so, they cannot
+
 
 class Election:
     """It must stay open until all survivors have the decision. Ranks are numbered as on `transport`."""
@@ -97,6 +99,8 @@ class Election:
             f"{self.describe_losses(silent)}. Nobody has seen that side exit, so it may be going on without "
             f"this one, which has only {len(ballot.survivors)} of {voters} ranks and needs more than half"
         )
-        return NoQuorumError(
+        error = NoQuorumError(
             f"rank {self._transport.rank} cannot go on: {cause}", everyone - ballot.survivors
         )
+        error.is_tie = 2 * len(ballot.survivors) == voters
+        return error

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 _GOODBYE_SECONDS = 1.0
 _ADMISSIONS = 3  # each that fails may hold the job up for a heartbeat timeout
+_NOBODY_LOST = (
+    "a call has failed, though the job has all its present ranks. If its communicator is older than the last "
+    "change of ranks, use `job.comm` or a new split in its place. The call's error was: "
+)
 
 
 class Terms(NamedTuple):
@@ -109,7 +113,6 @@ class Membership:
                 make_current(chosen)
                 if membership._form([job], view, job.open_transport()):
                     unless_formed.pop_all()
-                    job.stays_open = False
                     watch_exit(os.getpid()).rank = int(os.environ["RANK"])
                     membership._open_door(description)
                     return membership, position
@@ -139,7 +142,7 @@ class Membership:
                 outcomes.append(outcome := succession.advance(among, (position, error), newcomers))
                 positions, errors = zip(*outcome.values.values(), strict=True)
                 if any(errors) and not outcome.lost:
-                    raise PeerLostError(f"a call has failed, though no rank is lost: {max(errors)}")
+                    raise PeerLostError(_NOBODY_LOST + max(errors))
                 position, view = max(positions), outcome.view
                 if self._door:
                     self._door.welcome(view, (*self.terms, position))
@@ -165,6 +168,7 @@ class Membership:
             self._close_groups(each, "has gone on to another group")
             each.abandon()
         self._job = job
+        self.take_launchers_place(jobs[0].launchers_place)
         self._take(group)
         return True
 
@@ -181,6 +185,10 @@ class Membership:
             self.following_comm = communicator_for(kind, group)
         follow(self.following_comm, group)
         self._launchers |= {card.launcher for card in self._job.directory.cards if card.launcher}
+
+    def take_launchers_place(self, place: object) -> None:
+        """From now on, `init` opens communicators of the present job."""
+        self._job.launchers_place = place
 
     def groups(self, job: Job | None = None) -> list[RankGroup]:
         """All those of a job, by default the present one."""
@@ -237,6 +245,10 @@ class Membership:
     def close_door(self) -> None:
         if self._door:
             self._door.close()
+
+    def note_failure(self, has_failed: bool) -> None:
+        """If this rank exits after a failure, the others must not go on, even if its exception was caught."""
+        self._job.has_failed_here = has_failed
 
     def report_leaving(self) -> None:
         self._job.witness.report(Event.LEAVING)

@@ -91,7 +91,7 @@ class Succession:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
         for job in self.jobs[1:]:
-            job.stays_open = False
+            job.stays_open = bool(job.launchers_place)
             job.close_if_unused()
 
     def advance(
@@ -110,7 +110,7 @@ class Succession:
         try:
             decision = election.hold(mine, self._timeout, find_departed)
         except NoQuorumError as error:
-            self._withdraw(among.ids)
+            self._withdraw(among.ids, list(election.given_up) if error.is_tie else [])
             raise PeerLostError(str(error), error.lost_ranks) from None
 
         key, known, _, _, cards = job.directory
@@ -136,12 +136,13 @@ class Succession:
         cards = enumerate(job.directory.cards)
         job.connector.give_up({rank: why for rank, card in cards if (why := self._given_up.get(card.id))})
 
-    def _withdraw(self, ranks: Iterable[int]) -> None:
-        """Cut this rank off from those of the latest job, so that its error cannot end ranks that go on."""
+    def _withdraw(self, ranks: Iterable[int], also_out: list[str]) -> None:
+        """Cut this rank off from those of the latest job, so that its error cannot end ranks that go on.
+        `also_out` are the ids of others for which the launcher need not wait."""
         job = self.jobs[-1]
         assert job.connector
         job.connector.give_up({rank: "is out of this rank's reach" for rank in ranks if rank != job.rank})
-        job.witness.report(Event.DROPPED, ids=[job.witness.card.id])
+        job.witness.report(Event.DROPPED, ids=[job.witness.card.id, *also_out])
 
     def report_dropped(self) -> None:
         """Once the group has formed: the launcher need not wait for those that it has given up on."""

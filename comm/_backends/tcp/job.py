@@ -49,6 +49,7 @@ class Job:
         self.launchers_place: object = None
         self.stays_open = False
         self.ended_by: int | None = None  # the rank that has ended the job
+        self.has_failed_here = False  # if so, this rank's exit is no loss that the others may outlive
         self.transports: set[TCPTransport] = set()
         self._contexts = count(1)
         self._is_abandoned = False
@@ -122,9 +123,10 @@ class Job:
         return self._obey_abort(rank, status)
 
     def _obey_abort(self, rank: int, status: int) -> Task[None]:
-        """A process that has closed all its communicators has left the job, and goes on."""
+        """A process that has closed all its communicators has left the job, and goes on. With the status 0,
+        so does any other, until it needs that rank."""
         yield from sleep(_ABORT_GRACE)
-        if any(self.carries(each) for each in endpoints_of(PROGRESS) if not each.closed):
+        if status and any(self.carries(each) for each in endpoints_of(PROGRESS) if not each.closed):
             announce(self.rank, f"rank {rank} has ended the job")
             os._exit(status)
 

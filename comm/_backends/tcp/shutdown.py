@@ -20,6 +20,7 @@ from collectives.comm._runtime.shutdown import Shutdown, status_after
 from collectives.comm._runtime.waiting import poll_until
 from collectives.comm._system import launchers
 
+from .connector import Connector
 from .job import JOBS
 
 _LAST_WORDS_SECONDS = 1.0  # for the peers to hear that the job has ended
@@ -66,9 +67,7 @@ class TCPShutdown(Shutdown):
         connectors = [job.connector for job in JOBS if job.connector]
         for connector in connectors:
             connector.order_exit(status)
-        deadline = time.monotonic() + _ORDER_SECONDS
-        while any(each.calls_open for each in connectors) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        _wait_for_calls(connectors, _ORDER_SECONDS)
 
     def _tell_peers(self, reason: str, status: int) -> None:
         if self._has_ended_the_job:
@@ -98,9 +97,19 @@ class TCPShutdown(Shutdown):
     def _end_well(self) -> None:
         if not self._has_ended_the_job:
             self._leave()
+            connectors = [job.connector for job in JOBS if job.connector and job.has_failed_here]
+            for connector in connectors:
+                connector.abort(0)
+            _wait_for_calls(connectors, _LAST_WORDS_SECONDS)
         flush_output()
         for job in JOBS[:]:
             job.close_now()
+
+
+def _wait_for_calls(connectors: Sequence[Connector], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(each.calls_open for each in connectors) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 @cache
