@@ -2,8 +2,8 @@
 
 python benchmarks/recovery.py --ranks 4 --with collectives torchrun torchft
 
-torchft is measured with its defaults. It listens on all interfaces, so it runs in a network namespace that
-has only loopback, which needs root or user namespaces.
+torchft's lighthouse has the settings of its README, or another join timeout from JOIN_MS. torchft listens on
+all interfaces, so it runs in a network namespace that has only loopback, which needs root or user namespaces.
 """
 
 import argparse
@@ -103,7 +103,6 @@ def be_a_rank(name: str, folder: Path) -> None:
     rank, has_reported = os.environ["RANK"], False
     for index in TRAINERS[name](folder):
         if index == KILL_AT and rank == "0":
-            time.sleep(0.1)  # the others are in their next step
             (folder / KILLED).write_text(str(time.monotonic()))
             os.kill(os.getpid(), signal.SIGKILL)
         if index > KILL_AT and not has_reported:
@@ -114,7 +113,12 @@ def beside_lighthouse(command: list[str]) -> None:
     from torchft.coordination import LighthouseServer  # type: ignore[import-not-found]
 
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    lighthouse = LighthouseServer(bind="127.0.0.1:29510", min_replicas=1)
+    lighthouse = LighthouseServer(
+        bind="127.0.0.1:29510",
+        min_replicas=1,
+        quorum_tick_ms=100,
+        join_timeout_ms=int(os.environ.get("JOIN_MS", 10_000)),
+    )
     subprocess.run(command, env=os.environ | {"TORCHFT_LIGHTHOUSE": "http://127.0.0.1:29510"}, check=True)
     lighthouse.shutdown()
 

@@ -131,7 +131,7 @@ class Lifecycle:
                 group.finish_background_calls()
         vote[0] = self._preemption.is_asked or (membership is not None and membership.has_applicants)
         try:
-            all_reduce(self.comm, vote, "bor")
+            all_reduce(self.comm, vote, "max")
         except MismatchError as error:
             error.add_note("The all_reduce of uint16[1] is the vote with which `with step` ends.")
             raise

@@ -105,6 +105,9 @@ def test_a_repeated_step_finds_the_buffers_as_they_were_and_no_gradients():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     model.register_buffer("replaced", torch.arange(3.0))
     model.register_buffer("expanded", torch.ones(1).expand(4))
+    model.register_buffer("strided", torch.arange(6.0).view(2, 3).T)
+    model.register_buffer("rebound", torch.arange(2))
+    model.register_buffer("resized", torch.empty(0))
     model.register_buffer("cache", None)
     loose = nn.Parameter(torch.ones(2))
     rollback = Rollback([model, torch.optim.SGD([loose], lr=1)])
@@ -114,6 +117,9 @@ def test_a_repeated_step_finds_the_buffers_as_they_were_and_no_gradients():
         (model(torch.randn(5, 3)).sum() + loose.sum()).backward()
         model.replaced = model.replaced + 1
         model.expanded[0] += 1
+        model.strided *= 2
+        model.rebound.data = model.rebound + 1
+        model.resized.resize_(len(model.resized) + 1).fill_(len(model.resized))
 
     for _ in range(3):
         work()

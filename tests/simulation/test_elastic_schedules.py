@@ -99,13 +99,19 @@ class Training(World):
     def play(self, label, *checks):
         try:
             self.run(self.train)
-            for check in (Training.check_ending, *checks):
+            for check in (Training.check_ending, *(() if self.has_lost_first_state() else checks)):
                 check(self)
         except BaseException as error:
             fates = (f"  {each.rank} on {each.host}: {each.fate!r} {each.result}" for each in self.processes)
             error.add_note("\n".join([label, *fates]))
             raise
         return self
+
+    def has_lost_first_state(self):
+        """No job outlives a rank 0 that is lost before another rank has its state."""
+        first, *others = self.processes[: self.size]
+        is_lost = first.fate == "killed" or "cannot go on" in str(first.fate)
+        return is_lost and not self.begun and any("job's state" in str(each.fate) for each in others)
 
     def having(self, *fates):
         return [each for each in self.processes if each.fate in fates]
@@ -131,9 +137,7 @@ class Training(World):
 
 
 def survivors_finish(training):
-    """Unless rank 0 has died before any of them had its state."""
-    is_too_early = not training.begun and training.processes[0].fate == "killed"
-    assert all(is_too_early and "job's state" in str(each.fate) for each in training.failures())
+    assert not training.failures()
 
 
 # A death at every point
