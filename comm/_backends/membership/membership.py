@@ -13,7 +13,7 @@ from collectives.comm._backends.tcp.job import Job, job_under, locate
 from collectives.comm._backends.tcp.shutdown import watch_exit
 from collectives.comm._base.clock import RunningClock
 from collectives.comm._base.device import CPU, Device
-from collectives.comm._base.errors import BackendUnavailableError, LaunchError, PeerLostError
+from collectives.comm._base.errors import BackendUnavailableError, LaunchError, PeerLostError, format_error
 from collectives.comm._bootstrap import reactor
 from collectives.comm._bootstrap.addresses import Address
 from collectives.comm._bootstrap.launcher_link import Event, LauncherLink, Question, ask
@@ -127,7 +127,7 @@ class Membership:
         for group in self.groups():
             group.queue.errors.ignore()
             group.fail(error)  # the others may be waiting for this rank on any of them
-        return self._change(position, str(error), [])
+        return self._change(position, format_error(error), [])
 
     def regroup(self, position: Any, admits: bool) -> Change:
         """Collective, when ranks have left or want to join."""
@@ -197,10 +197,8 @@ class Membership:
 
     def _close_groups(self, job: Job, reason: str) -> None:
         """Their background calls end first, so that none writes to a tensor later."""
-        groups, error = (
-            self.groups(job),
-            PeerLostError(f"the job's ranks have changed, and this rank {reason}"),
-        )
+        groups = self.groups(job)
+        error = PeerLostError(f"the job's ranks have changed, and this rank {reason}")
         for group in groups:
             group.drop_background_calls(error)
         for group in groups:
