@@ -235,6 +235,7 @@ class Endpoint:
         lost = self.transport.lost_peers()  # first, so that their notices are then taken in
         busy = self.point_to_point.poll()
         for rank in lost.keys() - self.lost_ranks if lost else ():
+            self.point_to_point.collect()  # its notice may be behind more packets than one poll takes
             if rank not in self.close_notices:
                 self.dead_ranks.add(rank)
                 self.close_notices[rank] = CloseNotice(0, lost[rank], failed=True, lost=[rank])

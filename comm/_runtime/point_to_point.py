@@ -18,6 +18,7 @@ from .progress import ProgressEngine
 from .requests import Message, Receive, Request, Send
 
 _TESTS_PER_POLL = 64
+_PACKETS_PER_POLL = 4096  # quick senders must not keep a wait from seeing that it has ended
 
 # MPI works through a backlog one packet a poll, so a rank that has been away must look many times.
 AWAY_SECONDS, CATCH_UP_POLLS, _POLLS_WHEN_AWAY = 0.05, 2, 32
@@ -160,14 +161,15 @@ class PointToPoint:
         self.detach(transfers := list[Transfer](), packet, owed_to=dest)
         post_pieces(transfers, self._transport.isend, packet, dest, PACKET_TAG)
 
-    def collect(self, waiting: Receive | None = None) -> None:
+    def collect(self, waiting: Receive | None = None, most: float = inf) -> None:
         """Take in the packets that have arrived, or as many as it takes to find `waiting` its message."""
         packet = self.packet
         try:
             while packet[0] != NO_PACKET or self._transport.poll(packet):
                 self._take_in(packet, waiting)
                 packet[0] = NO_PACKET
-                if waiting and (waiting.ended or waiting.message):
+                most -= 1
+                if not most or (waiting and (waiting.ended or waiting.message)):
                     return
         except BaseException as error:
             if packet[0] != NO_PACKET:  # the next call takes it in again, in case it is a close notice
@@ -267,7 +269,7 @@ class PointToPoint:
 
     def poll(self) -> bool:
         """Move everything along. True while a transfer needs us to keep calling."""
-        self.collect()
+        self.collect(most=_PACKETS_PER_POLL)
         self._mind_backlog()
         if self._detached:
             self._detached = [each for each in self._detached if not all(t.Test() for t in each[0])]

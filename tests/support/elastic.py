@@ -167,7 +167,7 @@ def undisturbed(kind, steps):
 
 def assert_undisturbed(result, kind):
     expected = undisturbed(kind, result["steps"])
-    assert result["digest"] == expected["digest"]
+    assert (result["steps"], result["digest"]) == (expected["steps"], expected["digest"])
     np.testing.assert_allclose(result["values"], expected["values"], rtol=0, atol=1e-9)
 
 
