@@ -89,6 +89,7 @@ def check_one_store_serves_twice(referee):
         for _ in range(2):
             with started(referee, "collectives", store=store, **place(referee)):
                 carries()
+        del store  # its destructor opens the file, and waits for minutes if the folder has just gone
 
 
 def check_a_store_in_python_needs_only_set_get_and_add(referee):
@@ -106,6 +107,7 @@ def check_a_store_in_python_needs_only_set_get_and_add(referee):
         inner, store = dist.FileStore(str(folder / "store")), Plain()
         with started(referee, "collectives", store=store, **place(referee)):
             carries()
+        inner = None  # it too must go before the folder
 
 
 def check_a_file_needs_no_address(referee):
