@@ -7,6 +7,7 @@ from contextlib import suppress
 
 class _ThisThread(threading.local):
     is_ours = False
+    has_done: tuple[object, ...] = ()  # of `at_start`
 
 
 this_thread = _ThisThread()
@@ -15,14 +16,21 @@ this_thread = _ThisThread()
 at_start: dict[str, Callable[[], object]] = {}
 
 
+def catch_up() -> None:
+    """Do `at_start`, if that has changed. A thread that is older than its entries calls it again."""
+    if (actions := (*at_start.values(),)) != this_thread.has_done:
+        this_thread.has_done = actions
+        for action in actions:
+            with suppress(Exception):  # whoever needs what has failed will say so
+                action()
+
+
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     """A daemon, so that it never holds up the end of the process."""
 
     def run() -> None:
         this_thread.is_ours = True
-        for action in list(at_start.values()):
-            with suppress(Exception):  # whoever needs what has failed will say so
-                action()
+        catch_up()
         target()
 
     thread = threading.Thread(target=run, name=f"collectives-{name}", daemon=True)

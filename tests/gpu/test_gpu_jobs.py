@@ -55,6 +55,31 @@ def test_what_only_gpus_do(own_machine, env):
 
 
 @needs_standin
+@pytest.mark.slow
+def test_garbage_that_the_connector_collects_opens_no_context_on_another_gpu(own_machine, tmp_path):
+    source = """
+        import standin; standin.install()
+        import gc, queue, cupy, collectives as cc
+        from collectives.comm._backends.tcp.job import JOBS
+
+        def collect():
+            yield from ()
+            done.put(gc.collect())
+
+        comm, done = cc.init(), queue.Queue()
+        gc.disable()
+        for _ in range(2):
+            JOBS[0].connector._reactor.submit(collect())
+            done.get()
+            cycle = [cupy.cuda.Event(), cupy.cuda.Stream()]
+            cycle.append(cycle)
+            del cycle
+        assert standin.contexts() == {comm.rank}
+    """
+    run_script(tmp_path, 2, source, **jobs.TCP)
+
+
+@needs_standin
 def test_a_launcher_without_mpi_gives_nccl_on_gpus(own_machine, tmp_path):
     source = """
         import standin; standin.install()

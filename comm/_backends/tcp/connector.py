@@ -15,7 +15,7 @@ from typing import Any
 
 from collectives.comm._base.extension import core
 from collectives.comm._base.last_words import OUTPUT_DELAY, flush_output
-from collectives.comm._base.threads import start_thread
+from collectives.comm._base.threads import catch_up, start_thread
 from collectives.comm._bootstrap import addresses, handshake
 from collectives.comm._bootstrap.handshake import read_message, write_message
 from collectives.comm._bootstrap.meeting import Directory
@@ -111,6 +111,7 @@ class Connector:
         with closing(self._network), self._listener, closing(self._reactor):
             while self._is_running:
                 self._reactor.turn()
+                catch_up()  # it starts before the rank has chosen its GPU
             if self.exit_status is not None:
                 flush_output()
                 os._exit(self.exit_status)
