@@ -14,7 +14,11 @@ def describe(dtype: np.dtype[Any]) -> str:
 def described(text: str) -> np.dtype[Any]:
     import ml_dtypes  # noqa: F401 (gives NumPy the names of its dtypes)
 
-    dtype: np.dtype[Any] = np.dtype(literal_eval(text))
+    try:
+        plain = literal_eval(text)
+    except SystemError:  # Python 3.11's parser can raise it when two threads parse at once
+        plain = literal_eval(text)
+    dtype: np.dtype[Any] = np.dtype(plain)
     return dtype
 
 
