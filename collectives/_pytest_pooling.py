@@ -67,12 +67,12 @@ class Pooling:
             words = self._gather(None)
             if absent := [rank for rank, word in enumerate(words) if word is not None]:
                 raise cc.PeerLostError(f"{name_ranks(absent)} did not reach the comm fixture", absent)
-            self._older_endpoints = PROGRESS.endpoints[:]
+            self._older_endpoints = list(PROGRESS.endpoints)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if self._older_endpoints is None:
-            self._older_endpoints = PROGRESS.endpoints[:]
+            self._older_endpoints = list(PROGRESS.endpoints)
         yield
         # Ranks that still wait for this one must learn that it is not coming.
         if self.comm and not _has_fixture_on_comm(item):
@@ -88,7 +88,7 @@ class Pooling:
         if (
             call.excinfo and self._older_endpoints is not None
         ):  # the other ranks must stop waiting for this one
-            for endpoint in PROGRESS.endpoints[:]:
+            for endpoint in list(PROGRESS.endpoints):
                 if endpoint not in self._older_endpoints:
                     endpoint.close(f"has left the test after {call.excinfo.typename}")
         if call.when == "teardown":

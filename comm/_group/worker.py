@@ -117,7 +117,7 @@ class Worker:
         return True
 
     def _queue_deferred(self) -> None:
-        for call in self.deferred[:]:
+        for call in list(self.deferred):
             if not (call.worker_future.done() or call.worker_future in self.queued):
                 self._enqueue(call.worker_future)
             with suppress(ValueError):  # its caller has just finished it

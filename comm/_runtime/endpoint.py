@@ -300,4 +300,5 @@ def _like(failure: DistributedError, text: str) -> DistributedError:
 
 
 def endpoints_of(progress: ProgressEngine) -> list[Endpoint]:
-    return [each for each in progress.endpoints[:] if isinstance(each, Endpoint)]
+    """It takes no lock. In Python 3.11, a slice of a list that another thread shortens can crash."""
+    return [each for each in list(progress.endpoints) if isinstance(each, Endpoint)]

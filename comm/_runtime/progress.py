@@ -65,11 +65,11 @@ class ProgressEngine:
     def poll(self) -> bool:
         """Take in packets on every endpoint. True while a transfer needs us to keep calling."""
         with self.lock:
-            for action in self.deferred[:]:
+            for action in list(self.deferred):
                 if action():
                     self.deferred.remove(action)
             busy = False
-            for endpoint in self.endpoints[:]:
+            for endpoint in list(self.endpoints):
                 busy |= endpoint.poll()
             return busy
 
@@ -96,7 +96,7 @@ class ProgressEngine:
 
     def leave(self, reason: str) -> None:
         with self.lock:
-            for endpoint in self.endpoints[:]:
+            for endpoint in list(self.endpoints):
                 endpoint.close(reason, exiting=True)
 
 

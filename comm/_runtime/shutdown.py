@@ -127,7 +127,7 @@ class Shutdown(ABC):
                 self._abort(f"ending the job, as a communicator failed{still}. {failed[0].failure}")
 
         def may_exit() -> bool:
-            is_gpu_busy = not all(isinstance(each, Endpoint) for each in progress.endpoints[:])
+            is_gpu_busy = not all(isinstance(each, Endpoint) for each in list(progress.endpoints))
             return not is_gpu_busy and self._may_exit(endpoints)
 
         try:

@@ -102,7 +102,7 @@ class TCPShutdown(Shutdown):
                 connector.abort(0)
             _wait_for_calls(connectors, _LAST_WORDS_SECONDS)
         flush_output()
-        for job in JOBS[:]:
+        for job in list(JOBS):
             job.close_now()
 
 
