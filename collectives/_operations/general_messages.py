@@ -10,7 +10,6 @@ from collectives._arrays.tensor import Tensor
 from collectives.comm._api.base import (
     Buffer,
     Communicator,
-    DistributedError,
     Entry,
     Envelope,
     GpuWork,
@@ -143,12 +142,10 @@ def _receive(
     def accept(envelope: Envelope) -> Buffer:
         if entry:
             entry.met = perf_counter()
-        had_effect, attempt.has_effect = attempt.has_effect, True  # accepting a parcel posts receives
-        try:
-            return landing.accept(envelope)
-        except (DistributedError, MemoryError):
-            attempt.has_effect = had_effect
-            raise
+        buffer = landing.reserve(envelope)
+        attempt.has_effect = True
+        landing.post_rest()
+        return buffer
 
     comm.recv(source, tag, accept, timeout)
     return landing.finish()

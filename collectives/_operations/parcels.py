@@ -89,16 +89,19 @@ def digest_in(header: Header) -> int:
 
 
 class Arrival:
-    """A parcel whose pickle a receive has accepted into `buffer`. Making it posts the arrays' receives."""
+    """The memory for a parcel. Its pickle goes into `buffer`, and `post_rest` receives its arrays."""
 
     def __init__(self, queue: WorkQueue, envelope: Envelope, header: Header) -> None:
         self._queue, self._source = queue, envelope.source
         self._has_tensors = bool(digest_in(header))
-        _, tag, *lengths = struct.unpack(f"<{len(header.description) // 8}Q", header.description) or (0, 0)
+        words = struct.unpack(f"<{len(header.description) // 8}Q", header.description)
+        _, self._tag, *lengths = words or (0, 0)
         self.buffer, *self._arrays = (host_scratch(nbytes, UINT8) for nbytes in (envelope.nbytes, *lengths))
         self.nbytes = envelope.nbytes + sum(lengths)
+
+    def post_rest(self) -> None:
         self._requests = [
-            queue.messages.messages.post_rest(self._source, tag, array) for array in self._arrays
+            self._queue.messages.messages.post_rest(self._source, self._tag, array) for array in self._arrays
         ]
 
     def open(self) -> Any:

@@ -32,7 +32,8 @@ class Status(NamedTuple):
 class Landing:
     """Where one received message goes: into `out`, or into a new result that its header describes.
 
-    The communicator calls one of the two `accept` methods and fills the buffer, and `finish` follows.
+    An `accept` is `reserve` and then `post_rest`, or else `accept_on_any_thread`. The communicator fills the
+    buffer, and `finish` follows.
     """
 
     __slots__ = (
@@ -61,8 +62,14 @@ class Landing:
             placement(queue, self.out)
         self._target = self.out
 
-    def accept(self, envelope: Envelope) -> Buffer:
+    def reserve(self, envelope: Envelope) -> Buffer:
+        """The buffer for the message. This has no effect, so another receive can still get the message."""
         return self._reserve(self._read_header(envelope))
+
+    def post_rest(self) -> None:
+        """Post the receives of a parcel's arrays. That cannot be undone."""
+        if self._arrival:
+            self._arrival.post_rest()
 
     def accept_on_any_thread(self, envelope: Envelope) -> Buffer:
         """Only the user's thread knows where a new GPU tensor belongs, so its data waits on the host. So
@@ -74,7 +81,9 @@ class Landing:
                 host_scratch(envelope.nbytes // header.dtype.itemsize, header.dtype),
             )
             return self._buffer
-        return self._reserve(header)
+        buffer = self._reserve(header)
+        self.post_rest()
+        return buffer
 
     def finish(self) -> tuple[Any, int]:
         """The call's result, and the bytes received."""

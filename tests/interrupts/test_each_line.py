@@ -28,9 +28,7 @@ CASES = [
     ),
     (programs.background_collective, SHORT, handlers.Raises),
     # These differ from `Raises` only in which `except` clauses catch them.
-    *product(
-        [programs.send_recv, programs.collective], [LONG], [handlers.RaisesAnError, handlers.MakesABadCall]
-    ),
+    *product(programs.PROGRAMS, [LONG], [handlers.RaisesAnError, handlers.MakesABadCall]),
 ]
 
 
