@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from types import FrameType
 from typing import TypeVar
 
 from collectives.topology._errors import DistributedError as DistributedError
@@ -97,11 +98,23 @@ def may_be_loss(error: BaseException | None) -> bool:
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler shows in the traceback as a function that is installed. One that is a partial or an object,
+    or has replaced itself, shows by its argument: the frame that it has interrupted."""
     from signal import getsignal, valid_signals
     from traceback import walk_tb
 
-    handlers = {getattr(getsignal(number), "__code__", None) for number in valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))
+    installed = {getattr(getsignal(number), "__code__", None) for number in valid_signals()}
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return any(frame.f_code in installed for frame in frames) or any(map(_was_given_its_caller, frames[1:]))
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    from inspect import getargvalues
+
+    names, rest, _, values = getargvalues(frame)
+    packed = values.get(rest) if rest else None
+    arguments = [*map(values.get, names), *(packed if isinstance(packed, tuple) else ())]
+    return frame.f_back is not None and any(argument is frame.f_back for argument in arguments)
 
 
 def refuse_reentry(call: str) -> UsageError:

@@ -1,6 +1,5 @@
 """A handler runs before each line in turn of a call, on ranks that are threads."""
 
-import signal
 from collections import Counter
 from functools import partial
 from itertools import product
@@ -22,13 +21,11 @@ QUICK = {
     (programs.collective, SHORT, handlers.CallsBackIn),
 }
 CASES = [
-    *product(programs.PROGRAMS, [LONG], [handlers.Raises, handlers.Closes, handlers.CallsBackIn]),
+    *product(programs.PROGRAMS, [LONG], handlers.HANDLERS),
     *product(
         [programs.send, programs.recv, programs.collective], [SHORT], [handlers.Raises, handlers.CallsBackIn]
     ),
     (programs.background_collective, SHORT, handlers.Raises),
-    # These differ from `Raises` only in which `except` clauses catch them.
-    *product(programs.PROGRAMS, [LONG], [handlers.RaisesAnError, handlers.MakesABadCall]),
 ]
 
 
@@ -39,14 +36,7 @@ def _quick_losses(monkeypatch):
     monkeypatch.setattr(waiting, "_CLOSE_POLLS", 0)
 
 
-@pytest.fixture
-def _as_signal_handlers():
-    usual = signal.signal(signal.SIGUSR1, handlers.Handler.__call__)
-    yield
-    signal.signal(signal.SIGUSR1, usual)
-
-
-@pytest.mark.usefixtures("_quick_losses", "_as_signal_handlers")
+@pytest.mark.usefixtures("_quick_losses")
 @pytest.mark.parametrize(
     ("program", "length", "handler"),
     [pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES],
