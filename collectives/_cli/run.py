@@ -15,10 +15,9 @@ from collectives._launch.launcher import Options, launch
 from collectives._seats import MOST_RANKS
 from collectives.comm._api.base import (
     DEFAULT_TIMEOUT,
-    HAVE_CORE,
-    BackendUnavailableError,
     UsageError,
     checked_int,
+    require_core,
 )
 from collectives.comm._api.launcher import Hosts
 from collectives.comm._api.seats import Address
@@ -53,11 +52,7 @@ def run(arguments: Namespace) -> int:
     options = Options(
         _command(arguments), local_size, arguments.restarts, arguments.prefix, _hosts(arguments)
     )
-    if not HAVE_CORE:
-        raise BackendUnavailableError(
-            "the C core is not built, and carries the ranks' data. It needs Linux and a C compiler: install "
-            "one, then reinstall the package"
-        )
+    require_core()
     return launch(options)
 
 

@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 from collectives._seats import MOST_RANKS
 from collectives.comm._api.base import (
     ECHOES,
-    HAVE_CORE,
-    BackendUnavailableError,
     LaunchError,
     PeerLostError,
     UsageError,
     checked_int,
     in_call,
+    require_core,
     say_of_ranks,
 )
 
@@ -48,11 +47,7 @@ def spawn(n: int, fn: Callable[..., T], /, *args: Any, **options: Any) -> list[T
     `init` that makes `comm`. No process outlives the call.
     """
     task = Task(fn, args, options, sys.argv)
-    if not HAVE_CORE:
-        raise BackendUnavailableError(
-            "spawn: the C core is not built, and carries the ranks' data. It needs Linux and a C compiler: "
-            "install one, then reinstall the package"
-        )
+    require_core("spawn: ")
     with ExitStack() as resources:
         with ExitStack() as running:
             try:

@@ -115,10 +115,8 @@ def _start(command: list[str]) -> int:
         return child
     try:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        for number in (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        ):  # Python ignores them, and a command would inherit that
+        # Python ignores these, and a command would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         if os.getppid() == keeper:
             os.execv(command[0], command)

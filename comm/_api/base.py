@@ -53,7 +53,7 @@ from collectives.comm._base.errors import (
     say_of_ranks,
     tensor_has_moved,
 )
-from collectives.comm._base.extension import HAVE_CORE, core
+from collectives.comm._base.extension import HAVE_CORE, core, require_core
 from collectives.comm._base.future import Future, wait_for_any
 from collectives.comm._base.gather import all_gather_values
 from collectives.comm._base.gpu_work import GpuWork, spare_captures, stream_for_call, this_call

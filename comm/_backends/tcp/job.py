@@ -8,8 +8,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from collectives.comm._base.errors import BackendUnavailableError, LaunchError, PeerLostError
-from collectives.comm._base.extension import HAVE_CORE, core
+from collectives.comm._base.errors import LaunchError, PeerLostError
+from collectives.comm._base.extension import core, require_core
 from collectives.comm._base.last_words import announce
 from collectives.comm._bootstrap import addresses
 from collectives.comm._bootstrap.interface import Location
@@ -133,11 +133,7 @@ class Job:
 
 def start_job(seat: Seat, timeout: float | None) -> Job:
     """Collective: the job of the ranks that meet from their seats."""
-    if not HAVE_CORE:
-        raise BackendUnavailableError(
-            "the C core is not built, and carries TCP's data. It needs Linux and a C compiler: install "
-            "one, then reinstall the package"
-        )
+    require_core()
     link = LauncherLink.of_this_process() if seat.from_launcher or seat.store else None
     if link and link.is_newcomer:
         raise LaunchError(
