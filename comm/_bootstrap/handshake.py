@@ -18,6 +18,7 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
+from . import addresses
 from .reactor import Reactor, Task, Until, read, sleep, write
 
 _MARK = b"cc-tcp-1"
@@ -79,6 +80,11 @@ def answer(sock: socket.socket, key: bytes, rank: int) -> Task[int]:
     return caller
 
 
+def is_trusted(sock: socket.socket, key: bytes) -> bool:
+    """After the handshake. An empty key proves nothing, so the other end must then be this user's."""
+    return bool(key) or addresses.is_same_user(sock)
+
+
 def write_message(sock: socket.socket, value: Any) -> Task[None]:
     encoded = marshal.dumps(value)
     yield from write(sock, _LENGTH.pack(len(encoded)) + encoded)
@@ -94,7 +100,7 @@ def read_message(sock: socket.socket, deadline: float = inf) -> Task[Any]:
 
 
 class Acceptor:
-    """Takes a listener's connections, and gives those that prove themselves to `serve(sock, caller)`.
+    """Takes a listener's connections, and gives those that are trusted to `serve(sock, caller)`.
 
     An OSError ends just that connection. The oldest stranger makes room for the newest, so a silent one keeps
     no rank out. A rank that is turned out calls again.
@@ -143,4 +149,5 @@ class Acceptor:
                 raise
             finally:
                 self._strangers.pop(sock, None)
-            yield from self._serve(sock, caller)
+            if is_trusted(sock, self._key):
+                yield from self._serve(sock, caller)

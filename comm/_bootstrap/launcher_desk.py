@@ -57,33 +57,20 @@ class Desk:
     @contextmanager
     def answering(self, records: Records, first_desk: Address | None) -> Iterator[None]:
         """Within the block, the reactor belongs to the thread."""
-        self.records, self._first_desk, self._is_open = records, first_desk, True
+        self.records, self._first_desk = records, first_desk
         acceptor = Acceptor(
             self.reactor, self.key, 0, _MOST_CALLERS, lambda sock, _: self._serve(sock, records)
         )
         self.reactor.start(acceptor.run(self._listener))
-        thread = threading.Thread(target=self._run, name="collectives-desk", daemon=True)
+        thread = threading.Thread(target=self.reactor.run_until_stopped, name="collectives-desk", daemon=True)
         thread.start()
         try:
             yield
         finally:
-            self.reactor.submit(self._close())
+            self.reactor.stop()
             thread.join()
 
-    def trusts(self, sock: socket.socket) -> bool:
-        return bool(self.key) or addresses.is_same_user(sock)
-
-    def _run(self) -> None:
-        while self._is_open:
-            self.reactor.turn()
-
-    def _close(self) -> Task[None]:
-        yield from sleep(0)  # what was submitted before has its turn
-        self._is_open = False
-
     def _serve(self, sock: socket.socket, records: Records) -> Task[None]:
-        if not self.trusts(sock):
-            return
         match (yield from read_message(sock)):
             case (Question.HAS_EXITED, (_, _, (int(), int(), int()), _) as card, str(asker)):
                 yield from write_message(sock, records.has_exited(Card(*card), asker))

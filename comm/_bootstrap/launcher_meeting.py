@@ -158,7 +158,7 @@ class LauncherMeeting:
         yield from self._acceptor.run(listener)
 
     def _serve(self, sock: socket.socket, caller: int) -> Task[None]:
-        if caller != _LAUNCHER or not self._desk.trusts(sock):
+        if caller != _LAUNCHER:
             return
         version, *request = yield from read_message(sock)
         if problem := self._misfit(version, request):
@@ -240,7 +240,7 @@ class LauncherMeeting:
             if is_silent or isinstance(error, handshake.HandshakeError):
                 raise UsageError(f"another program is listening at {address}. Choose a free port") from None
             raise OSError("a program is listening there, but does not answer") from None
-        if not self._desk.trusts(sock):
+        if not handshake.is_trusted(sock, self._desk.key):
             raise UsageError(f"another user is listening at {address}. To join, both must set {SECRET}")
 
     def _take_answer(self, sock: socket.socket, kind: str, *details: Any) -> None:

@@ -175,8 +175,6 @@ class _Host(_Side):
         self._end(_Verdict(problem=_duplicate(0)))
 
     def _serve(self, sock: socket.socket, rank: int) -> Task[None]:
-        if not (self._key or addresses.is_same_user(sock)):
-            return
         their_version, size, entry = yield from read_message(sock)
         if problem := self._misfit(rank, size, their_version):
             if len(self._refusals) < _MOST_REFUSALS_SHOWN:
@@ -331,7 +329,7 @@ class _Guest(_Side):
                 ) from None
             except TimeoutError:
                 raise OSError("a program is listening there, but does not answer") from None
-            if not (self._key or addresses.is_same_user(sock)):
+            if not handshake.is_trusted(sock, self._key):
                 raise LaunchError(
                     f"init: another user is listening at {address}. To join, both must set {SECRET}"
                 )

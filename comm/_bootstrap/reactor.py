@@ -31,12 +31,14 @@ _LONGEST_TURN = 1000.0  # seconds; `poll` takes no more than an int of milliseco
 
 
 class Reactor:
-    """One thread calls `turn` again and again. Others may only `submit`."""
+    """One thread calls `turn` again and again. Others may only `submit` and `stop`."""
 
     def __init__(self) -> None:
         self._waits: dict[Task[Any], Until] = {}
         self._submitted: deque[Task[Any]] = deque()
         self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self.is_stopped = False
         self.start(self._start_submitted())
 
     def start(self, task: Task[Any]) -> None:
@@ -45,8 +47,12 @@ class Reactor:
 
     def submit(self, task: Task[Any]) -> None:
         self._submitted.append(task)
-        with suppress(OSError):  # it has closed
+        with suppress(OSError):  # it has closed, or is full of earlier wakings
             self._waker.send(b"!")
+
+    def stop(self) -> None:
+        """The tasks that were submitted before this still get their first turn."""
+        self.submit(self._stop())
 
     def cancel(self, task: Task[Any]) -> None:
         self._waits.pop(task, None)
@@ -79,6 +85,10 @@ class Reactor:
                 except StopIteration:
                     del self._waits[task]
 
+    def run_until_stopped(self) -> None:
+        while not self.is_stopped:
+            self.turn()
+
     def close(self) -> None:
         for task in list(self._waits):
             self.cancel(task)
@@ -97,6 +107,10 @@ class Reactor:
             self._woken.recv(4096)
             while self._submitted:
                 self.start(self._submitted.popleft())
+
+    def _stop(self) -> Task[None]:
+        self.is_stopped = True
+        yield from ()
 
 
 def run(task: Task[T]) -> T:

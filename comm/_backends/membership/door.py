@@ -20,7 +20,7 @@ from collectives.comm._bootstrap import addresses, handshake, reactor
 from collectives.comm._bootstrap.addresses import Address
 from collectives.comm._bootstrap.handshake import read_message, write_message
 from collectives.comm._bootstrap.launcher_link import LauncherLink, Question, ask
-from collectives.comm._bootstrap.reactor import Reactor, Task, Until, sleep
+from collectives.comm._bootstrap.reactor import Reactor, Task, Until
 from collectives.comm._bootstrap.seat import SECRET, secret
 from collectives.comm._bootstrap.witness import Witness
 
@@ -44,7 +44,7 @@ class Door:
         self.port: int = self._listener.getsockname()[1]
         #: The newcomers that wait here. It is replaced and never changed, so any thread may read it.
         self.waiting: Mapping[Member, socket.socket] = {}
-        self._is_open, self._reactor = True, Reactor()
+        self._reactor = Reactor()
         self._reactor.start(
             handshake.Acceptor(self._reactor, secret(), 0, 0, self._serve).run(self._listener)
         )
@@ -59,8 +59,7 @@ class Door:
                 self._reactor.submit(self._let_in(member, sock, message))
 
     def close(self) -> None:
-        self._is_open = False
-        self._reactor.submit(sleep(0))
+        self._reactor.stop()
 
     def close_in_child(self) -> None:
         self._reactor.close_in_child()
@@ -68,12 +67,9 @@ class Door:
 
     def _run(self) -> None:
         with self._listener, closing(self._reactor):
-            while self._is_open:
-                self._reactor.turn()
+            self._reactor.run_until_stopped()
 
     def _serve(self, sock: socket.socket, caller: int) -> Task[None]:
-        if not (secret() or addresses.is_same_user(sock)):
-            return
         version, request = yield from read_message(sock)
         if version != VERSION:
             text = f"It has version {version} of tensor-collectives, and the job has {VERSION}"

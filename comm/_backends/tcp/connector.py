@@ -69,10 +69,10 @@ class Connector:
         self._losing = threading.Lock()
         self._silent: dict[int, str] = {}  # those that are about to be lost
         self._dialling: set[int] = set()
-        self.calls_open = 0  # that tell peers of a loss or an abort
+        #: The peer of each call that tells of a loss or an abort. Two threads could miscount in a number.
+        self.calls_open: list[int] = []
         #: Set once some rank has ordered all to exit. This thread then ends the process when it stops.
         self.exit_status: int | None = None
-        self._is_running = True
         self._reactor = Reactor()
         acceptor = handshake.Acceptor(self._reactor, self._key, rank, len(self._addresses), self._serve)
         for task in (acceptor.run(self._listener), self._watch_states(), self._watch_silence()):
@@ -98,8 +98,7 @@ class Connector:
             self.lost = {**reasons, **self.lost}
 
     def stop(self) -> None:
-        self._is_running = False
-        self._reactor.submit(sleep(0))
+        self._reactor.stop()
 
     def close_in_child(self) -> None:
         self._reactor.close_in_child()
@@ -109,7 +108,7 @@ class Connector:
 
     def _run(self) -> None:
         with closing(self._network), self._listener, closing(self._reactor):
-            while self._is_running:
+            while not self._reactor.is_stopped:
                 self._reactor.turn()
                 catch_up()  # it starts before the rank has chosen its GPU
             if self.exit_status is not None:
@@ -267,14 +266,14 @@ class Connector:
 
     def _tell_all(self, purpose: int, detail: Any) -> None:
         """Any thread may call it."""
-        self.calls_open += len(self._peers)
+        self.calls_open.extend(self._peers)
         for peer in self._peers:
             self._reactor.submit(self._tell(peer, purpose, detail))
 
     def _tell(self, peer: int, purpose: int, detail: Any) -> Task[None]:
         if answer := (yield from self._call(peer, purpose, detail)):
             answer[0].close()
-        self.calls_open -= 1
+        self.calls_open.remove(peer)
 
     # Being called
 
