@@ -6,10 +6,12 @@ collectives run -n 2 --restarts 5 benchmarks/elastic_costs.py admission --mib 25
 
 import argparse
 import os
+import random
 import signal
 import statistics
 import time
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -30,7 +32,8 @@ def convolutions() -> tuple[nn.Module, torch.Tensor]:
 
 
 def time_steps(name: str, model: nn.Module, batch: torch.Tensor, seconds: float) -> None:
-    """Plain and elastic steps take turns, so that both meet the same noise. Each has the same work."""
+    """Plain and elastic steps have the same work, and are shuffled so that both meet the same noise. In a
+    fixed order, a step's place alone can change its time by as much as is to be measured."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     job = cc.Elastic(model, optimizer)
 
@@ -43,25 +46,30 @@ def time_steps(name: str, model: nn.Module, batch: torch.Tensor, seconds: float)
         work()
         optimizer.step()
 
-    plain_step()
-    start = time.perf_counter()
-    plain_step()
-    pairs = cc.broadcast_object(job.comm, int(seconds / (time.perf_counter() - start) / 2))
-    marks = []
-    for step in job.steps(pairs):  # the loop's own time falls between two marks of an elastic step
-        with step:
+    def elastic_step() -> None:
+        with (step := next(steps)):
             work()
         if step.committed:
             optimizer.step()
-        marks.append(time.perf_counter())
-        plain_step()
-        marks.append(time.perf_counter())
-    times = [after - before for before, after in pairwise(marks)]
-    plain, elastic = times[::2], times[1::2]
-    usual = statistics.median(plain)
-    added = statistics.median(b - a for a, b in zip(plain, elastic, strict=False))
+
+    plain_step()
+    pairs = cc.broadcast_object(job.comm, int(seconds / time_of(plain_step) / 2))
+    steps, order = job.steps(pairs), [plain_step, elastic_step] * pairs
+    random.Random(0).shuffle(order)
+    times = defaultdict(list)
+    for kind in order:
+        times[kind].append(time_of(kind))
+    next(steps, None)  # the closing agreement
+    usual = statistics.median(times[plain_step])
+    added = statistics.median(times[elastic_step]) - usual
     if job.comm.rank == 0:
         print(f"{name}: {usual * 1e3:.2f} ms a step, and {added * 1e6:.0f} µs more ({added / usual:.1%})")
+
+
+def time_of(function: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
 
 def time_admissions(mib: int) -> None:
