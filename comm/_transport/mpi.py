@@ -52,9 +52,10 @@ class MPITransport(Transport):
             everyone.Free()
 
     def discard(self) -> None:
+        # Not Improbe: an interrupt would lose the matched message, and its sender would wait for ever.
         status = MPI.Status()
-        while message := self.comm.Improbe(status=status):
-            message.Recv(bytearray(status.Get_count()))
+        while self.comm.Iprobe(status=status):
+            self.comm.Recv(bytearray(status.Get_count()), status.source, status.tag)
 
     def free(self) -> None:
         self.comm.Free()

@@ -81,3 +81,36 @@ def test_a_handlers_collective_is_refused_during_another(ran):
 )
 def test_closing_from_a_destructor_leaves_the_others_alone(ran):
     ran.ended_well("went on")
+
+
+@scene(
+    """
+    from contextlib import suppress
+    from itertools import count
+    from mpi4py import MPI
+    from collectives.comm._transport.mpi import MPITransport
+    transport, taken = MPITransport(MPI.COMM_WORLD.Dup()), []
+    def interrupt(frame, event, argument):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt
+    for line in range(4):
+        if RANK == 1:
+            send, deadline = transport.isend(np.ones(1 << 17), 0, 16), time.monotonic() + 30
+            while not send.Test() and time.monotonic() < deadline:
+                time.sleep(1e-3)
+            taken.append(send.Test())
+        else:
+            transport.comm.Probe()
+            lines = count()
+            with suppress(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                transport.discard()
+            sys.settrace(None)
+            transport.discard()
+        MPI.COMM_WORLD.Barrier()
+    say("taken", taken)
+    """
+)
+def test_discarding_can_be_interrupted_at_each_line_and_repeated(ran):
+    ran.ended_well("taken [True, True, True, True]")
