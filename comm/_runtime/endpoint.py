@@ -123,9 +123,10 @@ class Endpoint:
         self._said_final = self._said_failed = False
         self._failures_seen: dict[Endpoint, int] = {}  # others that failed, with our steps back then
         with progress.lock:
-            is_needed = not (transport.sees_exits or progress.has_control_connection)
+            is_needed = not (transport.sees_exits or progress.control_transport)
             self.is_control_connection = is_needed and len(ids) == progress.job_size > 1
-            progress.has_control_connection |= self.is_control_connection
+            if self.is_control_connection:
+                progress.control_transport = transport
             for endpoint in self._other_endpoints():
                 if endpoint.failure:
                     self._note_failure(endpoint)
@@ -246,7 +247,8 @@ class Endpoint:
             self.transport.discard()
             if self.point_to_point.is_settled:
                 self.progress.endpoints.remove(self)
-                self.transport.free()
+                if not self.is_control_connection:  # its transport serves the exit to the last
+                    self.transport.free()
         return busy
 
     def _other_endpoints(self) -> "list[Endpoint]":

@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from collectives.comm._base.errors import refuse_reentry
 from collectives.comm._base.threads import start_thread
+from collectives.comm._transport.interface import Transport
 
 _THREAD_SLEEP = 1e-3  # seconds
 _THREAD_POLLS = 16  # for each waking; MPI moves only a little data in one
@@ -39,7 +40,7 @@ class ProgressEngine:
 
     def __init__(self, job_size: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
         self.job_size, self.clock = job_size, clock
-        self.has_control_connection = False
+        self.control_transport: Transport | None = None  # the control connection's, even after that has gone
         self.lock = threading.RLock()
         self.endpoints: list[Polled] = []
         self.communicators: WeakSet[HasBackgroundCalls] = WeakSet()

@@ -318,3 +318,24 @@ def test_every_wait_answers_ctrl_c_and_tells_the_peers(ran, name):
 )
 def test_a_message_that_is_half_taken_in_does_not_hold_up_the_exit(ran):
     ran.ended_well("done")
+
+
+@scene(
+    """
+    comm = cc.init()
+    other = comm.split(0)
+    if comm.rank == 1:
+        for _ in range(200):
+            cc.send(other, np.ones(1 << 15), 0, async_op=True)
+        open("sent", "w").close()
+    while not os.path.exists("sent"):
+        time.sleep(0.01)
+    try:
+        other.close()
+    except cc.PeerLostError:
+        say("not received")
+    """,
+    places=["no shared memory"],
+)
+def test_a_job_ends_though_many_long_messages_are_dropped_at_exit(ran):
+    ran.ended_well("not received")

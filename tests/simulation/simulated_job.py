@@ -134,6 +134,8 @@ class Process(Sleeper):
         while self.progress.endpoints:
             self.pause(0)
             self.progress.poll()
+        if self.progress.control_transport:
+            self.progress.control_transport.free()
         assert all(comm.transport.freed for comm in self.comms.values())
         assert self.progress.buffered_bytes == 0, "buffered bytes are still counted at exit"
 

@@ -14,6 +14,9 @@ from collectives.comm._base.last_words import OUTPUT_DELAY, announce, flush_outp
 from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
 from collectives.comm._runtime.shutdown import TIMED_OUT_GRACE, Shutdown, uncaught_error
+from collectives.comm._transport.mpi import mpi_comm_of
+
+_TESTS_PER_LOOK = 16  # MPI does only a little in each
 
 
 class MPIShutdown(Shutdown):
@@ -23,6 +26,7 @@ class MPIShutdown(Shutdown):
         self._finalize = finalize
         self._child_status: object = None
         self._abort_status = 0
+        self._last_barrier: MPI.Request | None = None
         super().__init__(progress, MPI.COMM_WORLD.rank, has_peers=MPI.COMM_WORLD.size > 1)
         if self._has_peers:
             self._watch_abort_status()
@@ -40,7 +44,22 @@ class MPIShutdown(Shutdown):
 
     def _may_exit(self, endpoints: Sequence[Endpoint]) -> bool:
         """MPI must not be finalised while a peer can still send something."""
-        return all(each.transport.sees_exits for each in endpoints_of(self._progress))
+        are_ours_done = all(each.transport.sees_exits for each in endpoints_of(self._progress))
+        return are_ours_done and self._have_all_finished()
+
+    def _have_all_finished(self) -> bool:
+        """A peer's send may await an acknowledgement that MPICH has queued here, and MPI_Finalize would wait
+        for that peer without sending it. So the ranks meet first, which keeps MPI moving. They do not use
+        the world, where a collective may have been left open."""
+        if not (transport := self._progress.control_transport):
+            return True
+        if self._last_barrier is None:
+            self._last_barrier = mpi_comm_of(transport).Ibarrier()
+        if not any(self._last_barrier.Test() for _ in range(_TESTS_PER_LOOK)):
+            return False
+        self._progress.control_transport = None
+        transport.free()
+        return True
 
     def _leave_for_good(self) -> None:
         # A rank that missed a deadline and then closed the communicator may still never exit.
