@@ -204,6 +204,7 @@ class PointToPoint:
         message.cancelled = True
         self.payloads.release(message)
         if not message.claimed:
+            self.cancel_transfers(message.buffering)  # an interrupted sender may never start them
             self.detach(message.buffering, message.data)
             message.data = None
 

@@ -114,3 +114,26 @@ def test_closing_from_a_destructor_leaves_the_others_alone(ran):
 )
 def test_discarding_can_be_interrupted_at_each_line_and_repeated(ran):
     ran.ended_well("taken [True, True, True, True]")
+
+
+@scene(
+    """
+    from collectives.comm._runtime.payloads import Payloads
+    def interrupt(*arguments):
+        time.sleep(0.5)  # the receiver begins to buffer the payload
+        raise KeyboardInterrupt
+    comm = cc.init()
+    other = comm.split(0)
+    if comm.rank == 0:
+        Payloads.send = interrupt
+        try:
+            cc.send(other, np.ones(1 << 19), 1, async_op=True)
+        except KeyboardInterrupt:
+            say("interrupted")
+    cc.barrier(comm)
+    """,
+    places=["python path"],
+    env={"COLLECTIVES_SHARED_MEMORY": "0"},
+)
+def test_a_job_ends_though_a_payload_never_followed_its_packet(ran):
+    ran.ended_well("interrupted")
