@@ -74,7 +74,8 @@ def test_of_two_hosts_that_lose_each_other_one_goes_on_with_the_third(run):
 def test_two_equal_hosts_both_stop(run):
     ran = run(2, 2, 1, ask_for("unplug", 8))
     assert hosts_with(ran, "error") == [0, 0, 1, 1] and statuses(ran) == [True, True]
-    assert all("only 2 of 4 ranks" in each["text"] for each in ran.all("error"))
+    for error in ran.all("error"):
+        assert "only 2 of 4 ranks" in error["text"]
 
 
 @pytest.mark.parametrize("host", [0, 1])

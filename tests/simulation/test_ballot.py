@@ -203,6 +203,27 @@ def test_a_side_of_a_split_needs_more_than_half(size, goes_on):
     assert (network.latest[-1] == tuple(side)) == goes_on
 
 
+def test_a_stalemate_outlasts_the_loss_of_its_own_members():
+    network = Network(6)
+    for member in (0, 1, 2):
+        network.lose(member, [3, 4, 5])
+    assert network.ballots[0].stalemate is None
+    network.hear(0, [1, 2])
+    network.lose(0, [2])
+    assert network.ballots[0].stalemate == {0, 1, 2}
+
+
+def test_deaths_on_the_other_side_end_a_stalemate_while_a_report_is_awaited():
+    network = Network(6)
+    for member in (0, 1, 2):
+        network.lose(member, [3, 4, 5])
+    network.hear(0, [1, 2])
+    network.lose(0, [2])
+    network.exited |= {3, 4, 5}
+    network.lose(0, dead=[3, 4, 5])
+    assert (network.ballots[0].stalemate, network.ballots[0].awaited) == (None, [1])
+
+
 def test_one_witness_of_a_death_gives_all_a_quorum():
     network = Network(4)
     network.exited.add(3)

@@ -15,6 +15,7 @@ from simulated_elastic_job import HEARTBEAT_TIMEOUT, World
 
 import collectives as cc
 from collectives.comm._bootstrap.launcher_link import Event
+from collectives.comm._bootstrap.witness import INQUIRY_SECONDS
 
 SEEDS = range(*map(int, os.environ.get("COLLECTIVES_SEEDS", "0:10").split(":")))
 ROWS, PRIME = np.arange(1, 13), 1_000_003
@@ -305,6 +306,19 @@ def test_random_faults(schedule):
 def test_many_more_faults(schedule):
     for seed in range(100, 180):
         schedule(seed)
+
+
+@pytest.mark.parametrize(("size", "hosts"), [(4, 2), (8, 2), (6, 3)])
+def test_the_ranks_of_a_side_without_a_quorum_stop_together_and_blame_only_the_rest(size, hosts):
+    for seed in range(4):
+        training = Training(seed, size, hosts=hosts)
+        training.at_first_step = partial(training.cuts.append, lambda one, other: one.host != other.host)
+        training.play(f"Seed {seed}")
+        for process in training.processes:
+            beyond = [each.rank for each in training.processes if each.host != process.host]
+            assert list(process.fate.lost_ranks) == beyond
+            assert f"only {size - len(beyond)} of {size} ranks" in str(process.fate)
+        assert training.clock.now < training.began_at + 2 * HEARTBEAT_TIMEOUT + INQUIRY_SECONDS + 1
 
 
 def test_a_newcomer_that_cannot_reach_one_rank_does_not_hold_the_job_up_for_ever():

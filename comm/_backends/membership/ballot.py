@@ -10,6 +10,9 @@ them may have missed the last word of a rank that died.
 Two members may still decide on different sets. Then one set lies within the other, and the members outside it
 can never gather a quorum again. So a decision counts only once all its survivors have met on it.
 
+Survivors that agree on a set and are no quorum are in a stalemate. Only the news that others are dead can end
+it. What they then lose of their own side, as its members stop waiting, changes nothing.
+
 The quorum is safe because of what "dead" means: gone for good, without having given up on the member that
 first saw it go (`_bootstrap/witness.py`). Such a rank is in no group that leaves out those who count it.
 """
@@ -41,6 +44,7 @@ class Ballot:
         self._reported: dict[int, set[int]] = {}  # each member's latest set of survivors
         self._dead_when_reported = 0
         self.decision: dict[int, Any] | None = None
+        self.stalemate: frozenset[int] | None = None  # the survivors when it began
 
     def lose(self, lost: Iterable[int], dead: Iterable[int] = ()) -> None:
         self.dead.update(dead)
@@ -57,6 +61,7 @@ class Ballot:
         _, survivors, dead, self._values[source] = message
         self._reported[source] = survivors
         self.lose(self.survivors - survivors, dead)
+        self._update_stalemate()
 
     def act(self) -> None:
         """Tell the survivors what is new, and decide if the time has come."""
@@ -67,6 +72,7 @@ class Ballot:
             self._tell(
                 self.survivors, (_REPORT, set(self.survivors), set(self.dead), self._values[self._rank])
             )
+        self._update_stalemate()
         if not self.awaited and self.has_quorum:
             self._decide({rank: self._values[rank] for rank in sorted(self.survivors)})
 
@@ -78,6 +84,12 @@ class Ballot:
     @property
     def has_quorum(self) -> bool:
         return 2 * len(self.survivors) > self._size - len(self.dead)
+
+    def _update_stalemate(self) -> None:
+        if self.has_quorum:
+            self.stalemate = None
+        elif not (self.stalemate or self.awaited):
+            self.stalemate = frozenset(self.survivors)
 
     def _decide(self, decision: dict[int, Any]) -> None:
         """Another's decision may hold members whose deaths this one has reported, and others have counted. It

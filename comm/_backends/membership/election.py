@@ -58,13 +58,13 @@ class Election:
             if ballot.decision is not None:
                 return ballot.decision
             now = clock.read(_LOOK_EVERY)
-            if not ballot.awaited and now > hopeful_at + INQUIRY_SECONDS:
-                raise self._no_quorum(ballot)
-            if ballot.awaited:
+            if not ballot.stalemate:
                 hopeful_at = now
                 if timeout is not None and now > timeout:
                     text = f"{name_ranks(ballot.awaited)} did not come to recover within {timeout:g} s"
                     raise CollectiveTimeoutError(text, ballot.awaited)
+            elif now > hopeful_at + INQUIRY_SECONDS:
+                raise self._no_quorum(ballot.stalemate, ballot.dead)
             self._progress.poll()
             transport.pause(_LOOK_EVERY)
 
@@ -92,15 +92,13 @@ class Election:
         self._connector.give_up(dict.fromkeys(ids, _LEFT_OUT))
         self.given_up |= {cards[id].id: self._connector.lost[id] for id in ids}
 
-    def _no_quorum(self, ballot: Ballot) -> NoQuorumError:
-        everyone = set(range(self._transport.size))
-        silent, voters = everyone - ballot.survivors - ballot.dead, len(everyone - ballot.dead)
+    def _no_quorum(self, side: frozenset[int], dead: set[int]) -> NoQuorumError:
+        lost = set(range(self._transport.size)) - side
+        silent = lost - dead
         cause = (
             f"{self.describe_losses(silent)}. Nobody has seen that side exit, so it may be going on without "
-            f"this one, which has only {len(ballot.survivors)} of {voters} ranks and needs more than half"
+            f"this one, which has only {len(side)} of {len(side | silent)} ranks and needs more than half"
         )
-        error = NoQuorumError(
-            f"rank {self._transport.rank} cannot go on: {cause}", everyone - ballot.survivors
-        )
-        error.is_tie = 2 * len(ballot.survivors) == voters
+        error = NoQuorumError(f"rank {self._transport.rank} cannot go on: {cause}", lost)
+        error.is_tie = len(side) == len(silent)
         return error
