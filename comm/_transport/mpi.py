@@ -11,6 +11,8 @@ from collectives.comm._base.errors import BackendUnavailableError
 from .interface import PACKET_TAG, SUBGROUP_TAG, Post, Transport
 from .routed import RoutedTransport
 
+_TESTS_PER_LOOK = 16
+
 
 class MPITransport(Transport):
     name = "mpi"
@@ -65,6 +67,11 @@ def mpi_comm_of(transport: Transport) -> MPI.Intracomm:
     """The MPI communicator under the transport of an MPI or NCCL back end."""
     assert isinstance(transport, RoutedTransport) and isinstance(transport.network, MPITransport)
     return transport.network.comm
+
+
+def has_completed(request: MPI.Request) -> bool:
+    """MPI moves a collective on only a little in each test, so one look makes several."""
+    return any(request.Test() for _ in range(_TESTS_PER_LOOK))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collectives.comm._bootstrap.mpi import ranks_in
 from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
 from collectives.comm._runtime.progress import PROGRESS
 from collectives.comm._runtime.waiting import poll_until
-from collectives.comm._transport.mpi import making_a_communicator
+from collectives.comm._transport.mpi import has_completed, making_a_communicator
 
 _PROBE_SECONDS = 1.0
 _ACTIVITY = "init"
@@ -43,7 +43,7 @@ def _wait(request: MPI.Request, ids: list[int], timeout: float | None) -> None:
 
     PROGRESS.activity = _ACTIVITY
     try:
-        poll_until(PROGRESS, lambda: any(request.Test() for _ in range(16)), watch)
+        poll_until(PROGRESS, lambda: has_completed(request), watch)
     finally:
         PROGRESS.activity = "a collective"
 

@@ -14,9 +14,7 @@ from collectives.comm._base.last_words import OUTPUT_DELAY, announce, flush_outp
 from collectives.comm._runtime.endpoint import Endpoint, endpoints_of
 from collectives.comm._runtime.progress import ProgressEngine
 from collectives.comm._runtime.shutdown import TIMED_OUT_GRACE, Shutdown, uncaught_error
-from collectives.comm._transport.mpi import mpi_comm_of
-
-_TESTS_PER_LOOK = 16  # MPI does only a little in each
+from collectives.comm._transport.mpi import has_completed, mpi_comm_of
 
 
 class MPIShutdown(Shutdown):
@@ -55,7 +53,7 @@ class MPIShutdown(Shutdown):
             return True
         if self._last_barrier is None:
             self._last_barrier = mpi_comm_of(transport).Ibarrier()
-        if not any(self._last_barrier.Test() for _ in range(_TESTS_PER_LOOK)):
+        if not has_completed(self._last_barrier):
             return False
         self._progress.control_transport = None
         transport.free()
