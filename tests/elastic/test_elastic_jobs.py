@@ -254,6 +254,8 @@ def test_a_rank_that_gets_sigterm_leaves_and_no_step_is_repeated(run):
 @slow
 def test_if_all_get_sigterm_all_end_at_the_same_step(run):
     source = """
+    from collectives._elastic import lifecycle
+    lifecycle._SIGNAL_SPREAD = 30  # on a busy machine, the shell may be late
     def hook(step, point):
         if (RANK, step.index, point) == (1, 7, "end"):
             send(signal.SIGTERM)

@@ -10,6 +10,14 @@ CATCH = """
         except cc.PeerLostError as error:
             say(RANK, error.lost_ranks, str(error).rpartition(": ")[2])
 """
+HAS_EXITED = """
+    import psutil
+    def has_exited(pid):
+        try:
+            return psutil.Process(pid).status() == "zombie"
+        except psutil.NoSuchProcess:
+            return True
+"""
 KILLED = "was killed or cut off"
 
 
@@ -139,24 +147,19 @@ def test_a_rank_that_wakes_too_late_does_not_take_its_peer_for_killed(ran):
 
 @scene(
     CATCH
+    + HAS_EXITED
     + """
-    import psutil
     comm = cc.init(timeout=None, heartbeat_timeout=2)
     pids = cc.all_gather_object(comm, os.getpid())
-    def has_exited(rank):
-        try:
-            return psutil.Process(pids[rank]).status() == "zombie"
-        except psutil.NoSuchProcess:
-            return True
     while RANK == 1 and psutil.Process(pids[2]).status() != "stopped":
         time.sleep(0.05)
     if RANK == 1:  # it has had no need of a connection to rank 2
         VARIANT
     if RANK == 2:
-        while not (has_exited(0) and has_exited(3)):
+        while not (has_exited(pids[0]) and has_exited(pids[3])):
             time.sleep(0.05)
         if not os.fork():
-            while not has_exited(1):
+            while not has_exited(pids[1]):
                 time.sleep(0.05)
             os.kill(pids[2], signal.SIGCONT)
             os._exit(0)
@@ -174,11 +177,11 @@ def test_a_stopped_rank_holds_nobody_up_after_the_ranks_in_between_have_exited(r
 @scene(
     """
     import ctypes
-    comm, x = cc.init(heartbeat_timeout=1), np.arange(4_000_000.0)
+    comm, x = cc.init(heartbeat_timeout=4), np.arange(4_000_000.0)
     cc.barrier(comm)
     if RANK == 3:
         sends = [cc.send(comm, x, 2, async_op=True)]
-        ctypes.PyDLL(None).sleep(4)  # it keeps the GIL
+        ctypes.PyDLL(None).sleep(8)  # it keeps the GIL
         say("got", cc.recv(comm, 0)[-1], sum(cc.recv(comm, 2)[0] for _ in range(200)))
     elif RANK == 2:
         for number in range(200):
@@ -241,16 +244,17 @@ def test_an_uncaught_error_reaches_the_ranks_that_wait_and_ends_those_that_do_no
 
 
 @scene(
-    """
+    HAS_EXITED
+    + """
     comm = cc.init()
+    pids = cc.all_gather_object(comm, os.getpid())
     if RANK == 1:
         cc.send(comm, np.arange(3), 0)
         cc.send(comm, np.arange(2_000_000), 0, async_op=True)
-        sys.exit(open("pid", "w").write(str(os.getpid())) * 0)
+        sys.exit()
     time.sleep(0.5)
     say(cc.recv(comm, 1, 0), cc.recv(comm, 1)[-1])
-    import psutil
-    while psutil.pid_exists(pid := int(open("pid").read())) and psutil.Process(pid).status() != "zombie":
+    while not has_exited(pids[1]):
         time.sleep(0.05)
     try:
         cc.init()
@@ -311,16 +315,19 @@ def test_a_ranks_child_cannot_take_its_place_and_does_it_no_harm(ran):
 
 @scene(
     CATCH
+    + HAS_EXITED
     + """
     import threading
     comm = cc.init(timeout=None)
+    pids = cc.all_gather_object(comm, os.getpid())
     if RANK == 1:
         cc.send(comm, np.ones(4_000_000), 0, async_op=True)
-        killer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL))
+        killer = threading.Timer(3, os.kill, (os.getpid(), signal.SIGKILL))
         killer.daemon = True
         killer.start()
     else:
-        time.sleep(1.5)
+        while not has_exited(pids[1]):
+            time.sleep(0.05)
         report(lambda: cc.recv(comm, 1))
     """,
     2,
