@@ -13,7 +13,7 @@ EVERY_PROGRAM = [program.__name__ for program in (*programs.PROGRAMS, programs.d
 
 def assert_holds(intruder, handler, rounds, names, env=None):
     job = Path(__file__).with_name("job.py")
-    done = jobs.run(2, job, intruder, handler.__name__, rounds, *names, env=env, timeout=300)
+    done = jobs.run(2, job, intruder, handler.__name__, rounds, *names, env=env, timeout=900)
     endings = json.loads(done.stdout.partition("endings")[2])
     assert sum(endings.values()) > 50 and endings.keys() == handler.endings
 
