@@ -208,19 +208,22 @@ def test_a_stalemate_outlasts_the_loss_of_its_own_members():
     for member in (0, 1, 2):
         network.lose(member, [3, 4, 5])
     assert network.ballots[0].stalemate is None
-    network.hear(0, [1, 2])
+    for source in (1, 2):  # it learns of the loss before it can act on these
+        for message in network.wires[network.lines[0], source, 0]:
+            network.ballots[0].hear(source, message)
     network.lose(0, [2])
     assert network.ballots[0].stalemate == {0, 1, 2}
 
 
-def test_deaths_on_the_other_side_end_a_stalemate_while_a_report_is_awaited():
+@pytest.mark.parametrize("dead", [[3], [3, 4, 5]])
+def test_deaths_on_the_other_side_end_a_stalemate_while_a_report_is_awaited(dead):
     network = Network(6)
     for member in (0, 1, 2):
         network.lose(member, [3, 4, 5])
     network.hear(0, [1, 2])
     network.lose(0, [2])
-    network.exited |= {3, 4, 5}
-    network.lose(0, dead=[3, 4, 5])
+    network.exited.update(dead)
+    network.lose(0, dead=dead)
     assert (network.ballots[0].stalemate, network.ballots[0].awaited) == (None, [1])
 
 

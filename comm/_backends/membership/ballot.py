@@ -10,14 +10,14 @@ them may have missed the last word of a rank that died.
 Two members may still decide on different sets. Then one set lies within the other, and the members outside it
 can never gather a quorum again. So a decision counts only once all its survivors have met on it.
 
-Survivors that agree on a set and are no quorum are in a stalemate. Only the news that others are dead can end
-it. What they then lose of their own side, as its members stop waiting, changes nothing.
+Survivors that agree on a set and are no quorum are in a stalemate. Only the news that ranks outside the set
+are dead can end it. It keeps that set as its members stop waiting, so that they do not blame each other.
 
 The quorum is safe because of what "dead" means: gone for good, without having given up on the member that
 first saw it go (`_bootstrap/witness.py`). Such a rank is in no group that leaves out those who count it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 _REPORT, _DECISION = range(2)
@@ -83,12 +83,15 @@ class Ballot:
 
     @property
     def has_quorum(self) -> bool:
-        return 2 * len(self.survivors) > self._size - len(self.dead)
+        return self._is_quorum(self.survivors)
+
+    def _is_quorum(self, side: Set[int]) -> bool:
+        return 2 * len(side) > self._size - len(self.dead - side)
 
     def _update_stalemate(self) -> None:
-        if self.has_quorum:
+        if self.stalemate and self._is_quorum(self.stalemate):
             self.stalemate = None
-        elif not (self.stalemate or self.awaited):
+        if not (self.stalemate or self.awaited or self.has_quorum):
             self.stalemate = frozenset(self.survivors)
 
     def _decide(self, decision: dict[int, Any]) -> None:
